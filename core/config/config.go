@@ -1,0 +1,77 @@
+// Package config resolves a node's settings from arguments and the environment, for C and Python alike.
+package config
+
+import (
+	"log/slog"
+	"time"
+)
+
+// Role is what a node does in its job.
+type Role string
+
+// The roles.
+const (
+	Worker    Role = "worker"
+	Server    Role = "server"
+	Scheduler Role = "scheduler"
+)
+
+// Unset marks a number that the caller did not give.
+const Unset = -1
+
+// Arguments are the caller's explicit settings. Numbers are Unset, and strings empty, where it gave none.
+type Arguments struct {
+	Role                         Role
+	Rank, NumWorkers, NumServers int
+	Rendezvous, Token            string
+	TimeoutSeconds               float64
+	// Private takes no rank, size or rendezvous from the environment, and allows port 0 on rank 0.
+	Private bool
+}
+
+// Transport is the user's choice of how nodes exchange data.
+type Transport string
+
+// The choices of GRADWIRE_TRANSPORT.
+const (
+	Auto Transport = "auto"
+	TCP  Transport = "tcp"
+)
+
+// Rendezvous is where a job's scheduler is found. At most one field is set; a job of one needs neither.
+type Rendezvous struct {
+	Address string // HOST:PORT
+	File    string // an absolute path
+}
+
+// Config is everything that a node needs to join its job.
+type Config struct {
+	Role Role
+	// Rank is Unset when the scheduler must assign it, which needs a dedicated scheduler.
+	Rank                   int
+	NumWorkers, NumServers int
+	// EmbedsScheduler is true for worker 0 of a job with no dedicated servers, and for the Scheduler role.
+	EmbedsScheduler bool
+	Rendezvous      Rendezvous
+	// SpansHosts is true when the launcher says that the job has more than one host.
+	SpansHosts bool
+	Transport  Transport
+	Interface  string
+	// Token is empty only for a job of one, which opens no socket.
+	Token                string
+	Timeout, PeerTimeout time.Duration
+	LogLevel             slog.Level
+}
+
+// Alone reports whether this node is the whole job.
+func (c Config) Alone() bool { return c.Role == Worker && c.NumWorkers == 1 && c.NumServers == 0 }
+
+func (r Rendezvous) String() string {
+	switch {
+	case r.Address != "":
+		return "tcp://" + r.Address
+	case r.File != "":
+		return "file://" + r.File
+	}
+	return ""
+}

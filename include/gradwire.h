@@ -1,0 +1,311 @@
+/* gradwire: a parameter server for distributed training. This header is the
+ * reference for libgradwire.so.
+ *
+ * Order of calls:
+ *
+ *     gw_store_create                  once for each store
+ *     gw_init                          once for each key, on every worker
+ *     gw_push, gw_pull, ...            each returns a request at once
+ *     gw_wait, gw_release              once for each request
+ *     gw_store_close
+ *
+ * Rules that hold for every function:
+ *
+ * - Any thread may call it. It blocks only where its comment says "Blocks".
+ * - It returns a status. After a failure, gw_last_error has the message.
+ * - Handles are never reused, so a stale one is GW_ERR_ARGUMENT. 0 is no handle.
+ * - Structs begin with their size, so that later releases can add fields. In an
+ *   array, the first element's size is the stride.
+ * - Structs, shapes and strings are read during the call only. Tensor data is
+ *   borrowed until the request completes, which it does exactly once, after the
+ *   library has stopped touching that memory.
+ * - Where a function takes `gw_request *request`, NULL makes the call block and
+ *   return the request's own status.
+ * - In a child forked after the library was loaded, it returns GW_ERR_FORK.
+ */
+#ifndef GRADWIRE_H
+#define GRADWIRE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ------------------------------------------------------------- */
+
+typedef int32_t gw_status;
+enum {
+  GW_OK = 0,
+  GW_PENDING = 1, /* Not a failure: the wait ended before the request did. */
+
+  /* The caller must act. */
+  GW_ERR_ARGUMENT = 2,  /* Nothing was sent and no round was used. */
+  GW_ERR_FORK = 3,      /* Called in a forked child. */
+  GW_ERR_CANCELLED = 4, /* Ended by gw_cancel, or by closing its store. */
+  GW_ERR_MISMATCH = 5,  /* Workers disagree. The stored value is unchanged. */
+
+  /* Whoever starts the job must act. */
+  GW_ERR_CONFIG = 6,
+  GW_ERR_AUTH = 7,
+  GW_ERR_RESOURCE = 8, /* Out of memory, descriptors or disk. */
+
+  /* Another process must act. The store has failed, and later calls fail too. */
+  GW_ERR_PEER_LOST = 9,
+  GW_ERR_TIMEOUT = 10,
+
+  /* gradwire's maintainers must act. */
+  GW_ERR_INTERNAL = 11
+};
+
+/* The message of this thread's latest failure, valid until its next call. */
+const char *gw_last_error(void);
+
+/* Functions that return text write at most `capacity` bytes, NUL included, and
+ * set *length (if not NULL) to the whole text's length without the NUL. */
+
+/* A JSON object: "version", "protocol" and "kernels". */
+gw_status gw_build_info(char *text, size_t capacity, size_t *length);
+
+/* ---- Keys and tensors --------------------------------------------------- */
+
+typedef int32_t gw_dtype;
+enum {
+  GW_FLOAT32 = 1,
+  GW_FLOAT64 = 2,
+  GW_FLOAT16 = 3,
+  GW_BFLOAT16 = 4,
+  GW_INT8 = 5,
+  GW_UINT8 = 6,
+  GW_INT32 = 7,
+  GW_INT64 = 8,
+  GW_INT16 = 9,
+  GW_BOOL = 10
+};
+
+/* A contiguous row-major array in host memory, aligned to its element size. */
+typedef struct gw_tensor {
+  size_t struct_size;
+  void *data;           /* May be NULL if there are no elements. */
+  const int64_t *shape; /* May be NULL if ndim is 0. */
+  int32_t ndim;         /* At most 32. */
+  gw_dtype dtype;
+} gw_tensor;
+
+/* A string key if `name` is not NULL, else an integer key. 3 and "3" differ. */
+typedef struct gw_key {
+  size_t struct_size;
+  const char *name; /* NUL-terminated, at most 1024 bytes. */
+  int64_t number;
+} gw_key;
+
+/* ---- Requests ----------------------------------------------------------- */
+
+typedef uint64_t gw_request;
+
+/* Blocks for up to `timeout` seconds (negative: until the request completes,
+ * which it does by its store's deadline at the latest). Returns the request's
+ * status, or GW_PENDING, which cancels nothing. May be called again. */
+gw_status gw_wait(gw_request request, double timeout);
+
+/* The request's status, or GW_PENDING. */
+gw_status gw_test(gw_request request);
+
+/* Completes a pending request with GW_ERR_CANCELLED. Cancelling anything but a
+ * pull also fails its store, since peers may hold a part of it. */
+gw_status gw_cancel(gw_request request);
+
+/* Frees the handle. A pending request goes on, and still borrows its tensors
+ * until a barrier or close completes. Those report its failure, if it fails. */
+gw_status gw_release(gw_request request);
+
+/* A completion queue lets one thread learn of many requests' completion. */
+typedef uint64_t gw_queue;
+gw_status gw_queue_create(gw_queue *queue);
+gw_status gw_queue_destroy(gw_queue queue);
+
+/* Puts the request's handle on the queue once it has completed. */
+gw_status gw_queue_watch(gw_queue queue, gw_request request);
+
+/* Blocks for up to `timeout` seconds (negative: no limit). Returns GW_OK with a
+ * completed request, GW_PENDING, or GW_ERR_CANCELLED if the queue was destroyed
+ * meanwhile. */
+gw_status gw_queue_next(gw_queue queue, double timeout, gw_request *request);
+
+/* ---- Stores ------------------------------------------------------------- */
+
+typedef uint64_t gw_store;
+
+#define GW_UNSET (-1)
+
+/* Start from GW_OPTIONS_INIT. A field left GW_UNSET or NULL comes from the
+ * environment. Passing NULL for the whole struct leaves every field unset. */
+typedef struct gw_options {
+  size_t struct_size;
+  const char *rendezvous; /* "tcp://HOST:PORT" or "file:///SHARED/PATH". */
+  const char *token;
+  double timeout; /* Seconds to wait for live peers. */
+  int32_t rank;
+  int32_t num_workers;
+  int32_t num_servers;
+
+  /* Nonzero makes a job that belongs to this store and to those made with it as
+   * their `parent`: it takes no rank, size or rendezvous from the environment,
+   * and ends when they have all closed. Its rank 0 may ask for port 0, and pass
+   * on what gw_store_rendezvous returns. */
+  int32_t private_job;
+  gw_store parent; /* Nonzero: be a customer of the same node as this store. */
+
+  int64_t customer_id;  /* By default 0, 1, ... on each node. */
+  const int32_t *ranks; /* The members, in order. By default every worker. */
+  size_t num_ranks;
+
+  /* Not NULL makes a group for collectives and barriers alone. It has no keys,
+   * and this name identifies it, in a space apart from customer IDs. */
+  const char *group_name;
+
+  int32_t deterministic; /* Nonzero sums pushes in rank order. */
+  int32_t staleness;     /* "dist_async" only. GW_UNSET is unbounded. */
+} gw_options;
+
+#define GW_OPTIONS_INIT                                                      \
+  {sizeof(gw_options), NULL, NULL, GW_UNSET, GW_UNSET, GW_UNSET, GW_UNSET, 0, \
+   0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET}
+
+/* `type` is "local" or "dist_sync". Blocks until every process of the job has
+ * joined. */
+gw_status gw_store_create(const char *type, const gw_options *options,
+                          gw_store *store);
+
+/* gw_store_create without the wait. The store takes data calls once the request
+ * has succeeded. It must be closed even if the request fails. */
+gw_status gw_store_open(const char *type, const gw_options *options,
+                        gw_store *store, gw_request *request);
+
+/* Blocks until the servers have this store's pushes, cancels its other
+ * requests, and tells the members that it has left. It waits for no other
+ * worker's calls. It frees the handle, even if it returns a mismatch or a failed
+ * request that nobody has been told of. */
+gw_status gw_store_close(gw_store store);
+
+/* Fails the store and its pending requests at once, with `reason`, which peers
+ * that need this worker are also told. The store must still be closed. */
+gw_status gw_store_abort(gw_store store, const char *reason);
+
+/* This worker's position among the store's members, and their number. */
+gw_status gw_rank(gw_store store, int32_t *rank);
+gw_status gw_num_workers(gw_store store, int32_t *count);
+/* Dedicated servers only: 0 when the workers embed them. */
+gw_status gw_num_servers(gw_store store, int32_t *count);
+gw_status gw_customer_id(gw_store store, int64_t *customer_id);
+
+/* The job's rendezvous address, with the port that was bound. */
+gw_status gw_store_rendezvous(gw_store store, char *text, size_t capacity,
+                              size_t *length);
+
+/* A JSON object of the node's counters: "bytes_sent" and "bytes_received" (wire
+ * bytes to and from other nodes), "stored_bytes" (values on its embedded
+ * server), "mapped_bytes", and "links" (peer name to transport). */
+gw_status gw_stats(gw_store store, char *text, size_t capacity, size_t *length);
+
+/* ---- Keys' values ------------------------------------------------------- */
+
+/* These take `count` keys and as many tensors. One worker's calls on one key
+ * take effect in call order. Among different keys, higher priority goes first. */
+
+/* Every worker calls it, and rank 0's value is stored. Rank 0 does not wait for
+ * the others. On an existing key it checks shape and dtype, and changes nothing. */
+gw_status gw_init(gw_store store, size_t count, const gw_key *keys,
+                  const gw_tensor *values, gw_request *request);
+
+/* Contributes to each key's next round. Values of a repeated key are summed
+ * first. Completes once the servers have the data; that waits for other workers
+ * only when this one is two rounds ahead. */
+gw_status gw_push(gw_store store, size_t count, const gw_key *keys,
+                  const gw_tensor *values, int32_t priority,
+                  gw_request *request);
+
+/* Reads each key's value after the round of this worker's last push. Every
+ * output of a repeated key is filled. */
+gw_status gw_pull(gw_store store, size_t count, const gw_key *keys,
+                  const gw_tensor *outs, int32_t priority, gw_request *request);
+
+/* Push, then pull, in one round trip. NULL `outs` writes over the values. */
+gw_status gw_pushpull(gw_store store, size_t count, const gw_key *keys,
+                      const gw_tensor *values, const gw_tensor *outs,
+                      int32_t priority, gw_request *request);
+
+/* The dtype and shape of a key that this worker has initialized. `shape` has
+ * room for GW_MAX_NDIM numbers. */
+#define GW_MAX_NDIM 32
+gw_status gw_key_info(gw_store store, const gw_key *key, gw_dtype *dtype,
+                      int32_t *ndim, int64_t *shape);
+
+/* Completes this worker's earlier requests, then waits for all members. */
+gw_status gw_barrier(gw_store store, gw_request *request);
+
+/* ---- Collectives -------------------------------------------------------- */
+
+/* With n members:        inputs              outputs                          */
+enum {
+  GW_ALLREDUCE = 1, /*    1                   1, which may be the input        */
+  GW_BROADCAST = 2, /*    1 at root, else 0   1, which may be the input        */
+  GW_ALLGATHER = 3  /*    1                   n; its own may be the input      */
+};
+
+enum {
+  GW_SUM = 0,
+  GW_MEAN = 1, /* Rounds toward zero for integers. */
+  GW_MIN = 2,
+  GW_MAX = 3,
+  GW_PROD = 4,
+  GW_BAND = 5, /* The bitwise three take integers and bool only. */
+  GW_BOR = 6,
+  GW_BXOR = 7
+};
+
+typedef struct gw_collective_args {
+  size_t struct_size;
+  int32_t kind;
+  int32_t op;   /* Ignored by kinds that do not reduce. */
+  int32_t root; /* A position among the members. Ignored by kinds without one. */
+  int32_t priority;
+  const char *name; /* Calls match by name, then by order. May be NULL. */
+  const gw_tensor *inputs;
+  size_t num_inputs;
+  const gw_tensor *outputs;
+  size_t num_outputs;
+} gw_collective_args;
+
+/* Every member calls it. Reductions run in rank order, so every member gets the
+ * same bytes, in every run. If members disagree on anything but priority, all
+ * get GW_ERR_MISMATCH, no output is written, and the store stays usable. */
+gw_status gw_collective(gw_store store, const gw_collective_args *args,
+                        gw_request *request);
+
+/* ---- Dedicated roles ---------------------------------------------------- */
+
+/* Each runs its role in this process. The request completes when every worker
+ * has finished, and fails if the job does. Cancelling it stops the role. */
+gw_status gw_run_scheduler(const gw_options *options, gw_request *request);
+gw_status gw_run_server(const gw_options *options, gw_request *request);
+
+/* ---- Exit --------------------------------------------------------------- */
+
+/* Closes every store and leaves every job. The request completes once no live
+ * peer needs this process's servers or schedulers; cancelling it leaves at once.
+ * An exit with status 0 does this by itself, and a failing exit waits for
+ * nobody. New stores may be created afterwards. */
+gw_status gw_shutdown(gw_request *request);
+
+/* Blocks until no store borrows the caller's memory: pushes are delivered if
+ * `flush` is nonzero, and every other request is cancelled. Stores take no more
+ * data calls. For runtimes that free their heap before the process exits. */
+gw_status gw_quiesce(int32_t flush);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GRADWIRE_H */
