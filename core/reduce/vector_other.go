@@ -1,0 +1,3 @@
+package reduce
+
+func vectorSets() []*kernelSet { return nil }
