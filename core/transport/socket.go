@@ -1,0 +1,97 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/status"
+)
+
+// ErrClosed is a link's error once its peer has closed it or died.
+var ErrClosed = errors.New("the connection was closed")
+
+// Socket is a blocking connection that forked children do not keep.
+type Socket struct {
+	net.Conn
+	closeOnce func()
+}
+
+// Guard takes ownership of a TCP or Unix connection.
+func Guard(conn net.Conn) *Socket {
+	return &Socket{Conn: conn, closeOnce: forkguard.Track(conn.(forkguard.File))}
+}
+
+// Dial connects to a "tcp" or "unix" address.
+func Dial(ctx context.Context, network, address string) (*Socket, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return Guard(conn), nil
+}
+
+// Close may be called more than once.
+func (s *Socket) Close() error {
+	s.closeOnce()
+	return nil
+}
+
+// Detach closes s and returns its connection as a non-blocking descriptor outside Go's poller,
+// to be closed with forkguard.Close.
+func (s *Socket) Detach() (int, error) {
+	defer s.closeOnce()
+	raw, err := s.Conn.(forkguard.File).SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	var descriptor int
+	var duplicateErr error
+	err = raw.Control(func(number uintptr) { descriptor, duplicateErr = unix.FcntlInt(number, unix.F_DUPFD_CLOEXEC, 0) })
+	if err = errors.Join(err, duplicateErr); err != nil {
+		return -1, err
+	}
+	forkguard.Add(descriptor)
+	return descriptor, nil
+}
+
+// Listener accepts Sockets, and forked children do not keep it.
+type Listener struct {
+	listener net.Listener
+	// Close stops Serve. It may be called more than once.
+	Close func()
+}
+
+// Listen binds a "tcp" or "unix" address.
+func Listen(network, address string) (*Listener, error) {
+	listener, err := new(net.ListenConfig).Listen(context.Background(), network, address)
+	if err != nil {
+		return nil, err
+	}
+	return &Listener{listener: listener, Close: forkguard.Track(listener.(forkguard.File))}, nil
+}
+
+// Address is the address that was bound.
+func (l *Listener) Address() net.Addr { return l.listener.Addr() }
+
+// Serve runs handle on a goroutine of its own for each connection, until Close.
+func (l *Listener) Serve(failed func(error), handle func(*Socket)) {
+	status.Go(failed, func() {
+		for {
+			conn, err := l.listener.Accept()
+			switch {
+			case errors.Is(err, net.ErrClosed):
+				return
+			case err != nil: // out of descriptors, for now
+				time.Sleep(50 * time.Millisecond)
+			default:
+				socket := Guard(conn)
+				status.Go(failed, func() { handle(socket) })
+			}
+		}
+	})
+}

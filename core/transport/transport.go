@@ -1,0 +1,50 @@
+// Package transport is the contract between a node's engine and the ways of moving frames.
+// The suite in this package's tests holds every implementation to it.
+package transport
+
+import "github.com/gradwire/gradwire/core/wire"
+
+// Lender owns a payload that a link has borrowed.
+type Lender interface {
+	// Release is called exactly once, when the link has stopped reading the payload. It may be called
+	// from any of the link's methods, and must not call back into the link.
+	Release()
+}
+
+// Link carries frames to and from one peer, whole, in order and exactly once.
+// No method blocks, and the caller makes one call at a time. After an error, only Close is left.
+type Link interface {
+	// Ready reports whether the credit window has room for a frame of any legal size.
+	Ready() bool
+	// Send takes a frame, after Ready. It copies Meta. It borrows Payload from lender, or copies it if lender is nil.
+	Send(frame *wire.Frame, lender Lender)
+	// Flush puts what was sent, and the credit for what was consumed, on its way.
+	Flush() error
+
+	// Receive lends the next frame, if a whole one has arrived, until Consume.
+	Receive(frame *wire.Frame) (bool, error)
+	// Consume ends the loan.
+	Consume()
+
+	// Reclaim copies every borrowed payload and releases its lender. The frames are still delivered.
+	Reclaim()
+
+	// Descriptor becomes readable when a sleeping engine must look at the link. It is -1 if that never happens.
+	Descriptor() int
+	// Polled reports whether Receive finds new frames by itself. If not, it finds them only after Notify.
+	Polled() bool
+	// WantsWrite reports whether Flush is waiting for Descriptor to become writable.
+	WantsWrite() bool
+	// Notify says that Descriptor was found ready.
+	Notify()
+	// Arm asks that Descriptor signal the next frame, and the next credit if wantsRoom.
+	// It returns false if either is already there, in which case the caller must not sleep.
+	Arm(wantsRoom bool) bool
+	// Disarm spares the peer the cost of signalling.
+	Disarm()
+
+	// Name is the transport's name, as users see it.
+	Name() string
+	// Close frees the link and releases every lender. The peer's Receive fails once it has drained.
+	Close()
+}
