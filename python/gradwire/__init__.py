@@ -1,0 +1,54 @@
+"""A parameter server for distributed training.
+
+Importing this package imports no framework, and the Go library is loaded at first use.
+"""
+
+from gradwire._abi import build_info
+from gradwire._customer import shutdown
+from gradwire.errors import (
+    ArgumentError,
+    AuthError,
+    CancelledError,
+    ConfigError,
+    Error,
+    ForkError,
+    InternalError,
+    MismatchError,
+    PeerLostError,
+    ResourceError,
+    TimeoutError,
+)
+from gradwire.store import Handle, Store, create
+
+__all__ = [
+    "ArgumentError",
+    "AuthError",
+    "CancelledError",
+    "ConfigError",
+    "Error",
+    "ForkError",
+    "Handle",
+    "InternalError",
+    "MismatchError",
+    "PeerLostError",
+    "ResourceError",
+    "Store",
+    "TimeoutError",
+    "build_info",
+    "create",
+    "shutdown",
+]
+
+__version__: str
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Reading package metadata is slow, so only those who ask pay for it.
+    from importlib import metadata
+
+    try:
+        return metadata.version(__name__)
+    except metadata.PackageNotFoundError:
+        return str(build_info()["version"])

@@ -1,0 +1,110 @@
+"""Flattens the keys and values of one call into the parallel arrays that the library takes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from gradwire import _abi
+from gradwire._memory import READ, UPDATE, WRITE, Loan, View, new_array
+from gradwire.errors import ArgumentError
+
+Key = int | str
+
+_LISTS = (list, tuple)
+_KEY_LISTS = (list, tuple, range)
+_KEY_NUMBERS = range(-(2**63), 2**63)
+
+
+# Typed, or True would find the entry of 1.
+@functools.lru_cache(maxsize=65536, typed=True)
+def _pack_key(key: object) -> tuple[bytes, object]:
+    """A gw_key, and the name that it points at."""
+    if isinstance(key, str):
+        name = ctypes.create_string_buffer(_abi.c_string(key, f"the key {key!r}"))
+        return _abi.KEY.pack(_abi.KEY.size, ctypes.addressof(name), 0), name
+    number = _abi.c_integer(key, "a key that is not a str", _KEY_NUMBERS)
+    return _abi.KEY.pack(_abi.KEY.size, 0, number), None
+
+
+class Batch:
+    """The keys of one call. Its methods return the arguments that follow the store: a count, keys and tensors."""
+
+    __slots__ = ("_keys", "_many", "_packed", "loan")
+
+    def __init__(self, key: Any) -> None:
+        self._many = isinstance(key, _KEY_LISTS)
+        self._keys: Sequence[Key] = key if self._many else (key,)
+        try:
+            entries = list(map(_pack_key, self._keys))
+        except TypeError as cause:
+            raise ArgumentError(f"a key must be an int or a str: {cause}") from None
+        self._packed = [entry[0] for entry in entries]
+        self.loan = Loan()
+        self.loan.keep(entries)
+
+    def first_values(self, value: Any) -> tuple[int, bytes, bytes]:
+        groups = self._groups(value, READ, "value")
+        return self._flatten([views[:1] for views in groups])
+
+    def values(self, value: Any) -> tuple[int, bytes, bytes]:
+        return self._flatten(self._groups(value, READ, "value"))
+
+    def outs(self, out: Any) -> tuple[int, bytes, bytes]:
+        return self._flatten(self._groups(out, WRITE, "out"))
+
+    def values_and_outs(self, value: Any, out: Any) -> tuple[int, bytes, bytes, bytes | None]:
+        if out is value:
+            return *self._flatten(self._groups(value, UPDATE, "value")), None
+        values, outs = self._groups(value, READ, "value"), self._groups(out, WRITE, "out")
+        paired = [
+            view
+            for key, key_values, key_outs in zip(self._keys, values, outs, strict=True)
+            for view in self._pair(key, len(key_values), key_outs)
+        ]
+        return *self._flatten(values), self.loan.pack(paired)
+
+    def new_outs(self, store: int) -> Any:
+        arrays = [new_array(*_abi.key_info(store, key)) for key in self._packed]
+        return arrays if self._many else arrays[0]
+
+    def _pair(self, key: Key, count: int, outs: list[View]) -> list[View]:
+        """The library takes as many outputs as values, while a caller may have more or fewer."""
+        if len(outs) <= count:
+            return outs + outs[:1] * (count - len(outs))
+        try:
+            for extra in outs[count:]:
+                self.loan.mirror(outs[0], extra)
+        except ArgumentError as refusal:
+            raise ArgumentError(f"an out of key {key!r} {refusal}") from None
+        return outs[:count]
+
+    def _groups(self, given: Any, access: int, role: str) -> list[list[View]]:
+        """The views of each key, in the keys' order."""
+        if not self._many:
+            given = (given,)
+        elif not isinstance(given, _LISTS) or len(given) != len(self._keys):
+            found = f"a list of {len(given)}" if isinstance(given, _LISTS) else f"of type {type(given).__name__}"
+            raise ArgumentError(f"{len(self._keys)} keys need a list of as many, but {role} is {found}")
+        view = self.loan.view
+        groups: list[list[View]] = []
+        try:
+            for item in given:
+                if not isinstance(item, _LISTS):
+                    groups.append([view(item, access)])
+                elif item:
+                    groups.append([view(one, access) for one in item])
+                else:
+                    raise ArgumentError("is an empty list; pass at least one array")
+        except ArgumentError as refusal:
+            raise ArgumentError(f"the {role} of key {self._keys[len(groups)]!r} {refusal}") from refusal.__cause__
+        return groups
+
+    def _flatten(self, groups: list[list[View]]) -> tuple[int, bytes, bytes]:
+        views = [view for group in groups for view in group]
+        keys = self._packed
+        if len(views) != len(keys):
+            keys = [key * len(group) for key, group in zip(keys, groups, strict=True)]
+        return len(views), b"".join(keys), self.loan.pack(views)

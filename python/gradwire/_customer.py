@@ -1,0 +1,130 @@
+"""The life of a gw_store, from joining its job to the process's exit. Stores and torch's groups share it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from ctypes import c_uint64
+
+from gradwire import _abi, _requests, errors
+from gradwire._requests import Ledger
+
+# Membership keeps a customer's borrowed memory alive, and removal is the right to close it.
+_open: dict[Customer, bool] = {}
+
+
+class Customer:
+    def __init__(self, store_type: str, options: _abi.Options, on_open: Callable[[str], None] | None = None) -> None:
+        """Joins the job. `on_open` gets the rendezvous address before the wait for the other processes."""
+        library = _abi.library()
+        encoded_type = _abi.c_string(store_type, "the store's type", errors.ConfigError)
+        self.ledger = Ledger()
+        self._handle = handle = c_uint64()
+        try:
+            joined = self.ledger.start(None, library.gw_store_open, encoded_type, options, handle)
+            if on_open is not None:
+                on_open(_abi.read_text(library.gw_store_rendezvous, handle))
+            joined.wait()
+        except BaseException:
+            if handle.value:
+                self.ledger.cancel()
+                library.gw_store_close(handle)
+                self.ledger.sweep()
+            raise
+        _open[self] = True
+
+    @property
+    def closed(self) -> bool:
+        return self not in _open
+
+    @property
+    def handle(self) -> int:
+        if self not in _open:
+            raise errors.ArgumentError("this store or group is closed; create a new one")
+        return self._handle.value
+
+    def barrier(self) -> None:
+        try:
+            _requests.run(_abi.library().gw_barrier, self.handle)
+        except errors.ForkError:
+            raise
+        except errors.Error:
+            # One exception reports all that has failed so far.
+            self.ledger.take_failure()
+            raise
+        if (failure := self.ledger.take_failure()) is not None:
+            raise failure
+
+    def abort(self, reason: str) -> None:
+        """Fails the store and its requests at once. Peers that need this worker are told the reason."""
+        _abi.library().gw_store_abort(self._handle, reason.encode(errors="replace"))
+
+    def close(self) -> None:
+        library = _abi.library()
+        if self.closed:
+            return
+        try:
+            self.ledger.flush()
+        except BaseException:
+            self.abort("it was interrupted while closing")
+            with contextlib.suppress(errors.Error):
+                self.close()
+            raise
+        if not _open.pop(self, False):
+            return
+        status = library.gw_store_close(self._handle)
+        refusal = None if status == _abi.OK else _abi.error(status)
+        if (failure := self.ledger.take_failure() or refusal) is not None:
+            raise failure
+
+    def close_or_warn(self) -> None:
+        """Closes on behalf of a caller who could not handle an exception."""
+        try:
+            self.close()
+        except errors.Error as failure:
+            warnings.warn(f"a gradwire call had failed unnoticed: {failure}", RuntimeWarning, stacklevel=2)
+
+    def finalize(self) -> None:
+        """Closes a store that nothing refers to. A busy one is left to the exit: garbage collection must not block."""
+        if _abi.in_use() and self.ledger.sweep():
+            self.close_or_warn()
+
+
+def shutdown() -> None:
+    """Closes every store, and keeps serving until no live peer needs this process.
+
+    A normal exit does this by itself. Call it in a process that skips exit hooks, such as a forked
+    multiprocessing worker. New stores may be created afterwards.
+    """
+    if _abi.never_loaded():
+        return
+    library = _abi.library()
+    failures = []
+    for customer in list(_open):
+        try:
+            customer.close()
+        except errors.Error as failure:
+            failures.append(failure)
+    _requests.run(library.gw_shutdown)
+    if failures:
+        raise failures[0]
+
+
+# Registered at import, so that it runs after the hooks of whoever uses gradwire.
+@atexit.register
+def _quiesce() -> None:
+    """Takes Python's memory back from the library before the interpreter frees it."""
+    if not _abi.in_use():
+        return
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    flush = False
+    try:
+        if not crashed:
+            for customer in list(_open):
+                customer.ledger.flush()
+            flush = True
+    finally:
+        _abi.library().gw_quiesce(flush)

@@ -1,0 +1,194 @@
+"""Lends callers' arrays to the library: in place if it can use their memory as it is, else through a copy."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwire import _abi, _dlpack
+from gradwire.errors import ArgumentError
+
+# What the library does to a value. Plain ints, since enum flags cost a microsecond to test.
+READ = 1
+WRITE = 2
+UPDATE = READ | WRITE
+
+
+class Layout:
+    """A dtype and a shape, with the shape as the C array that a gw_tensor points at."""
+
+    __slots__ = ("_c_shape", "dtype", "fields", "itemsize", "nbytes", "shape")
+
+    def __init__(self, dtype: str, itemsize: int, shape: Sequence[int]) -> None:
+        if dtype not in _abi.DTYPES:
+            raise ArgumentError(f"has the unsupported dtype {dtype}; convert it to one of {', '.join(_abi.DTYPES)}")
+        self.dtype = dtype
+        self.itemsize = itemsize
+        self.shape = tuple(shape)
+        self.nbytes = itemsize * math.prod(shape)
+        self._c_shape = (ctypes.c_int64 * len(shape))(*shape)
+        self.fields = (ctypes.addressof(self._c_shape), len(shape), _abi.DTYPES[dtype])
+
+    def matches(self, other: Layout) -> bool:
+        return self.dtype == other.dtype and self.shape == other.shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+# Contiguous, aligned memory: its address and its layout.
+View = tuple[int, Layout]
+
+
+@functools.lru_cache(maxsize=4096)
+def _numpy_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Layout:
+    return Layout(dtype.name, dtype.itemsize, shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _torch_layout(dtype: Any, shape: tuple[int, ...]) -> Layout:
+    return Layout(str(dtype).removeprefix("torch."), dtype.itemsize, shape)
+
+
+class Loan:
+    """The memory of one request. It must outlive the request, and copy_back must follow a success.
+
+    An ArgumentError from here is a predicate, such as "is read-only", and the caller adds the subject.
+    """
+
+    __slots__ = ("_owners", "copy_backs")
+
+    def __init__(self) -> None:
+        self._owners: list[object] = []
+        self.copy_backs: list[Callable[[], object]] = []
+
+    def view(self, value: Any, access: int) -> View:
+        if type(value) is np.ndarray:
+            return self._view_array(value, access)
+        # Whoever has a tensor has imported torch.
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor):
+            return self.view_tensor(value, access)
+        array, dtype = _as_array(value)
+        address, layout = self._view_array(array, access)
+        return address, (layout if dtype is None else Layout(dtype, layout.itemsize, layout.shape))
+
+    def _view_array(self, array: NDArray[Any], access: int) -> View:
+        dtype, flags = array.dtype, array.flags
+        layout = _numpy_layout(dtype, array.shape)
+        if access & WRITE and not flags.writeable:
+            raise ArgumentError("is read-only; pass a writable array to receive the result")
+        if not (flags.c_contiguous and flags.aligned and dtype.isnative):
+            original, array = array, np.empty(array.shape, dtype if dtype.isnative else dtype.newbyteorder())
+            if access & READ:
+                np.copyto(array, original)
+            if access & WRITE:
+                _refuse_overlap(original.shape, original.strides)
+                self.copy_backs.append(functools.partial(np.copyto, original, array))
+        self._owners.append(array)
+        try:
+            # Much faster than array.ctypes, but not for arrays that are empty, read-only or bfloat16.
+            return ctypes.addressof(ctypes.c_char.from_buffer(array)), layout  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return array.ctypes.data, layout
+
+    def view_tensor(self, tensor: Any, access: int) -> View:
+        if not tensor.is_cpu:
+            raise ArgumentError(f"is on the device {tensor.device}, which is unsupported; move it to the CPU")
+        try:
+            address = tensor.data_ptr()
+            layout = _torch_layout(tensor.dtype, tensor.shape)
+        except ArgumentError:
+            raise
+        except (RuntimeError, TypeError):
+            raise _not_dense(tensor) from None
+        if not address and layout.nbytes:
+            raise _not_dense(tensor)
+        if not tensor.is_contiguous() or address % layout.itemsize or tensor.is_neg():
+            tensor = self._stage_tensor(tensor.detach(), access)
+            address = tensor.data_ptr()
+        # Not the tensor: assigning to its `data` would free this memory.
+        self._owners.append(tensor.untyped_storage())
+        return address, layout
+
+    def _stage_tensor(self, tensor: Any, access: int) -> Any:
+        staged = tensor.new_empty(tensor.shape)
+        if access & READ:
+            _copy_tensor(staged, tensor)
+        if access & WRITE:
+            _refuse_overlap(tensor.shape, tensor.stride())
+            self.copy_backs.append(functools.partial(_copy_tensor, tensor, staged))
+        return staged
+
+    def mirror(self, source: View, target: View) -> None:
+        """Fills `target` from the output `source`, before either is copied back."""
+        if not source[1].matches(target[1]):
+            raise ArgumentError(f"is {target[1]}, but another is {source[1]}; make them alike")
+        self.copy_backs.insert(0, functools.partial(ctypes.memmove, target[0], source[0], source[1].nbytes))
+
+    def pack(self, views: Sequence[View]) -> bytes:
+        """An array of gw_tensor. It points into the views' layouts, so the loan keeps them."""
+        self._owners.append(views)
+        pack, size = _abi.TENSOR.pack, _abi.TENSOR.size
+        return b"".join([pack(size, address, *layout.fields) for address, layout in views])
+
+    def keep(self, owner: object) -> None:
+        self._owners.append(owner)
+
+    def copy_back(self) -> None:
+        for copy in self.copy_backs:
+            copy()
+
+
+def new_array(dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    if dtype != "bfloat16":
+        return np.empty(shape, dtype)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise ArgumentError("NumPy has no bfloat16; install ml_dtypes, or pass a torch tensor as out") from None
+    return np.empty(shape, ml_dtypes.bfloat16)
+
+
+def _as_array(value: Any) -> tuple[NDArray[Any], str | None]:
+    """An array over the value's own memory, and its true dtype if the array's only stands in for it."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value), None
+    if isinstance(value, np.generic):
+        array = np.asarray(value)
+        array.flags.writeable = False
+        return array, None
+    try:
+        return np.asarray(memoryview(value)), None
+    except (TypeError, ValueError, BufferError, NotImplementedError):
+        if hasattr(value, "__dlpack__"):
+            return _dlpack.as_array(value)
+    raise ArgumentError(
+        f"is of type {type(value).__name__}; pass a NumPy array, a torch tensor, "
+        "or an object with DLPack or the buffer protocol"
+    )
+
+
+def _copy_tensor(target: Any, source: Any) -> None:
+    # The one mode in which every tensor may be written, whichever mode made it.
+    with sys.modules["torch"].inference_mode():
+        target.copy_(source)
+
+
+def _not_dense(tensor: Any) -> ArgumentError:
+    return ArgumentError(
+        f"is a {type(tensor).__name__} of layout {tensor.layout} with no dense memory of its own, "
+        "which is unsupported; pass a plain dense tensor"
+    )
+
+
+def _refuse_overlap(shape: Sequence[int], strides: Sequence[int]) -> None:
+    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True)):
+        raise ArgumentError("is a broadcast view whose elements share memory; pass a copy to receive the result")

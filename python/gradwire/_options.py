@@ -1,0 +1,74 @@
+"""Turns keywords into gw_options. The library fills in the rest from the environment, and judges the whole."""
+
+from __future__ import annotations
+
+import ctypes
+import numbers
+from collections.abc import Iterable
+
+from gradwire import _abi
+from gradwire.errors import ConfigError
+
+_COUNTS = range(2**31)
+_CUSTOMER_IDS = range(2**63)
+
+
+def make_options(
+    *,
+    rank: int | None = None,
+    num_workers: int | None = None,
+    num_servers: int | None = None,
+    rendezvous: str | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    customer_id: int | None = None,
+    ranks: Iterable[int] | None = None,
+    deterministic: bool = False,
+    staleness: int | None = None,
+    private_job: bool = False,
+    parent: int = 0,
+    group_name: str | None = None,
+) -> _abi.Options:
+    options = _abi.Options(
+        struct_size=ctypes.sizeof(_abi.Options),
+        rendezvous=_text(rendezvous, "rendezvous"),
+        token=_text(token, "token"),
+        timeout=_seconds(timeout),
+        rank=_number(rank, "rank"),
+        num_workers=_number(num_workers, "num_workers"),
+        num_servers=_number(num_servers, "num_servers"),
+        private_job=private_job,
+        parent=parent,
+        customer_id=_number(customer_id, "customer_id", _CUSTOMER_IDS),
+        group_name=_text(group_name, "group_name"),
+        deterministic=bool(deterministic),
+        staleness=_number(staleness, "staleness"),
+    )
+    if ranks is not None:
+        members = _members(ranks)
+        options.ranks = (ctypes.c_int32 * len(members))(*members)
+        options.num_ranks = len(members)
+    return options
+
+
+def _text(text: str | None, name: str) -> bytes | None:
+    return None if text is None else _abi.c_string(text, name, ConfigError)
+
+
+def _number(number: int | None, name: str, allowed: range = _COUNTS) -> int:
+    return _abi.UNSET if number is None else _abi.c_integer(number, name, allowed, ConfigError)
+
+
+def _seconds(timeout: object) -> float:
+    if timeout is None:
+        return _abi.UNSET
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    return float(timeout)
+
+
+def _members(ranks: object) -> list[int]:
+    members = list(ranks) if isinstance(ranks, Iterable) else []
+    if not members:
+        raise ConfigError(f"ranks must list at least one rank, not {ranks!r}; leave it out to mean every worker")
+    return [_abi.c_integer(member, "each of ranks", _COUNTS, ConfigError) for member in members]

@@ -1,0 +1,254 @@
+"""The key-value store."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import numbers
+import weakref
+from collections.abc import Iterable, Sequence
+from ctypes import c_int32, c_int64
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+from gradwire import _abi
+from gradwire._batch import Batch, Key
+from gradwire._customer import Customer
+from gradwire._memory import UPDATE, Loan
+from gradwire._options import make_options
+from gradwire._requests import Request
+from gradwire.errors import ArgumentError, Error
+
+__all__ = ["Handle", "Store", "create"]
+
+Keys = Key | Sequence[Key]
+T = TypeVar("T")
+
+# What a call lends, then the function that starts it and that function's arguments.
+_Call = tuple[Any, ...]
+
+_PRIORITIES = range(-(2**31), 2**31)
+
+
+def create(
+    type: str = "local",
+    *,
+    rank: int | None = None,
+    num_workers: int | None = None,
+    num_servers: int | None = None,
+    rendezvous: str | None = None,
+    customer_id: int | None = None,
+    ranks: Iterable[int] | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    staleness: int | None = None,
+    deterministic: bool = False,
+) -> Store:
+    """Creates a "local" or "dist_sync" store, and waits until every process of its job has joined.
+
+    A keyword that is left out comes from the environment. With no settings at all, the store is a job of one.
+    """
+    options = make_options(
+        rank=rank,
+        num_workers=num_workers,
+        num_servers=num_servers,
+        rendezvous=rendezvous,
+        customer_id=customer_id,
+        ranks=ranks,
+        token=token,
+        timeout=timeout,
+        staleness=staleness,
+        deterministic=deterministic,
+    )
+    return Store(type, Customer(type, options))
+
+
+class Handle(Generic[T]):
+    """A call in progress. Leave its arrays alone until it is done.
+
+    A handle may be dropped: the call goes on, and the store's next barrier or close reports its failure.
+    """
+
+    __slots__ = ("_request", "_result", "_store")
+
+    def __init__(self, store: Store, request: Request, result: T) -> None:
+        self._store = store  # A store that nothing refers to is closed.
+        self._request = request
+        self._result = result
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Returns what the blocking form would, or raises what it would. A timeout or Ctrl-C cancels nothing."""
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+            raise ArgumentError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
+        self._request.wait(timeout)
+        return self._result
+
+    def done(self) -> bool:
+        """Whether the call has ended, in success or failure."""
+        return self._request.poll()
+
+
+class Store:
+    """One worker's view of a group of keys. Make one with gradwire.create. Any thread may call it.
+
+    Where a method takes a key and a value, it also takes a list of keys and a list of values. In place of one
+    value it takes a list, such as one for each device: pushes are summed, and every output is filled.
+    """
+
+    def __init__(self, type: str, customer: Customer) -> None:
+        library, handle = _abi.library(), customer.handle
+        self._type = type
+        self._customer = customer
+        self._ledger = customer.ledger
+        self._rank = _abi.read_number(library.gw_rank, c_int32, handle)
+        self._num_workers = _abi.read_number(library.gw_num_workers, c_int32, handle)
+        self._num_servers = _abi.read_number(library.gw_num_servers, c_int32, handle)
+        self._customer_id = _abi.read_number(library.gw_customer_id, c_int64, handle)
+        # At exit the library closes what is left, since only it can see the exit status.
+        weakref.finalize(self, customer.finalize).atexit = False
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    @property
+    def rank(self) -> int:
+        """This worker's position among the store's members."""
+        return self._rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._num_workers
+
+    @property
+    def num_servers(self) -> int:
+        """The number of dedicated servers: 0 when the workers embed them."""
+        return self._num_servers
+
+    @property
+    def customer_id(self) -> int:
+        return self._customer_id
+
+    def init(self, key: Keys, value: Any) -> None:
+        """Stores rank 0's value. Every worker calls it. On an existing key it only checks shape and dtype."""
+        batch = Batch(key)
+        self._ledger.run(batch.loan, _abi.library().gw_init, self._customer.handle, *batch.first_values(value))
+
+    def push(self, key: Keys, value: Any, priority: int = 0) -> None:
+        """Contributes to the key's next round, and returns once `value` may be reused."""
+        self._ledger.run(*self._push(key, value, priority))
+
+    def push_async(self, key: Keys, value: Any, priority: int = 0) -> Handle[None]:
+        return Handle(self, self._ledger.start(*self._push(key, value, priority), flush=True), None)
+
+    def pull(self, key: Keys, out: Any = None, priority: int = 0) -> Any:
+        """Returns the value after the round of this worker's last push, in `out` or in a new NumPy array."""
+        call, out = self._pull(key, out, priority)
+        self._ledger.run(*call)
+        return out
+
+    def pull_async(self, key: Keys, out: Any = None, priority: int = 0) -> Handle[Any]:
+        call, out = self._pull(key, out, priority)
+        return Handle(self, self._ledger.start(*call), out)
+
+    def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> Any:
+        """Pushes and pulls in one round trip. Returns `out`, which defaults to `value`."""
+        out = value if out is None else out
+        self._ledger.run(*self._pushpull(key, value, out, priority))
+        return out
+
+    def pushpull_async(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> Handle[Any]:
+        out = value if out is None else out
+        return Handle(self, self._ledger.start(*self._pushpull(key, value, out, priority)), out)
+
+    def broadcast(self, key: Keys, value: Any, out: Any, priority: int = 0) -> Any:
+        """Initializes the key, then pulls it. Returns `out`."""
+        if out is None:
+            self.init(key, value)
+            return self.pull(key, priority=priority)
+        # Prepared first, so that an unusable `out` is refused before anything is sent.
+        pull, _ = self._pull(key, out, priority)
+        self.init(key, value)
+        self._ledger.run(*pull)
+        return out
+
+    def allreduce(self, value: T, op: str = "sum", name: str | None = None, priority: int = 0) -> T:
+        """Combines every member's `value` in place, and stores nothing. `op` is sum, mean, min, max or prod.
+
+        Unnamed calls match by call order, and named ones by name.
+        """
+        self._ledger.run(*self._allreduce(value, op, name, priority))
+        return value
+
+    def allreduce_async(self, value: T, op: str = "sum", name: str | None = None, priority: int = 0) -> Handle[T]:
+        return Handle(self, self._ledger.start(*self._allreduce(value, op, name, priority)), value)
+
+    def barrier(self) -> None:
+        """Completes this worker's earlier calls, waits for all members, and raises a failure that no wait has."""
+        self._customer.barrier()
+
+    def stats(self) -> dict[str, Any]:
+        """The node's counters. "bytes_sent" and "bytes_received" count wire bytes."""
+        stats: dict[str, Any] = json.loads(_abi.read_text(_abi.library().gw_stats, self._customer.handle))
+        return stats
+
+    def close(self) -> None:
+        """Delivers this store's pushes, cancels its other calls and leaves. Closing again does nothing."""
+        self._customer.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: TracebackType | None) -> None:
+        if exception is None:
+            self.close()
+            return
+        # The block's own exception matters more than what closing finds.
+        with contextlib.suppress(Error):
+            if isinstance(exception, KeyboardInterrupt):
+                self._customer.abort("it was interrupted")
+            self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a gradwire store cannot be pickled or copied; call gradwire.create in each process")
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._customer.closed else ""
+        return (
+            f"<gradwire.Store {self.type}, rank {self.rank} of {self.num_workers}, customer {self.customer_id}{state}>"
+        )
+
+    def _push(self, key: Keys, value: Any, priority: int) -> _Call:
+        batch = Batch(key)
+        return batch.loan, _abi.library().gw_push, self._customer.handle, *batch.values(value), _priority(priority)
+
+    def _pull(self, key: Keys, out: Any, priority: int) -> tuple[_Call, Any]:
+        start, handle, batch = _abi.library().gw_pull, self._customer.handle, Batch(key)
+        if out is None:
+            out = batch.new_outs(handle)
+        return (batch.loan, start, handle, *batch.outs(out), _priority(priority)), out
+
+    def _pushpull(self, key: Keys, value: Any, out: Any, priority: int) -> _Call:
+        start, handle, batch = _abi.library().gw_pushpull, self._customer.handle, Batch(key)
+        return batch.loan, start, handle, *batch.values_and_outs(value, out), _priority(priority)
+
+    def _allreduce(self, value: Any, op: str, name: str | None, priority: int) -> _Call:
+        start, handle, loan = _abi.library().gw_collective, self._customer.handle, Loan()
+        if not isinstance(op, str) or op not in _abi.OPS:
+            raise ArgumentError(f"op must be one of {', '.join(_abi.OPS)}, not {op!r}")
+        encoded_name = None if name is None else _abi.c_string(name, "an allreduce's name")
+        try:
+            tensor = loan.pack([loan.view(value, UPDATE)])
+        except ArgumentError as refusal:
+            raise ArgumentError(f"the value of an allreduce {refusal}") from refusal.__cause__
+        kind = _abi.Kind.ALLREDUCE
+        return (
+            loan,
+            start,
+            handle,
+            _abi.collective_args(kind, tensor, tensor, _abi.OPS[op], 0, _priority(priority), encoded_name),
+        )
+
+
+def _priority(priority: int) -> int:
+    return _abi.c_integer(priority, "priority", _PRIORITIES)
