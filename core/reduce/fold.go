@@ -34,10 +34,22 @@ func (set *kernelSet) fold(op Op, dtype tensor.DType, dst []byte, sources [][]by
 	case pair && (op == Sum || !dtype.IsHalf()):
 		set.combine(op, dtype, dst, sources[0], sources[1])
 	case dtype.IsHalf():
-		set.foldHalves(op, dtype, dst, sources)
+		set.foldHalves(op, dtype, dst, sources, set.foldVectors(op, dtype, dst, sources))
 	default:
-		set.foldBlocks(op, dtype, dst, sources)
+		set.foldBlocks(op, dtype, dst, sources, set.foldVectors(op, dtype, dst, sources))
 	}
+}
+
+// foldVectors folds what one pass through registers can, and returns the bytes that it has done.
+func (set *kernelSet) foldVectors(op Op, dtype tensor.DType, dst []byte, sources [][]byte) int {
+	if op > Mean || !dtype.IsFloat() || set.floats[dtype].sum == nil {
+		return 0
+	}
+	kernel := set.floats[dtype].sum
+	if op == Mean {
+		kernel = set.floats[dtype].mean
+	}
+	return kernel(dst, unsafe.Slice((*[]byte)(hide(unsafe.Pointer(&sources[0]), 1)), len(sources)))
 }
 
 // combine sets dst = a op b. A mean is only summed, and 16-bit floats can only be summed.
@@ -45,20 +57,26 @@ func (set *kernelSet) combine(op Op, dtype tensor.DType, dst, a, b []byte) {
 	if op == Mean {
 		op = Sum
 	}
-	if op == Sum && dtype.IsFloat() {
+	switch kernel := set.others[op][dtype]; {
+	case op == Sum && dtype.IsFloat():
 		set.floats[dtype].add(dst, a, b)
-		return
+	case kernel != nil:
+		kernel(dst, a, b)
+	default:
+		combineScalars(op, dtype, dst, a, b)
 	}
-	combineScalars(op, dtype, dst, a, b)
 }
 
-// foldBlocks folds three or more sources. A block of dst is written only by the last step, since dst may be a
-// source that has yet to be read.
-func (set *kernelSet) foldBlocks(op Op, dtype tensor.DType, dst []byte, sources [][]byte) {
+// foldBlocks folds three or more sources, after the first doneBytes. A block of dst is written only by the last
+// step, since dst may be a source that has yet to be read.
+func (set *kernelSet) foldBlocks(op Op, dtype tensor.DType, dst []byte, sources [][]byte, doneBytes int) {
+	if doneBytes == len(dst) {
+		return
+	}
 	var memory scratch
 	block := memory.block()
 	last := len(sources) - 1
-	for start := 0; start < len(dst); start += blockBytes {
+	for start := doneBytes; start < len(dst); start += blockBytes {
 		end := min(start+blockBytes, len(dst))
 		partial := block[:end-start]
 		set.combine(op, dtype, partial, sources[0][start:end], sources[1][start:end])
@@ -67,18 +85,23 @@ func (set *kernelSet) foldBlocks(op Op, dtype tensor.DType, dst []byte, sources 
 		}
 		result := dst[start:end]
 		set.combine(op, dtype, result, partial, sources[last][start:end])
-		if op == Mean {
-			set.floats[dtype].divide(result, result, float64(len(sources)))
+		if op == Mean && dtype == tensor.Float32 {
+			divide(tensor.View[float32](result), len(sources))
+		} else if op == Mean {
+			divide(tensor.View[float64](result), len(sources))
 		}
 	}
 }
 
-// foldHalves folds two or more sources of 16-bit floats through a block of float32.
-func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources [][]byte) {
+// foldHalves folds two or more sources of 16-bit floats, after the first doneBytes, through a block of float32.
+func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources [][]byte, doneBytes int) {
+	if doneBytes == len(dst) {
+		return
+	}
 	var partialMemory, operandMemory scratch
 	partialBlock, operandBlock := partialMemory.block(), operandMemory.block()
 	kernels := &set.floats[dtype]
-	for start := 0; start < len(dst); start += blockBytes / 2 {
+	for start := doneBytes; start < len(dst); start += blockBytes / 2 {
 		end := min(start+blockBytes/2, len(dst))
 		partial, operand := partialBlock[:2*(end-start)], operandBlock[:2*(end-start)]
 		kernels.widen(partial, sources[0][start:end])
@@ -91,7 +114,7 @@ func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources 
 			set.combine(op, tensor.Float32, partial, partial, operand)
 		}
 		if op == Mean {
-			set.floats[tensor.Float32].divide(partial, partial, float64(len(sources)))
+			divide(tensor.View[float32](partial), len(sources))
 		}
 		kernels.narrow(dst[start:end], partial)
 	}
@@ -100,14 +123,18 @@ func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources 
 // scratch is stack memory with room for one block that starts on a cache line.
 type scratch [blockBytes + cacheLineBytes]byte
 
-// block hides the result from escape analysis, which would move s to the heap because it cannot see into kernels
-// behind function values, or into gonum's assembly. No kernel keeps its arguments. The directives rule out any
-// call, and so any move of the stack, while the address is an integer.
+func (s *scratch) block() *[blockBytes]byte {
+	return (*[blockBytes]byte)(hide(unsafe.Pointer(s), cacheLineBytes))
+}
+
+// hide rounds pointer up to alignment and hides the result from escape analysis, which would move its target to
+// the heap because it cannot see into kernels behind function values, or into gonum's assembly. No kernel keeps its
+// arguments. The directives rule out any call, and so any move of the stack, while the address is an integer.
 //
 //go:nosplit
 //go:norace
 //go:nocheckptr
-func (s *scratch) block() *[blockBytes]byte {
-	address := (uintptr(unsafe.Pointer(s)) + cacheLineBytes - 1) &^ (cacheLineBytes - 1)
-	return *(**[blockBytes]byte)(unsafe.Pointer(&address))
+func hide(pointer unsafe.Pointer, alignment uintptr) unsafe.Pointer {
+	address := (uintptr(pointer) + alignment - 1) &^ (alignment - 1)
+	return *(*unsafe.Pointer)(unsafe.Pointer(&address))
 }

@@ -6,7 +6,8 @@ import "github.com/gradwire/gradwire/core/tensor"
 type (
 	binaryKernel  func(dst, a, b []byte)
 	convertKernel func(dst, source []byte)
-	divideKernel  func(dst, source []byte, divisor float64)
+	// A foldKernel folds as many leading bytes as fill whole vectors, and returns their number.
+	foldKernel func(dst []byte, sources [][]byte) int
 )
 
 // floatKernels are the operations on one floating-point type that training spends its time in.
@@ -14,8 +15,8 @@ type floatKernels struct {
 	add     binaryKernel // dst = a + b
 	average binaryKernel // dst = (a + b) / 2
 
-	// For float32 and float64 only.
-	divide divideKernel
+	// For three or more sources, whose partial sums stay in registers. Only vector sets have these.
+	sum, mean foldKernel
 
 	// For 16-bit floats only.
 	accumulate    binaryKernel // dst = a + b, where dst and a are float32
@@ -26,6 +27,8 @@ type floatKernels struct {
 type kernelSet struct {
 	name   string
 	floats [tensor.BFloat16 + 1]floatKernels
+	// others holds the kernels for the remaining pairs of operation and type. Scalar code covers its gaps.
+	others [Xor + 1][tensor.Bool + 1]binaryKernel
 }
 
 // available holds the sets that this CPU can run, fastest first.

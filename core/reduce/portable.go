@@ -13,8 +13,8 @@ import (
 var portable = kernelSet{
 	name: "portable",
 	floats: [...]floatKernels{
-		tensor.Float32: {add: addFloat32, average: averageFloat32, divide: divide[float32]},
-		tensor.Float64: {add: addFloat64, average: averageFloat64, divide: divide[float64]},
+		tensor.Float32: {add: addFloat32, average: averageFloat32},
+		tensor.Float64: {add: addFloat64, average: averageFloat64},
 		tensor.Float16: {
 			add: addFloat16, average: averageFloat16,
 			accumulate: accumulateFloat16, widen: widenFloat16, narrow: narrowFloat16,
@@ -69,10 +69,9 @@ func average[T float32 | float64](result, left, right []T) {
 }
 
 // divide does not scale by a reciprocal, which would round twice.
-func divide[T float32 | float64](dst, source []byte, divisor float64) {
-	result := tensor.View[T](dst)
-	for i, value := range tensor.View[T](source) {
-		result[i] = value / T(divisor)
+func divide[T float32 | float64](values []T, divisor int) {
+	for i := range values {
+		values[i] /= T(divisor)
 	}
 }
 

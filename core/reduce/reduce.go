@@ -5,6 +5,8 @@
 // bug in the caller: they panic before anything is written.
 package reduce
 
+//go:generate go run -C generate . -pkg reduce -out ../kernels_amd64.s -stubs ../kernels_amd64.go
+
 import "github.com/gradwire/gradwire/core/tensor"
 
 // Kernels names the kernel set in use: "avx512", "avx2" or "portable".

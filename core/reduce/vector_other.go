@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package reduce
 
 func vectorSets() []*kernelSet { return nil }

@@ -1,0 +1,155 @@
+package reduce
+
+import (
+	"unsafe"
+
+	"github.com/klauspost/cpuid/v2"
+
+	"github.com/gradwire/gradwire/core/tensor"
+)
+
+// The generated kernels check no bounds and take only whole vectors.
+type (
+	binaryAssembly  func(dst, a, b *byte, elements int)
+	convertAssembly func(dst, source *byte, elements int)
+	foldAssembly    func(dst *byte, sources [][]byte, bytes int)
+)
+
+// floatAssembly mirrors floatKernels.
+type floatAssembly struct {
+	add, average, accumulate binaryAssembly
+	sum, mean                foldAssembly
+	widen, narrow            convertAssembly
+}
+
+var avx2Floats = map[tensor.DType]floatAssembly{
+	tensor.Float32: {
+		add: addFloat32AVX2, average: averageFloat32AVX2, sum: sumFloat32AVX2, mean: meanFloat32AVX2,
+	},
+	tensor.Float64: {
+		add: addFloat64AVX2, average: averageFloat64AVX2, sum: sumFloat64AVX2, mean: meanFloat64AVX2,
+	},
+	tensor.Float16: {
+		add: addFloat16AVX2, average: averageFloat16AVX2, sum: sumFloat16AVX2, mean: meanFloat16AVX2,
+		accumulate: accumulateFloat16AVX2, widen: widenFloat16AVX2, narrow: narrowFloat16AVX2,
+	},
+	tensor.BFloat16: {
+		add: addBFloat16AVX2, average: averageBFloat16AVX2, sum: sumBFloat16AVX2, mean: meanBFloat16AVX2,
+		accumulate: accumulateBFloat16AVX2, widen: widenBFloat16AVX2, narrow: narrowBFloat16AVX2,
+	},
+}
+
+var avx512Floats = map[tensor.DType]floatAssembly{
+	tensor.Float32: {
+		add: addFloat32AVX512, average: averageFloat32AVX512, sum: sumFloat32AVX512, mean: meanFloat32AVX512,
+	},
+	tensor.Float64: {
+		add: addFloat64AVX512, average: averageFloat64AVX512, sum: sumFloat64AVX512, mean: meanFloat64AVX512,
+	},
+	tensor.Float16: {
+		add: addFloat16AVX512, average: averageFloat16AVX512, sum: sumFloat16AVX512, mean: meanFloat16AVX512,
+		accumulate: accumulateFloat16AVX512, widen: widenFloat16AVX512, narrow: narrowFloat16AVX512,
+	},
+	tensor.BFloat16: {
+		add: addBFloat16AVX512, average: averageBFloat16AVX512, sum: sumBFloat16AVX512, mean: meanBFloat16AVX512,
+		accumulate: accumulateBFloat16AVX512, widen: widenBFloat16AVX512, narrow: narrowBFloat16AVX512,
+	},
+}
+
+var avx2Others = map[Op]map[tensor.DType]binaryAssembly{
+	Sum: {
+		tensor.Int8: addInt8AVX2, tensor.Uint8: addInt8AVX2, tensor.Int16: addInt16AVX2,
+		tensor.Int32: addInt32AVX2, tensor.Int64: addInt64AVX2,
+	},
+	Min: {
+		tensor.Float32: minFloat32AVX2, tensor.Float64: minFloat64AVX2, tensor.Int8: minInt8AVX2,
+		tensor.Uint8: minUint8AVX2, tensor.Int16: minInt16AVX2, tensor.Int32: minInt32AVX2,
+	},
+	Max: {
+		tensor.Float32: maxFloat32AVX2, tensor.Float64: maxFloat64AVX2, tensor.Int8: maxInt8AVX2,
+		tensor.Uint8: maxUint8AVX2, tensor.Int16: maxInt16AVX2, tensor.Int32: maxInt32AVX2,
+	},
+	Prod: {tensor.Float32: multiplyFloat32AVX2, tensor.Float64: multiplyFloat64AVX2},
+	And:  bitwise(andBytesAVX2),
+	Or:   bitwise(orBytesAVX2),
+	Xor:  bitwise(xorBytesAVX2),
+}
+
+// bitwise applies a kernel over bytes to every integer type.
+func bitwise(kernel binaryAssembly) map[tensor.DType]binaryAssembly {
+	kernels := map[tensor.DType]binaryAssembly{}
+	for _, dtype := range []tensor.DType{tensor.Int8, tensor.Uint8, tensor.Int16, tensor.Int32, tensor.Int64} {
+		size := dtype.Size()
+		kernels[dtype] = func(dst, a, b *byte, elements int) { kernel(dst, a, b, elements*size) }
+	}
+	return kernels
+}
+
+// vectorSets returns the sets that the CPU has and whose registers the operating system saves, fastest first.
+func vectorSets() []*kernelSet {
+	if !cpuid.CPU.Supports(cpuid.AVX, cpuid.AVX2, cpuid.F16C) {
+		return nil
+	}
+	avx2 := newVectorSet("avx2", 32, avx2Floats)
+	if !cpuid.CPU.Supports(cpuid.AVX512F) {
+		return []*kernelSet{avx2}
+	}
+	return []*kernelSet{newVectorSet("avx512", 64, avx512Floats), avx2}
+}
+
+func newVectorSet(name string, width vectorBytes, floats map[tensor.DType]floatAssembly) *kernelSet {
+	set := &kernelSet{name: name}
+	for dtype, assembly := range floats {
+		size, rest := dtype.Size(), portable.floats[dtype]
+		kernels := floatKernels{
+			add:     width.binary(assembly.add, rest.add, size, size),
+			average: width.binary(assembly.average, rest.average, size, size),
+			sum:     width.fold(assembly.sum),
+			mean:    width.fold(assembly.mean),
+		}
+		if dtype.IsHalf() {
+			kernels.accumulate = width.binary(assembly.accumulate, rest.accumulate, 4, size)
+			kernels.widen = width.convert(assembly.widen, rest.widen, 4, size)
+			kernels.narrow = width.convert(assembly.narrow, rest.narrow, size, 4)
+		}
+		set.floats[dtype] = kernels
+	}
+	for op, kernels := range avx2Others {
+		for dtype, assembly := range kernels {
+			rest := func(dst, a, b []byte) { combineScalars(op, dtype, dst, a, b) }
+			set.others[op][dtype] = width.binary(assembly, rest, dtype.Size(), dtype.Size())
+		}
+	}
+	return set
+}
+
+// vectorBytes is the size of a set's registers. Its methods give whole vectors to assembly, and the rest to
+// portable code. Sizes are those of one element.
+type vectorBytes int
+
+func (width vectorBytes) whole(data []byte) int { return len(data) & -int(width) }
+
+func (width vectorBytes) binary(assembly binaryAssembly, rest binaryKernel, dstSize, bSize int) binaryKernel {
+	return func(dst, a, b []byte) {
+		elements := width.whole(b) / bSize
+		assembly(unsafe.SliceData(dst), unsafe.SliceData(a), unsafe.SliceData(b), elements)
+		if done := elements * dstSize; done < len(dst) {
+			rest(dst[done:], a[done:], b[elements*bSize:])
+		}
+	}
+}
+
+func (width vectorBytes) convert(assembly convertAssembly, rest convertKernel, dstSize, sourceSize int) convertKernel {
+	return func(dst, source []byte) {
+		elements := width.whole(source) / sourceSize
+		assembly(unsafe.SliceData(dst), unsafe.SliceData(source), elements)
+		rest(dst[elements*dstSize:], source[elements*sourceSize:])
+	}
+}
+
+func (width vectorBytes) fold(assembly foldAssembly) foldKernel {
+	return func(dst []byte, sources [][]byte) int {
+		assembly(unsafe.SliceData(dst), sources, width.whole(dst))
+		return width.whole(dst)
+	}
+}
