@@ -17,6 +17,7 @@ type Link interface {
 	// Ready reports whether the credit window has room for a frame of any legal size.
 	Ready() bool
 	// Send takes a frame, after Ready. It copies Meta. It borrows Payload from lender, or copies it if lender is nil.
+	// The frame's Service is not wire.ServiceLink, and its Sequence and Acknowledged are the link's to overwrite.
 	Send(frame *wire.Frame, lender Lender)
 	// Flush puts what was sent, and the credit for what was consumed, on its way.
 	Flush() error
@@ -27,6 +28,7 @@ type Link interface {
 	Consume()
 
 	// Reclaim copies every borrowed payload and releases its lender. The frames are still delivered.
+	// A Payload that Receive has lent may be the lender's own memory, so it must not be read afterwards.
 	Reclaim()
 
 	// Descriptor becomes readable when a sleeping engine must look at the link. It is -1 if that never happens.
@@ -45,6 +47,7 @@ type Link interface {
 
 	// Name is the transport's name, as users see it.
 	Name() string
-	// Close frees the link and releases every lender. The peer's Receive fails once it has drained.
+	// Close frees the link and releases every lender. The peer's Receive fails once it has drained
+	// what reached it. Frames still on their way may be lost, so to deliver them, first wait for a reply.
 	Close()
 }

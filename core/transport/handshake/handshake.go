@@ -17,6 +17,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
@@ -78,8 +79,8 @@ func exchange(conn net.Conn, message []byte, replyBytes int) ([]byte, error) {
 		return nil, err
 	}
 	reply := make([]byte, replyBytes)
-	_, err := io.ReadFull(conn, reply)
-	return reply, err
+	count, err := io.ReadFull(conn, reply)
+	return reply[:count], err
 }
 
 // Dial authenticates a new connection, within the deadline that the caller set on it, and returns the
@@ -87,6 +88,9 @@ func exchange(conn net.Conn, message []byte, replyBytes int) ([]byte, error) {
 func Dial(conn net.Conn, token string, expected JobID) (JobID, error) {
 	hello := newHello()
 	challenge, err := exchange(conn, hello, helloBytes+len(expected))
+	if !strings.HasPrefix(magic, string(challenge[:min(len(challenge), len(magic))])) {
+		return JobID{}, ErrNotGradwire // another service's greeting may be shorter than a challenge
+	}
 	if err != nil {
 		return JobID{}, err
 	}
@@ -134,11 +138,13 @@ func (g *Gate) Admit(conn net.Conn) error {
 
 	_ = conn.SetDeadline(time.Now().Add(g.Timeout))
 	err := g.challenge(conn)
-	_ = conn.SetDeadline(time.Time{})
 
 	g.mutex.Lock()
 	g.pending.Remove(entry)
 	g.mutex.Unlock()
+	if err == nil {
+		err = conn.SetDeadline(time.Time{}) // fails if conn was evicted just as it passed
+	}
 	if err != nil {
 		_ = conn.Close()
 	}

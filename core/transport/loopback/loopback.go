@@ -3,6 +3,8 @@
 package loopback
 
 import (
+	"slices"
+
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
@@ -43,7 +45,7 @@ func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
 
 func (e *entry) view(frame *wire.Frame) {
 	*frame = e.held.Frame
-	if e.lender != nil {
+	if e.borrowed != nil {
 		frame.Payload = e.borrowed
 	}
 }
@@ -70,12 +72,11 @@ func (l *Link) Consume() {
 // Reclaim implements transport.Link.
 func (l *Link) Reclaim() {
 	for i := range l.queue.Len() {
-		if old := *l.queue.At(i); old.lender != nil {
-			var frame wire.Frame
-			old.view(&frame)
-			*l.queue.At(i) = entry{held: wire.Hold(&frame)}
-			old.held.Drop()
-			old.lender.Release()
+		// Meta stays where it is, since the first frame may be on loan.
+		if queued := l.queue.At(i); queued.lender != nil {
+			lender := queued.lender
+			queued.borrowed, queued.lender = slices.Clone(queued.borrowed), nil
+			lender.Release()
 		}
 	}
 }
