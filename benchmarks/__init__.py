@@ -1,0 +1,1 @@
+"""gradwire beside its peers. Run `make bench`, or `python -m benchmarks` from the repository's root."""

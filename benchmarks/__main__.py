@@ -1,0 +1,86 @@
+"""Measures gradwire beside Gloo and Open MPI, in turn, and checks every result.
+
+A wrong result fails the run. A missed target is printed, and does not.
+"""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import gradwire as gw
+from benchmarks.jobs import BenchmarkError
+from benchmarks.report import Report, Settings
+from gradwire.cli import at_least
+
+# Each is a module of this package with `run(settings) -> Report`.
+SECTIONS = {
+    "allreduce": "all-reduce through torch.distributed, beside Gloo",
+    "allreduce_c": "all-reduce from C, beside Open MPI",
+    "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
+    "memory": "peak memory, growth over many calls, and CPU use when idle",
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="sections:\n" + "\n".join(f"  {name:14}{summary}" for name, summary in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all of them")
+    parser.add_argument("--quick", action="store_true", help="check results on less work, and judge no target")
+    parser.add_argument("--workers", type=at_least(2), default=2, help="default: 2, for which the targets are set")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    arguments = parser.parse_args()
+    for name in arguments.sections:
+        if name not in SECTIONS:
+            parser.error(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}")
+    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
+        parser.error(f"cannot write {arguments.json}; give --json a file in a writable folder")
+    return arguments
+
+
+def describe_machine() -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    build = gw.build_info()
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "load": round(os.getloadavg()[0], 2),
+        "gradwire": build["version"],
+        "kernels": build["kernels"],
+        "torch": importlib.metadata.version("torch"),
+    }
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    settings = Settings(quick=arguments.quick, workers=arguments.workers)
+    machine = describe_machine()
+    print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    print(f"{settings.workers} workers, float32." + (" A quick run: its times are rough." if settings.quick else ""))
+    sections: dict[str, Any] = {}
+    for name in arguments.sections or SECTIONS:
+        print(f"\n== {name}: {SECTIONS[name]}", flush=True)
+        try:
+            report: Report = importlib.import_module(f"benchmarks.{name}").run(settings)
+        except BenchmarkError as error:
+            sys.exit(f"The {name} section failed: {error}")
+        print(report.text, flush=True)
+        sections[name] = report.records
+        if arguments.json:
+            # Written after each section, so that a later failure loses nothing.
+            document = {"machine": machine, "quick": settings.quick, "workers": settings.workers, "sections": sections}
+            arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Jobs that work only when asked, so that several can stay up and take turns on the same cores.
+
+Each worker connects to the driver's Unix socket and sleeps in a read. A request is a line of JSON that goes to every
+worker, and each answers with one. Closing the socket ends the job.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+ROOT = Path(__file__).resolve().parent.parent
+_SOCKET_VARIABLE = "BENCHMARK_SOCKET"
+_ANSWER_SECONDS = 600
+_EXIT_SECONDS = 30
+
+
+class BenchmarkError(Exception):
+    """A result was wrong, or could not be had."""
+
+
+class Job:
+    def __init__(self, name: str, process: subprocess.Popen[bytes], workers: Sequence[TextIO]) -> None:
+        self._name = name
+        self._process = process
+        self._workers = workers
+
+    def ask(self, *request: object) -> list[Any]:
+        """Returns every worker's answer, in no particular order."""
+        try:
+            for worker in self._workers:
+                print(json.dumps(request), file=worker, flush=True)
+            return [json.loads(worker.readline()) for worker in self._workers]
+        except (OSError, json.JSONDecodeError) as error:
+            # Its launcher is about to say why.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            raise BenchmarkError(f"a worker of {self._name!r} did not answer {request}") from error
+
+    def seconds(self, *request: object) -> float:
+        """Work is done when its slowest worker is."""
+        return float(max(self.ask(*request)))
+
+
+def launched(workers: int, *command: str, transport: str = "auto") -> list[str]:
+    """The command that runs another under `gradwire launch`. Gloo is kept to loopback, as gradwire is."""
+    variables = [f"GRADWIRE_TRANSPORT={transport}", "GLOO_SOCKET_IFNAME=lo"]
+    return [sys.executable, "-m", "gradwire", "launch", "-n", str(workers), "--", "env", *variables, *command]
+
+
+def launched_module(workers: int, module: str, *arguments: str, transport: str = "auto") -> list[str]:
+    return launched(workers, sys.executable, "-m", module, *arguments, transport=transport)
+
+
+@contextlib.contextmanager
+def start(commands: Mapping[str, Sequence[str]], workers: int) -> Iterator[dict[str, Job]]:
+    """Yields the jobs once all are ready, so that none is timed while another is starting."""
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(_start(name, command, workers)) for name, command in commands.items()}
+
+
+@contextlib.contextmanager
+def _start(name: str, command: Sequence[str], workers: int) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder, socket.socket(socket.AF_UNIX) as listener:
+        address = f"{folder}/driver"
+        listener.bind(address)
+        listener.listen(workers)
+        environment = {**os.environ, _SOCKET_VARIABLE: address}
+        # The jobs run side by side, so they cannot share a place to meet.
+        environment.pop("GRADWIRE_RENDEZVOUS", None)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL)
+        streams: list[TextIO] = []
+        try:
+            while len(streams) < workers:
+                streams.append(_accept(listener, process, name))
+            yield Job(name, process, streams)
+            _close(streams)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+            if process.returncode != 0:
+                raise BenchmarkError(f"{name!r} did not exit cleanly")
+        finally:
+            process.terminate()
+            process.wait()
+            _close(streams)
+
+
+def _accept(listener: socket.socket, process: subprocess.Popen[bytes], name: str) -> TextIO:
+    listener.settimeout(1)
+    for _ in range(_ANSWER_SECONDS):
+        if process.poll() is not None:
+            break
+        with contextlib.suppress(TimeoutError), listener.accept()[0] as connection:
+            connection.settimeout(_ANSWER_SECONDS)
+            return connection.makefile("rw")
+    raise BenchmarkError(f"{name!r} did not start")
+
+
+def _close(streams: Sequence[TextIO]) -> None:
+    for stream in streams:
+        with contextlib.suppress(OSError):
+            stream.close()
+
+
+def serve(answer: Callable[..., object]) -> None:
+    """A worker's side: calls `answer` with each request's items, until the driver has no more."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[_SOCKET_VARIABLE])
+        with connection.makefile("r") as requests:
+            for line in requests:
+                connection.sendall(json.dumps(answer(*json.loads(line))).encode() + b"\n")
