@@ -1,0 +1,141 @@
+"""The thread that completes futures. It starts when the first one is asked for, and sleeps while none is pending."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable
+from ctypes import c_uint64
+
+from gradwire import _abi
+from gradwire._requests import SLICE_SECONDS, Request
+
+
+class _Interrupts:
+    """Lets another thread see Ctrl-C.
+
+    DistributedDataParallel waits for futures in C++, where the main thread runs no signal handler until they complete.
+    Python's C-level handler does write each signal's number to the wakeup descriptor at once.
+    """
+
+    def __init__(self) -> None:
+        self._tried = False
+        self._reader: int | None = None
+
+    def listen(self) -> None:
+        if self._tried or threading.current_thread() is not threading.main_thread():
+            return
+        self._tried = True
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        if previous == -1:
+            self._reader = reader
+            os.register_at_fork(after_in_child=lambda: _release_wakeup(writer))
+        else:
+            # An event loop has it, and needs it more.
+            signal.set_wakeup_fd(previous)
+            os.close(reader)
+            os.close(writer)
+
+    def take(self) -> bool:
+        """Whether a KeyboardInterrupt has come since the last call. A program's own SIGINT handler may mean "go on"."""
+        interrupted = False
+        with contextlib.suppress(BlockingIOError):
+            while self._reader is not None and (numbers := os.read(self._reader, 4096)):
+                interrupted |= signal.SIGINT in numbers
+        return interrupted and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def _release_wakeup(ours: int) -> None:
+    """Keeps a forked child's signals from looking like its parent's."""
+    if (previous := signal.set_wakeup_fd(-1)) != ours:
+        signal.set_wakeup_fd(previous)
+
+
+class Completions:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._watched: dict[int, tuple[Request, Callable[[], None]]] = {}
+        self._interrupts = _Interrupts()
+        self._thread: threading.Thread | None = None
+        self._queue = 0
+        self._stopping = False
+
+    def on_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def watch(self, request: Request, callback: Callable[[], None]) -> None:
+        """Calls `callback`, which must not raise, once the request has settled."""
+        library = _abi.library()
+        # A future's callback may start a collective and wait for it, as PowerSGD does. Nobody else could complete it.
+        if not self.on_own_thread():
+            with self._changed:
+                if not self._stopping:
+                    if self._thread is None:
+                        self._queue = _abi.read_number(library.gw_queue_create, c_uint64)
+                        self._thread = threading.Thread(target=self._run, name="gradwire-futures", daemon=True)
+                        self._thread.start()
+                    if self._enqueue(request, callback):
+                        return
+        self.await_request(request)
+        callback()
+
+    def await_request(self, request: Request) -> None:
+        """Waits on a thread that a KeyboardInterrupt would not reach."""
+        while not request.poll(SLICE_SECONDS):
+            if self._cancel_if_interrupted():
+                request.cancel()
+
+    def _enqueue(self, request: Request, callback: Callable[[], None]) -> bool:
+        if not self._watched:
+            self._interrupts.listen()
+            self._interrupts.take()  # Python has already dealt with these.
+        if not request.watch(self._queue):
+            return False
+        self._watched[request.handle.value] = request, callback
+        self._changed.notify()
+        return True
+
+    def _run(self) -> None:
+        library, handle = _abi.library(), c_uint64()
+        while self._await_work():
+            if library.gw_queue_next(self._queue, SLICE_SECONDS, handle) == _abi.OK:
+                self._complete(handle.value)
+            else:
+                self._cancel_if_interrupted()
+
+    def _await_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._watched or self._stopping)
+            return bool(self._watched)
+
+    def _complete(self, handle: int) -> None:
+        with self._changed:
+            request, callback = self._watched.pop(handle)
+        request.poll()
+        callback()
+
+    def _cancel_if_interrupted(self) -> bool:
+        with self._changed:
+            if not (self._interrupts.take() or self._stopping):
+                return False
+            for request, _ in self._watched.values():
+                request.cancel()
+            return True
+
+    def stop(self) -> None:
+        """Ends the thread before the interpreter does: killing it inside torch's C++ would abort the process."""
+        if not _abi.in_use() or self._thread is None:
+            return
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self._thread.join()
+        _abi.library().gw_queue_destroy(self._queue)
+
+
+completions = Completions()
+atexit.register(completions.stop)
