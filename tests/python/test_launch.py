@@ -281,6 +281,17 @@ def test_the_job_can_end_whatever_its_reader_does(launcher, number):
     launcher.assert_all_gone_within(0)
 
 
+def test_output_that_cannot_be_written_does_not_end_the_job(launcher):
+    with open("/dev/full", "wb") as full:
+        result = launcher.run("-n 2", ["echo", "lost"], stdout=full)
+    assert result.returncode == 0
+    [warning] = result.stderr.splitlines()
+    assert b"output is lost" in warning and b"No space left" in warning
+
+    closing = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
+    assert launcher.run("-n 1", ["sh", "-c", r"printf '\2\17\n'; sleep 0.2"], wrapper=closing).returncode == 0
+
+
 def test_a_killed_keeper_takes_its_worker_along(launcher):
     result = launcher.run("-n 1", ["sh", "-c", "sleep 600 & kill -KILL $PPID; wait"])
     assert result.returncode == 137

@@ -28,6 +28,11 @@ class Console:
         self._lock = threading.Lock()
         # The descriptor and prefix of a line that was written without its end.
         self._open_line: tuple[int, bytes] | None = None
+        self._warned = False
+        # A standard descriptor that was left closed would be reused, and output would go into whatever took it.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+            os.set_inheritable(spare, True)
+        os.close(spare)
 
     def write(self, descriptor: int, prefix: bytes, data: bytes) -> None:
         line_start = _TERMINAL_LINE_START if os.isatty(descriptor) else _LINE_START
@@ -36,7 +41,7 @@ class Console:
             if self._open_line != (descriptor, prefix):
                 self._end_open_line()
                 text = prefix + text
-            _write_all(descriptor, text)
+            self._write_all(descriptor, text)
             self._open_line = None if data.endswith(b"\n") else (descriptor, prefix)
 
     def end_line(self, descriptor: int, prefix: bytes) -> None:
@@ -49,20 +54,25 @@ class Console:
 
     def _end_open_line(self) -> None:
         if self._open_line is not None:
-            _write_all(self._open_line[0], b"\n")
+            self._write_all(self._open_line[0], b"\n")
             self._open_line = None
 
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
-        except OSError:
-            # A full disk is no reason to end a job. A closed pipe is, and the supervisor gets its SIGPIPE.
-            return
+    def _write_all(self, descriptor: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
+            except BrokenPipeError:
+                # The supervisor gets the SIGPIPE, and ends the job.
+                return
+            except OSError as error:
+                # A full disk is no reason to end a job.
+                if not self._warned:
+                    self._warned = True
+                    self._write_all(STDERR, f"gradwire: some of the job's output is lost: {error}\n".encode())
+                return
 
 
 class Relay:
