@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,25 +48,24 @@ class Batch:
         self.loan.keep(entries)
 
     def first_values(self, value: Any) -> tuple[int, bytes, bytes]:
-        groups = self._groups(value, READ, "value")
-        return self._flatten([views[:1] for views in groups])
+        views, counts = self._views(value, READ, "value")
+        return self._arguments([group[0] for group in _grouped(views, counts)], [1] * len(counts))
 
     def values(self, value: Any) -> tuple[int, bytes, bytes]:
-        return self._flatten(self._groups(value, READ, "value"))
+        return self._arguments(*self._views(value, READ, "value"))
 
     def outs(self, out: Any) -> tuple[int, bytes, bytes]:
-        return self._flatten(self._groups(out, WRITE, "out"))
+        return self._arguments(*self._views(out, WRITE, "out"))
 
     def values_and_outs(self, value: Any, out: Any) -> tuple[int, bytes, bytes, bytes | None]:
         if out is value:
-            return *self._flatten(self._groups(value, UPDATE, "value")), None
-        values, outs = self._groups(value, READ, "value"), self._groups(out, WRITE, "out")
-        paired = [
-            view
-            for key, key_values, key_outs in zip(self._keys, values, outs, strict=True)
-            for view in self._pair(key, len(key_values), key_outs)
-        ]
-        return *self._flatten(values), self.loan.pack(paired)
+            return *self._arguments(*self._views(value, UPDATE, "value")), None
+        values, counts = self._views(value, READ, "value")
+        outs, out_counts = self._views(out, WRITE, "out")
+        if out_counts != counts:
+            pairs = map(self._pair, self._keys, counts, _grouped(outs, out_counts))
+            outs = list(itertools.chain.from_iterable(pairs))
+        return *self._arguments(values, counts), self.loan.pack(outs)
 
     def new_outs(self, store: int) -> Any:
         arrays = [new_array(*_abi.key_info(store, key)) for key in self._packed]
@@ -81,30 +82,34 @@ class Batch:
             raise ArgumentError(f"an out of key {key!r} {refusal}") from None
         return outs[:count]
 
-    def _groups(self, given: Any, access: int, role: str) -> list[list[View]]:
-        """The views of each key, in the keys' order."""
+    def _views(self, given: Any, access: int, role: str) -> tuple[list[View], list[int]]:
+        """Every view in the keys' order, and how many of them each key has."""
         if not self._many:
             given = (given,)
         elif not isinstance(given, _LISTS) or len(given) != len(self._keys):
             found = f"a list of {len(given)}" if isinstance(given, _LISTS) else f"of type {type(given).__name__}"
             raise ArgumentError(f"{len(self._keys)} keys need a list of as many, but {role} is {found}")
         view = self.loan.view
-        groups: list[list[View]] = []
+        views: list[View] = []
+        counts: list[int] = []
         try:
             for item in given:
                 if not isinstance(item, _LISTS):
-                    groups.append([view(item, access)])
+                    views.append(view(item, access))
+                    counts.append(1)
                 elif item:
-                    groups.append([view(one, access) for one in item])
+                    views += [view(one, access) for one in item]
+                    counts.append(len(item))
                 else:
                     raise ArgumentError("is an empty list; pass at least one array")
         except ArgumentError as refusal:
-            raise ArgumentError(f"the {role} of key {self._keys[len(groups)]!r} {refusal}") from refusal.__cause__
-        return groups
+            raise ArgumentError(f"the {role} of key {self._keys[len(counts)]!r} {refusal}") from refusal.__cause__
+        return views, counts
 
-    def _flatten(self, groups: list[list[View]]) -> tuple[int, bytes, bytes]:
-        views = [view for group in groups for view in group]
-        keys = self._packed
-        if len(views) != len(keys):
-            keys = [key * len(group) for key, group in zip(keys, groups, strict=True)]
+    def _arguments(self, views: list[View], counts: list[int]) -> tuple[int, bytes, bytes]:
+        keys = self._packed if len(views) == len(counts) else map(operator.mul, self._packed, counts)
         return len(views), b"".join(keys), self.loan.pack(views)
+
+
+def _grouped(views: list[View], counts: list[int]) -> list[list[View]]:
+    return [views[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]

@@ -20,11 +20,13 @@ READ = 1
 WRITE = 2
 UPDATE = READ | WRITE
 
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+
 
 class Layout:
     """A dtype and a shape, with the shape as the C array that a gw_tensor points at."""
 
-    __slots__ = ("_c_shape", "dtype", "fields", "itemsize", "nbytes", "shape")
+    __slots__ = ("_c_shape", "code", "dtype", "itemsize", "nbytes", "ndim", "shape", "shape_address")
 
     def __init__(self, dtype: str, itemsize: int, shape: Sequence[int]) -> None:
         if dtype not in _abi.DTYPES:
@@ -34,7 +36,9 @@ class Layout:
         self.shape = tuple(shape)
         self.nbytes = itemsize * math.prod(shape)
         self._c_shape = (ctypes.c_int64 * len(shape))(*shape)
-        self.fields = (ctypes.addressof(self._c_shape), len(shape), _abi.DTYPES[dtype])
+        self.shape_address = ctypes.addressof(self._c_shape)
+        self.ndim = len(shape)
+        self.code = _abi.DTYPES[dtype]
 
     def matches(self, other: Layout) -> bool:
         return self.dtype == other.dtype and self.shape == other.shape
@@ -95,7 +99,7 @@ class Loan:
         self._owners.append(array)
         try:
             # Much faster than array.ctypes, but not for arrays that are empty, read-only or bfloat16.
-            return ctypes.addressof(ctypes.c_char.from_buffer(array)), layout  # type: ignore[arg-type]
+            return ctypes.addressof(_first_byte(array)), layout
         except (TypeError, ValueError):
             return array.ctypes.data, layout
 
@@ -137,7 +141,7 @@ class Loan:
         """An array of gw_tensor. It points into the views' layouts, so the loan keeps them."""
         self._owners.append(views)
         pack, size = _abi.TENSOR.pack, _abi.TENSOR.size
-        return b"".join([pack(size, address, *layout.fields) for address, layout in views])
+        return b"".join([pack(size, data, form.shape_address, form.ndim, form.code) for data, form in views])
 
     def keep(self, owner: object) -> None:
         self._owners.append(owner)
