@@ -43,7 +43,7 @@ $(LIBRARY): $(LIBRARY_SOURCES) | check-go
 	@staging=$$(mktemp -d $(@D)/.build.XXXXXX); trap 'rm -rf "$$staging"' EXIT; \
 	CGO_ENABLED=1 CGO_CPPFLAGS="$${CGO_CPPFLAGS:-} -DGW_HEADER_CHECKSUM=$$(cat include/*.h | cksum | cut -d' ' -f1)" \
 	$(GO) build -trimpath -buildvcs=false -buildmode=c-shared -o "$$staging/$(@F)" \
-		-ldflags "'-extldflags=-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
+		-ldflags "-extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
 	mv -f "$$staging/$(@F)" $@
 
 $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)

@@ -30,6 +30,15 @@ func (s *Stream) Open(peer *Peer, source Source, priority int32) {
 	*s = Stream{peer: peer, source: source, priority: priority, order: peer.engine.streams, position: -1}
 }
 
+// Requeue gives the stream a new priority, behind the streams that already have it.
+func (s *Stream) Requeue(priority int32) {
+	s.peer.engine.streams++
+	s.priority, s.order = priority, s.peer.engine.streams
+	if s.position >= 0 && s.peer.failure == nil {
+		heap.Fix(&s.peer.streams, s.position)
+	}
+}
+
 // Wake says that the source may have frames.
 func (s *Stream) Wake() {
 	if s.position < 0 && s.peer.failure == nil {

@@ -132,3 +132,14 @@ func (r *Reader) Failure() error {
 	}
 	return &status.Error{Code: code, Message: r.Text()}
 }
+
+// Bool appends a flag.
+func (f Fields) Bool(value bool) Fields {
+	if value {
+		return f.Int(1)
+	}
+	return f.Int(0)
+}
+
+// Bool reads a flag.
+func (r *Reader) Bool() bool { return r.Int(1) == 1 }

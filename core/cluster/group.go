@@ -1,0 +1,146 @@
+package cluster
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/gradwire/gradwire/core/status"
+)
+
+// standing is where a member is in its group's life.
+type standing uint8
+
+const (
+	expected standing = iota
+	present
+	left
+)
+
+type group struct {
+	Charter
+	founder  int
+	standing map[int]standing
+	arrived  map[int]bool // at the barrier; a member is in one barrier at a time
+	dispute  *status.Error
+}
+
+func (s *Scheduler) validCharter(node int, charter *Charter) bool {
+	outside := func(id int) bool { return id < 0 || id >= len(s.seats) }
+	return charter != nil && slices.Contains(charter.Members, node) &&
+		!slices.ContainsFunc(charter.Members, outside) && !slices.ContainsFunc(charter.Servers, outside)
+}
+
+func (s *Scheduler) open(node int, id uint64, charter *Charter) {
+	if !s.validCharter(node, charter) {
+		return
+	}
+	opened := s.groups[id]
+	if opened == nil {
+		opened = &group{Charter: *charter, founder: node, standing: map[int]standing{}, arrived: map[int]bool{}}
+		s.groups[id] = opened
+	}
+	opened.standing[node], s.seats[node].everOpened = present, true
+	switch {
+	case opened.dispute != nil:
+		s.send(node, Message{Kind: Disputed, Group: id, Failure: opened.dispute})
+	case charter.Terms != opened.Terms:
+		s.dispute(id, status.Errorf(status.Mismatch, "%s is %s on rank %d but %s on rank %d; create it alike on every member",
+			opened.Label, opened.Terms, opened.founder, charter.Terms, node))
+	default:
+		s.disputeRivals(node, id)
+	}
+}
+
+// disputeRivals finds two workers that each wait for the other in a group of the same label. The members
+// are part of a group's ID, so nothing else would tell them that they listed different ones.
+func (s *Scheduler) disputeRivals(node int, id uint64) {
+	opened := s.groups[id]
+	for _, rivalID := range s.groupIDs() {
+		rival := s.groups[rivalID]
+		if rival.Label != opened.Label || slices.Equal(rival.Members, opened.Members) || !rival.expects(node) {
+			continue
+		}
+		for _, other := range rival.Members {
+			if rival.standing[other] == present && opened.expects(other) {
+				failure := status.Errorf(status.Mismatch, "%s has ranks %v on rank %d but %v on rank %d; pass every member the same ranks",
+					opened.Label, rival.Members, other, opened.Members, node)
+				s.dispute(id, failure)
+				s.dispute(rivalID, failure)
+				return
+			}
+		}
+	}
+}
+
+func (g *group) expects(node int) bool {
+	return g.standing[node] == expected && slices.Contains(g.Members, node)
+}
+
+func (s *Scheduler) dispute(id uint64, failure error) {
+	disputed := s.groups[id]
+	disputed.dispute = status.From(failure)
+	for _, member := range disputed.Members {
+		if disputed.standing[member] == present {
+			s.send(member, Message{Kind: Disputed, Group: id, Failure: disputed.dispute})
+		}
+	}
+}
+
+// groupIDs is sorted, so that the same input always gives the same output.
+func (s *Scheduler) groupIDs() []uint64 { return slices.Sorted(maps.Keys(s.groups)) }
+
+// tell sends to every node that may hold state of the group, whether or not it has opened it yet.
+func (s *Scheduler) tell(about *group, message Message) {
+	nodes := slices.Concat(about.Members, about.Servers)
+	slices.Sort(nodes)
+	for _, node := range slices.Compact(nodes) {
+		s.send(node, message)
+	}
+}
+
+func (s *Scheduler) joined(node int, id uint64) *group {
+	if joined := s.groups[id]; joined != nil && joined.standing[node] == present {
+		return joined
+	}
+	return nil
+}
+
+func (s *Scheduler) leave(node int, id uint64, failure *status.Error) {
+	if joined := s.joined(node, id); joined != nil {
+		joined.standing[node] = left
+		s.tell(joined, Message{Kind: Left, Group: id, Node: node, Failure: failure})
+		s.settle()
+	}
+}
+
+func (s *Scheduler) dissolveEmptyGroups() {
+	for _, id := range s.groupIDs() {
+		group := s.groups[id]
+		remains := func(member int) bool { return group.standing[member] != left && s.seats[member].state == active }
+		if !slices.ContainsFunc(group.Members, remains) {
+			s.tell(group, Message{Kind: Dissolved, Group: id})
+			delete(s.groups, id)
+		}
+	}
+}
+
+func (s *Scheduler) arrive(node int, id uint64) {
+	joined := s.joined(node, id)
+	if joined == nil {
+		return
+	}
+	if joined.arrived[node] = true; len(joined.arrived) < len(joined.Members) {
+		return
+	}
+	clear(joined.arrived)
+	for _, member := range joined.Members {
+		s.send(member, Message{Kind: Passed, Group: id})
+	}
+}
+
+func (s *Scheduler) inquire(node int, id uint64) {
+	if joined := s.joined(node, id); joined != nil {
+		awaited := slices.DeleteFunc(slices.Clone(joined.Members), func(member int) bool { return joined.arrived[member] })
+		s.send(node, Message{Kind: Awaited, Group: id, Nodes: awaited})
+	}
+}

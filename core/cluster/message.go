@@ -1,0 +1,127 @@
+// Package cluster is the scheduler's logic: joining, ranks, groups, barriers and departures.
+// It has no I/O, clock or goroutine. Package control drives it over sockets.
+package cluster
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/gradwire/gradwire/core/status"
+)
+
+// Kind says what a Message means, and so which of its fields are set.
+type Kind string
+
+// From a node to the scheduler.
+const (
+	Join    Kind = "join"    // Application
+	Open    Kind = "open"    // Group, Charter
+	Leave   Kind = "leave"   // Group, and Failure if the customer failed
+	Arrive  Kind = "arrive"  // Group: at its barrier
+	Inquire Kind = "inquire" // Group: who keeps its barrier waiting?
+	Finish  Kind = "finish"  // the worker will open no more groups
+)
+
+// From the scheduler to a node.
+const (
+	Missing   Kind = "missing"   // Text names who has yet to join
+	Welcome   Kind = "welcome"   // Node, Roster
+	Refused   Kind = "refused"   // Failure
+	Stale     Kind = "stale"     // this job is ending: wait for the next at this rendezvous
+	Left      Kind = "left"      // Group, Node, and Failure if its customer failed
+	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
+	Dissolved Kind = "dissolved" // Group: every member has left, and none of its frames is in flight
+	Passed    Kind = "passed"    // Group: its barrier
+	Awaited   Kind = "awaited"   // Group, Nodes
+	Finished  Kind = "finished"  // Node has left every group, present and future, and may still serve
+	Gone      Kind = "gone"      // Node has finished, and serves no more
+	Lost      Kind = "lost"      // Node, Failure
+	Released  Kind = "released"  // the receiver may stop; Failure if the job failed
+)
+
+// Message is everything that crosses a control connection.
+type Message struct {
+	Kind        Kind          `json:"kind"`
+	Application *Application  `json:"application,omitempty"`
+	Roster      *Roster       `json:"roster,omitempty"`
+	Charter     *Charter      `json:"charter,omitempty"`
+	Group       uint64        `json:"group,omitempty"`
+	Node        int           `json:"node,omitempty"`
+	Nodes       []int         `json:"nodes,omitempty"`
+	Text        string        `json:"text,omitempty"`
+	Failure     *status.Error `json:"failure,omitempty"`
+}
+
+// Size is a job's size. Node IDs number its workers from 0, then its dedicated servers.
+type Size struct {
+	Workers int `json:"workers"`
+	Servers int `json:"servers"`
+}
+
+// Contact says where a node runs and how to reach it.
+type Contact struct {
+	HostName string `json:"host_name"`
+	// HostID is equal for nodes that can share memory.
+	HostID string `json:"host_id"`
+	PID    int    `json:"pid"`
+	// TCP has no host if the node listens on every address of the scheduler's host.
+	TCP string `json:"tcp,omitempty"`
+	// Unix is empty if the node takes no shared-memory links.
+	Unix string `json:"unix,omitempty"`
+}
+
+// Application asks for a place in the job.
+type Application struct {
+	Server bool `json:"server"`
+	// Rank is negative to have one assigned.
+	Rank    int     `json:"rank"`
+	Size    Size    `json:"size"`
+	Contact Contact `json:"contact"`
+}
+
+// Roster lists a formed job's nodes by ID.
+type Roster struct {
+	Size
+	Contacts []Contact `json:"contacts"`
+}
+
+// Charter is what the members of a group must agree on.
+type Charter struct {
+	// Label names the group to users, as in "store 3".
+	Label string `json:"label"`
+	// Terms are its settings, in words.
+	Terms   string `json:"terms"`
+	Members []int  `json:"members"`
+	// Servers hold its keys.
+	Servers []int `json:"servers,omitempty"`
+}
+
+// Name is what users call a node.
+func (s Size) Name(node int) string {
+	if node < s.Workers {
+		return fmt.Sprintf("rank %d", node)
+	}
+	return fmt.Sprintf("server %d", node-s.Workers)
+}
+
+// Names lists nodes, and cuts a long list short.
+func (s Size) Names(nodes []int) string {
+	const most = 16
+	var names []string
+	for _, node := range nodes[:min(len(nodes), most)] {
+		names = append(names, s.Name(node))
+	}
+	if len(nodes) > most {
+		names = append(names, fmt.Sprintf("%d more", len(nodes)-most))
+	}
+	return strings.Join(names, ", ")
+}
+
+func (s Size) String() string { return fmt.Sprintf("%d workers and %d servers", s.Workers, s.Servers) }
+
+func (c Contact) String() string { return fmt.Sprintf("pid %d on %q", c.PID, c.HostName) }
+
+// Describe names a node and its process.
+func (r *Roster) Describe(node int) string {
+	return fmt.Sprintf("%s (%v)", r.Name(node), r.Contacts[node])
+}

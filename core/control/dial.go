@@ -1,0 +1,97 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/host"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/handshake"
+)
+
+const (
+	handshakeTimeout = 10 * time.Second
+	// connectTimeout keeps one unreachable address of a rendezvous file from hiding the next.
+	connectTimeout = 3 * time.Second
+)
+
+// Connection is a node's channel to its scheduler.
+type Connection struct {
+	*Channel
+	Job handshake.JobID
+	// LocalHost is the address at which peers can reach this node: the local end of the connection.
+	// It is empty if the node must listen on all addresses.
+	LocalHost string
+	// SchedulerHost is the address at which this node reached the scheduler.
+	SchedulerHost string
+}
+
+// Dial tries once to reach the scheduler. An error with a status is final. Any other may pass.
+func Dial(ctx context.Context, settings config.Config) (*Connection, error) {
+	rendezvous := settings.Rendezvous
+	if rendezvous.File == "" {
+		connection, err := dial(ctx, settings, rendezvous.Address, handshake.JobID{})
+		if errors.Is(err, handshake.ErrNotGradwire) {
+			return nil, status.Errorf(status.Config, "cannot join at %v: %v; choose a free port with GRADWIRE_RENDEZVOUS", rendezvous, err)
+		}
+		if name, _, _ := net.SplitHostPort(rendezvous.Address); err == nil && aliasOfLoopback(name) {
+			connection.LocalHost = ""
+		}
+		return connection, err
+	}
+	content, err := readNotice(rendezvous.File)
+	if errors.Is(err, errForeignFile) {
+		return nil, status.Errorf(status.Config, "cannot join at %v: %v; set GRADWIRE_RENDEZVOUS to a new file", rendezvous, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	err = errors.New("the rendezvous file lists no address")
+	for _, name := range content.Hosts {
+		if address, _ := netip.ParseAddr(name); address.IsLoopback() && content.HostID != host.ID() {
+			return nil, errors.New("the rendezvous file is stale, or its scheduler listens on another host's loopback; " +
+				"for a job of several hosts, set GRADWIRE_INTERFACE or use a tcp:// rendezvous")
+		}
+		var connection *Connection
+		connection, err = dial(ctx, settings, net.JoinHostPort(name, content.Port), content.Job)
+		if _, final := errors.AsType[*status.Error](err); err == nil || final {
+			return connection, err
+		}
+	}
+	return nil, err
+}
+
+func dial(ctx context.Context, settings config.Config, address string, expected handshake.JobID) (*Connection, error) {
+	connecting, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	socket, err := transport.Dial(connecting, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	_ = socket.SetDeadline(time.Now().Add(handshakeTimeout))
+	job, err := handshake.Dial(socket, settings.Token, expected)
+	if stop(); err != nil {
+		_ = socket.Close()
+		return nil, fmt.Errorf("cannot join the job at %s: %w", address, err)
+	}
+	_ = socket.SetDeadline(time.Time{})
+	return &Connection{
+		Channel: newChannel(socket, settings.PeerTimeout), Job: job,
+		LocalHost: hostOf(socket.LocalAddr()), SchedulerHost: hostOf(socket.RemoteAddr()),
+	}, nil
+}
+
+// JoinTimeout is the error of a job that did not form in time.
+func JoinTimeout(settings config.Config, missing string) error {
+	return status.Errorf(status.Timeout, "the job at %v did not form within %v: still waiting for %s; "+
+		"start every process with the same rendezvous, which each host must be able to reach "+
+		"(a loopback address or a node-local file works on one host only), or raise GRADWIRE_TIMEOUT",
+		settings.Rendezvous, settings.Timeout, missing)
+}

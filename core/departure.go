@@ -1,0 +1,162 @@
+package core
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gradwire/gradwire/core/cluster"
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/status"
+)
+
+const (
+	// A node that ends without closing may already have sent all that a request needs, and news of its
+	// loss can overtake those frames. So pending requests get this long to complete.
+	lossGrace = 200 * time.Millisecond
+	// A link also breaks when its peer leaves in good order. The scheduler gets this long to say which it was.
+	verdictWait = time.Second
+)
+
+// departures is what a node has heard of its peers' leaving. Each error says what happened, to a call that needed them.
+type departures struct {
+	left     map[uint64]map[int]error // by group, until it dissolves
+	finished map[int]error            // nodes that have left every group
+	absent   map[int]error            // nodes that do not serve either
+	lost     map[int]bool             // the absent nodes that failed
+}
+
+func newDepartures() departures {
+	return departures{map[uint64]map[int]error{}, map[int]error{}, map[int]error{}, map[int]bool{}}
+}
+
+// Departure is nil while a member may still contribute to the group. Once it is not, every frame that
+// the member sent in that group has been handled.
+func (n *Node) Departure(group uint64, member int) error {
+	return cmp.Or(n.left[group][member], n.finished[member])
+}
+
+// listen takes the scheduler's messages for as long as the node runs.
+func (n *Node) listen() {
+	for {
+		message, err := n.channel.Receive()
+		if err != nil {
+			n.Engine.Do(func() { n.schedulerLost(err) })
+			return
+		}
+		if message.Kind == cluster.Released {
+			// A worker's calls have reported every failure that concerns it.
+			if n.Config.Role == config.Worker {
+				message.Failure = nil
+			}
+			n.stop(cmp.Or(message.Failure.Err(), errReleased))
+			return
+		}
+		if message.Node >= 0 && message.Node < len(n.Roster.Contacts) {
+			n.Engine.Do(func() { n.hear(message) })
+		}
+	}
+}
+
+func (n *Node) hear(message cluster.Message) {
+	who := n.Roster.Name(message.Node)
+	switch message.Kind {
+	case cluster.Left:
+		cause := status.Errorf(status.PeerLost, "%s has finished and closed its store; give every worker the same number of steps", who)
+		if message.Failure != nil {
+			cause = status.Errorf(status.PeerLost, "%s left after a failure: %v", who, message.Failure)
+		}
+		if n.left[message.Group] == nil {
+			n.left[message.Group] = map[int]error{}
+		}
+		n.left[message.Group][message.Node] = cause
+		n.announceDeparture(message.Group)
+	case cluster.Dissolved:
+		delete(n.left, message.Group)
+		for _, service := range n.services {
+			service.Dissolved(message.Group)
+		}
+	case cluster.Finished, cluster.Gone:
+		cause := status.Errorf(status.PeerLost, "%s has finished and left the job", who)
+		n.finished[message.Node] = cause
+		if message.Kind == cluster.Gone {
+			n.markAbsent(message.Node, cause)
+		}
+		n.announceDeparture(AllGroups)
+	case cluster.Lost:
+		n.peerLost(message.Node, message.Failure.Err())
+	default:
+		if customer := n.customers[message.Group]; customer != nil {
+			customer.hear(message)
+		}
+	}
+}
+
+func (n *Node) announceDeparture(group uint64) {
+	for _, service := range n.services {
+		service.Departed(group)
+	}
+	for _, customer := range n.customers {
+		customer.checkBarrier()
+	}
+}
+
+func (n *Node) markAbsent(peer int, cause error) {
+	n.absent[peer] = cause
+	for _, customer := range n.customers {
+		customer.checkPeers()
+	}
+}
+
+func (n *Node) peerLost(peer int, cause error) {
+	if n.absent[peer] != nil {
+		return
+	}
+	n.Log.Info("lost a peer", "cause", cause)
+	n.lost[peer] = true
+	n.markAbsent(peer, cause)
+	n.after(lossGrace, func() {
+		n.finished[peer] = cause
+		n.Engine.Peer(peer).Break(cause)
+		n.announceDeparture(AllGroups)
+	})
+}
+
+func (n *Node) linkBroken(peer *engine.Peer, cause error) {
+	n.after(verdictWait, func() {
+		n.peerLost(peer.ID, status.Errorf(status.PeerLost, "%s was lost: the link to it at %s failed: %v",
+			n.Roster.Describe(peer.ID), n.Roster.Contacts[peer.ID].TCP, cause))
+	})
+}
+
+func (n *Node) schedulerLost(cause error) {
+	who := "the scheduler"
+	if n.Roster.Servers == 0 {
+		who = n.Roster.Describe(0) + ", which runs the scheduler,"
+	}
+	failure := status.Errorf(status.PeerLost, "%s was lost: %v", who, cause)
+	for _, customer := range n.customers {
+		customer.condemn(failure)
+	}
+	n.after(lossGrace, func() { n.stop(failure) })
+}
+
+// checkPeers condemns the customer if it has lost a server, or a member that had not left.
+func (c *Customer) checkPeers() {
+	n := c.Node
+	for peer, cause := range n.absent {
+		member := n.lost[peer] && n.left[c.Group][peer] == nil && slices.Contains(c.Members, peer)
+		if member || slices.Contains(c.Servers, peer) {
+			c.condemn(cause)
+		}
+	}
+}
+
+// condemn refuses new requests at once, and fails pending ones after the grace.
+func (c *Customer) condemn(cause error) {
+	if c.refusal == nil {
+		c.refusal = cause
+		c.Node.after(lossGrace, func() { c.Fail(cause) })
+	}
+}
