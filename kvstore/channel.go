@@ -1,0 +1,192 @@
+package kvstore
+
+import (
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/placement"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+// channel carries one key's accesses to one server and back, in call order.
+type channel struct {
+	key    *entry
+	part   placement.Part
+	peer   *engine.Peer
+	stream engine.Stream
+
+	sends, pulls   fifo.Queue[*access]
+	sent, answered int // chunks of the oldest of each
+
+	// This worker's pushes, and those whose rounds have closed.
+	pushes, closed uint64
+	stranded       error // why closed will rise no further
+}
+
+func (e *entry) openChannels() {
+	e.grid = placement.GridOf(e.spec)
+	e.channels = make([]channel, len(e.layout.Parts))
+	for i, part := range e.layout.Parts {
+		c := &e.channels[i]
+		c.key, c.part, c.peer = e, part, e.store.server(part.Server)
+		c.stream.Open(c.peer, c, 0)
+	}
+}
+
+func (c *channel) frames(a *access) int {
+	if a.values == nil || a.forfeit != nil {
+		return 1
+	}
+	return c.part.Chunks
+}
+
+func (c *channel) enqueue(a *access) {
+	a.call.unsent += c.frames(a)
+	if a.outs != nil {
+		a.call.unanswered += c.part.Chunks
+		c.pulls.Push(a)
+	}
+	if c.sends.Push(a); c.sends.Len() == 1 {
+		c.stream.Requeue(a.call.priority)
+		c.stream.Wake()
+	}
+}
+
+func (c *channel) carries(of *call) bool {
+	for _, queue := range []*fifo.Queue[*access]{&c.sends, &c.pulls} {
+		for i := range queue.Len() {
+			if (*queue.At(i)).call == of {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// Next implements engine.Source.
+func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
+	s := c.key.store
+	if c.sends.Len() == 0 || s.abandoned {
+		return nil, false
+	}
+	a := *c.sends.At(0)
+	isPush := a.values != nil && a.forfeit == nil && a.call.verb != verbInit
+	if isPush && c.sent == 0 && !c.takeCredit(a) {
+		return nil, false
+	}
+	frame.Header = s.header(protocol.Pull, c.key.layout.ID)
+	frame.Step, frame.Turn, frame.Chunk, frame.Priority = a.round.Step, a.round.Turn, uint32(c.sent), a.call.priority
+	var lender transport.Lender = a.call
+	switch {
+	case isPush:
+		lender = c.fillPush(a, frame)
+	case a.forfeit != nil:
+		frame.Kind, frame.Meta = protocol.Forfeit, wire.Fields(nil).Failure(a.forfeit)
+	case a.values != nil:
+		if frame.Kind, frame.Payload = protocol.Create, c.chunk(a.values[0], c.sent); c.sent == 0 {
+			frame.Meta = c.key.layout.Append(nil)
+		}
+	}
+	if c.sent++; c.sent == c.frames(a) {
+		c.finishSending(frame.Kind == protocol.Create)
+	}
+	return lender, true
+}
+
+func (c *channel) takeCredit(a *access) bool {
+	s := c.key.store
+	if c.pushes-c.closed >= protocol.MaxOpenRounds && s.flushed == nil {
+		if c.stranded != nil {
+			s.Stranded(a.call, c.stranded)
+		}
+		return false
+	}
+	c.pushes++
+	return true
+}
+
+func (c *channel) finishSending(created bool) {
+	finished := c.sends.Pop()
+	if c.sent = 0; c.sends.Len() > 0 {
+		c.stream.Requeue((*c.sends.At(0)).call.priority)
+	}
+	if created {
+		c.key.created(finished.call)
+	}
+}
+
+func (c *channel) chunk(of tensor.Tensor, index int) []byte {
+	return c.key.grid.Slice(of.Data, c.key.spec.DType, c.part.First+index)
+}
+
+func (c *channel) fillPush(a *access, frame *wire.Frame) transport.Lender {
+	frame.Kind, frame.Payload = protocol.Push, c.chunk(a.values[0], c.sent)
+	if a.outs != nil && c.sent == 0 {
+		frame.Flags = protocol.ThenPull
+	}
+	if len(a.values) == 1 {
+		return a.call
+	}
+	// A repeated key's values are summed a chunk at a time, and rounded only at the server.
+	s, dtype := c.key.store, c.key.spec.DType
+	sum := s.scratch(c.key.grid.Length(c.part.First+c.sent) * dtype.Accumulator().Size())
+	reduce.Widen(dtype, sum, frame.Payload)
+	for _, value := range a.values[1:] {
+		reduce.Accumulate(dtype, sum, c.chunk(value, c.sent))
+	}
+	frame.Flags, frame.Payload = frame.Flags|protocol.Widened, sum
+	s.Node.Engine.Defer(a.call.Release) // the link copies the sum
+	return nil
+}
+
+// scratch is valid until its next call.
+func (s *Store) scratch(size int) []byte {
+	if len(s.scratchWords)*8 < size {
+		s.scratchWords = make([]uint64, wire.MaxPayloadBytes/8)
+	}
+	return tensor.BytesOf(s.scratchWords)[:size]
+}
+
+func (c *channel) credit(closed uint64) {
+	if closed > c.closed {
+		if c.closed = closed; c.sends.Len() > 0 {
+			c.stream.Wake()
+		}
+	}
+}
+
+func (c *channel) takeValue(frame *wire.Frame) error {
+	if c.pulls.Len() == 0 || int(frame.Chunk) != c.answered ||
+		len(frame.Payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
+		return wire.Malformed("chunk %d of key %s came out of turn", frame.Chunk, c.key.name)
+	}
+	a := *c.pulls.At(0)
+	for i := 0; i < len(a.outs) && !a.void; i++ {
+		copy(c.chunk(a.outs[i], c.answered), frame.Payload)
+	}
+	if c.answered++; c.answered == c.part.Chunks {
+		c.answered = 0
+		c.pulls.Pop()
+	}
+	c.credit(frame.Turn)
+	a.call.unanswered--
+	a.call.completeIfDone()
+	return nil
+}
+
+// takeFault reports a failed round to the pulls that wait for it, or else keeps it for the next call.
+func (c *channel) takeFault(failed fault) {
+	reported := false
+	for i := range c.pulls.Len() {
+		if a := *c.pulls.At(i); failed.round.Before(a.bound) && !a.call.Completed() {
+			a.fail(failed.failure)
+			reported = true
+		}
+	}
+	if !reported {
+		c.key.faults.unreported = append(c.key.faults.unreported, failed)
+	}
+}

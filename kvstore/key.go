@@ -1,0 +1,94 @@
+package kvstore
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/placement"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/round"
+)
+
+// MaxKeyBytes bounds a string key.
+const MaxKeyBytes = 1024
+
+// Key is a string if Named, and else an integer.
+type Key struct {
+	Named  bool
+	Name   string
+	Number int64
+}
+
+// String is different for different keys, and safe to print.
+func (k Key) String() string {
+	if k.Named {
+		return strconv.Quote(k.Name)
+	}
+	return strconv.FormatInt(k.Number, 10)
+}
+
+// entry is what a worker knows of a key that it has initialized.
+type entry struct {
+	store *Store
+	name  string
+	// spec is the one given to init, until the layout brings the stored one.
+	spec     tensor.Spec
+	layout   *protocol.Layout
+	grid     placement.Grid
+	channels []channel // one for each part
+	backlog  []*access // waiting for the layout, in call order
+	creating int       // channels that have yet to send all of the first value
+
+	next   round.Round
+	faults *faults
+	// gathering is the access of the call being built, which a repeated key joins.
+	gathering *access
+}
+
+// faults are a key's failed rounds, each of which is reported to the caller once.
+type faults struct {
+	unreported []fault
+	// heard is the round after the last that a server has reported. Each server reports all, in order.
+	heard round.Round
+	own   []round.Round // that this worker forfeited, and so has reported already
+}
+
+type fault struct {
+	round   round.Round
+	failure error
+}
+
+// upcoming is the round of this worker's next push.
+func (e *entry) upcoming() round.Round { return round.Later(e.next, round.Round{Step: e.store.step}) }
+
+func (e *entry) mismatch(verb string, given tensor.Spec) error {
+	members := e.store.Members
+	return status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d %s %v, but it holds the %v that rank %d initialized; "+
+		"use one shape and dtype for the key on every worker", e.name, members[e.store.Rank], verb, given, e.spec, members[0])
+}
+
+// hear returns false for a fault that this worker already knows.
+func (f *faults) hear(failed round.Round) bool {
+	if failed.Before(f.heard) {
+		return false
+	}
+	f.heard = failed.Next()
+	if index := slices.Index(f.own, failed); index >= 0 {
+		f.own = slices.Delete(f.own, index, index+1)
+		return false
+	}
+	return true
+}
+
+// report takes the faults of rounds before bound, and returns the first.
+func (f *faults) report(bound round.Round) (failure error) {
+	for len(f.unreported) > 0 && f.unreported[0].round.Before(bound) {
+		if failure == nil {
+			failure = f.unreported[0].failure
+		}
+		f.unreported = f.unreported[1:]
+	}
+	return failure
+}

@@ -1,0 +1,97 @@
+package kvstore
+
+import (
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/collective"
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/server"
+)
+
+// The types of store.
+const (
+	Local    = "local"
+	DistSync = "dist_sync"
+)
+
+// Options describe a store. Numbers that the caller did not give are config.Unset.
+type Options struct {
+	Type string
+	config.Arguments
+	// Getenv reads the environment.
+	Getenv func(string) string
+	// Parent, if set, lends its node.
+	Parent *Store
+
+	CustomerID int64
+	Ranks      []int
+	// Name makes a group for collectives alone.
+	Name          string
+	Deterministic bool
+	Staleness     int
+}
+
+// NewProcess makes a holder of nodes that serve keys and collectives.
+func NewProcess() *core.Process {
+	return &core.Process{Install: func(node *core.Node) {
+		collective.Install(node)
+		server.Install(node)
+		service := &workers{stores: map[uint64]*Store{}}
+		node.Serve(service)
+		node.Engine.Handle(wire.ServiceKeyWorker, service.handle)
+	}}
+}
+
+// Open makes a store, which takes requests once its Opened has succeeded.
+func Open(process *core.Process, options Options) (store *Store, err error) {
+	if err := options.check(); err != nil {
+		return nil, err
+	}
+	settings, err := options.resolve()
+	if err != nil {
+		return nil, err
+	}
+	customer := core.Options{
+		ID: options.CustomerID, Name: options.Name, Ranks: options.Ranks,
+		Terms: options.terms(), Keyed: options.Name == "", Timeout: settings.Timeout,
+	}
+	setUp := func(opened *core.Customer) { store = newStore(opened, options) }
+	if options.Parent != nil {
+		err = options.Parent.Node.Open(customer, setUp)
+	} else {
+		err = process.Open(settings, options.Private || options.Type == Local, customer, setUp)
+	}
+	return store, err
+}
+
+func (o *Options) check() error {
+	switch {
+	case o.Type != Local && o.Type != DistSync:
+		return status.Errorf(status.Argument, "unknown store type %q; use %q or %q", o.Type, Local, DistSync)
+	case o.Staleness != config.Unset:
+		return status.Errorf(status.Argument, "staleness is for asynchronous stores, not %q", o.Type)
+	case o.Type == Local && (o.Parent != nil || o.NumWorkers > 1 || o.NumServers > 0 || o.Rank > 0):
+		return status.Errorf(status.Argument, "a %q store is a job of one; use %q for a rank, size or parent", Local, DistSync)
+	}
+	return nil
+}
+
+// resolve gives a store that joins no job itself the settings of a job of one, of which it takes the time-out.
+func (o *Options) resolve() (config.Config, error) {
+	arguments := o.Arguments
+	if o.Type == Local || o.Parent != nil {
+		arguments = config.Arguments{Rank: 0, NumWorkers: 1, TimeoutSeconds: o.TimeoutSeconds, Private: true}
+	}
+	if o.Parent != nil && o.TimeoutSeconds == config.Unset {
+		arguments.TimeoutSeconds = o.Parent.Node.Config.Timeout.Seconds()
+	}
+	return config.Resolve(arguments, o.Getenv)
+}
+
+func (o *Options) terms() string {
+	if o.Deterministic {
+		return o.Type + " with deterministic=True"
+	}
+	return o.Type
+}

@@ -1,0 +1,109 @@
+// Package protocol defines the frames between a store's workers and its servers.
+//
+// Header.Key is the ID that the directory gave a key, Chunk counts within the server's part of it,
+// and Step and Turn are a round unless the kind says otherwise.
+package protocol
+
+import (
+	"math"
+
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/placement"
+	"github.com/gradwire/gradwire/kvstore/round"
+)
+
+// MaxOpenRounds is how far a worker's pushes of one key may run ahead of the slowest.
+const MaxOpenRounds = 2
+
+// From a worker to a server. The directory is the group's first server.
+const (
+	Greet   = iota // Meta: Greeting. It precedes a member's other frames.
+	Declare        // to the directory, from member 0. Meta: name, spec. Answered by Placed.
+	Create         // Chunk of the first value. Meta, on chunk 0: Layout.
+	Commit         // to the directory: every server has the first value
+	Lookup         // to the directory. Meta: name. Answered by Placed, once the key is committed.
+	Push           // Chunk of a contribution
+	Pull           // the value left by the rounds before this one
+	Forfeit        // instead of a push that does not fit the key. Meta: the failure.
+	Inquire        // Answered by Awaited.
+)
+
+// From a server to a worker.
+const (
+	Placed   = iota // Meta: Layout
+	Value           // Chunk of the oldest pull's answer. Turn is as in Credit.
+	Credit          // Turn counts the member's pushes whose rounds have closed.
+	Fault           // This round failed. Meta: the failure. It precedes every Value that it concerns.
+	Stranded        // No more credit can come. Meta: the failure.
+	Awaited         // Meta: node IDs
+	Failure         // The member's store must fail. Meta: the failure.
+)
+
+// Flags of Push.
+const (
+	// ThenPull, on chunk 0, is a Pull of the round's result.
+	ThenPull = 1 << iota
+	// Widened marks a payload in the accumulator's type.
+	Widened
+)
+
+// RoundOf reads a header's round.
+func RoundOf(header *wire.Header) round.Round {
+	return round.Round{Step: header.Step, Turn: header.Turn}
+}
+
+// Greeting tells a server about a group.
+type Greeting struct {
+	Members, Servers []int
+	Deterministic    bool
+}
+
+// Append encodes the greeting.
+func (g Greeting) Append(fields wire.Fields) wire.Fields {
+	return fields.Ints(g.Members).Ints(g.Servers).Bool(g.Deterministic)
+}
+
+// ReadGreeting decodes a greeting.
+func ReadGreeting(meta []byte) (Greeting, error) {
+	reader := wire.Read(meta)
+	greeting := Greeting{Members: reader.Ints(config.MaxNodes), Servers: reader.Ints(config.MaxNodes), Deterministic: reader.Bool()}
+	return greeting, reader.Err()
+}
+
+// Layout says where a key is.
+type Layout struct {
+	// Name is the key as users write it, which tells 3 from "3".
+	Name  string
+	ID    uint32
+	Spec  tensor.Spec
+	Parts []placement.Part
+}
+
+// Append encodes the layout.
+func (l *Layout) Append(fields wire.Fields) wire.Fields {
+	fields = fields.Text(l.Name).Int(int(l.ID)).Spec(l.Spec).Int(len(l.Parts))
+	for _, part := range l.Parts {
+		fields = fields.Int(part.Server).Int(part.Chunks)
+	}
+	return fields
+}
+
+// ReadLayout decodes a layout whose parts cover the key exactly.
+func ReadLayout(meta []byte, servers int) (*Layout, error) {
+	reader := wire.Read(meta)
+	layout := &Layout{Name: reader.Text(), ID: uint32(reader.Int(math.MaxUint32)), Spec: reader.Spec()}
+	chunks, first := placement.GridOf(layout.Spec).Chunks, 0
+	for range reader.Int(servers) {
+		part := placement.Part{Server: reader.Int(servers - 1), First: first, Chunks: reader.Int(chunks - first)}
+		if part.Chunks == 0 {
+			break
+		}
+		layout.Parts, first = append(layout.Parts, part), first+part.Chunks
+	}
+	if reader.Err() != nil || first != chunks {
+		return nil, wire.Malformed("a layout does not cover its key")
+	}
+	return layout, nil
+}

@@ -1,0 +1,112 @@
+package server
+
+import (
+	"fmt"
+
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/round"
+)
+
+// client is what a shard owes one member: answers to its pulls, in order, and credit for its pushes.
+type client struct {
+	shard  *shard
+	member int
+
+	pulls     fifo.Queue[pull]
+	sent      int // chunks of the oldest pull
+	stream    engine.Stream
+	streaming bool
+
+	// The member's pushes, those whose rounds have closed, and those of which it has been told so.
+	pushes, closed, told uint64
+	stranded             bool
+}
+
+type pull struct {
+	bound    round.Round
+	priority int32
+}
+
+func (c *client) pull(bound round.Round, priority int32) {
+	if !c.streaming {
+		c.streaming = true
+		c.stream.Open(c.shard.group.members[c.member].peer, c, priority)
+	}
+	if c.pulls.Push(pull{bound, priority}); c.pulls.Len() == 1 {
+		c.beginOldest()
+	}
+}
+
+func (c *client) beginOldest() {
+	if c.sent = 0; c.pulls.Len() == 0 {
+		c.shard.ledger.Unhold(c.member)
+		return
+	}
+	c.stream.Requeue(c.pulls.At(0).priority)
+	c.shard.ledger.Hold(c.member, c.pulls.At(0).bound, 0)
+}
+
+func (c *client) dropPulls() {
+	c.pulls = fifo.Queue[pull]{}
+	c.beginOldest()
+}
+
+func (c *client) answerable() bool {
+	return c.pulls.Len() > 0 && c.shard.ledger.Sealed(c.pulls.At(0).bound, c.sent) && c.shard.group.failure == nil
+}
+
+// Next implements engine.Source.
+func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
+	if !c.answerable() {
+		return nil, false
+	}
+	s := c.shard
+	value := s.values[c.sent].Retain()
+	frame.Header, frame.Payload = s.group.header(protocol.Value, s.id), value.Data
+	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed
+	if c.sent++; c.sent < s.part.Chunks {
+		s.ledger.Hold(c.member, c.pulls.At(0).bound, c.sent)
+	} else {
+		c.pulls.Pop()
+		c.beginOldest()
+	}
+	s.advance()
+	return value, true
+}
+
+// update acts on a change in the shard's rounds.
+func (c *client) update() {
+	s := c.shard
+	if c.answerable() {
+		c.stream.Wake()
+	}
+	// Values carry credit too, so a member that pulls every round is never sent this.
+	if c.pushes-c.told >= protocol.MaxOpenRounds && c.closed > c.told {
+		frame := wire.Frame{Header: s.group.header(protocol.Credit, s.id)}
+		frame.Turn, c.told = c.closed, c.closed
+		s.group.post(c.member, &frame)
+	}
+	if len(s.group.departed) > 0 {
+		c.checkStranded()
+	}
+}
+
+func (c *client) checkStranded() {
+	s := c.shard
+	if c.pulls.Len() > 0 {
+		if cause := s.stranding(c.pulls.At(0).bound); cause != nil {
+			s.group.postFailure(c.member, s.group.header(protocol.Failure, s.id), fmt.Errorf("pull of key %s cannot complete: %w", s.name, cause))
+			c.dropPulls()
+		}
+	}
+	if open := s.ledger.Pending(); !c.stranded && c.pushes-c.closed >= protocol.MaxOpenRounds && len(open) > 0 {
+		if cause := s.stranding(open[0].Next()); cause != nil {
+			s.group.postFailure(c.member, s.group.header(protocol.Stranded, s.id), cause)
+			c.stranded = true
+		}
+	}
+}

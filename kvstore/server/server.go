@@ -1,0 +1,195 @@
+// Package server holds keys' values, sums what workers push, and answers their pulls.
+// Every node runs one. It learns of a group from the first member that greets it.
+package server
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+// Server is a node's share of every group's keys. The engine's lock guards it.
+type Server struct {
+	// StoredBytes is the size of the values that it holds.
+	StoredBytes int
+
+	node   *core.Node
+	groups map[uint64]*group
+}
+
+// Install adds a server to a node.
+func Install(node *core.Node) {
+	server := &Server{node: node, groups: map[uint64]*group{}}
+	node.Serve(server)
+	node.Engine.Handle(wire.ServiceKeyServer, server.handle)
+}
+
+// group is one store's state on this server.
+type group struct {
+	protocol.Greeting
+	server    *Server
+	id        uint64
+	members   []member
+	positions map[int]int // of each member's node ID
+	departed  []int       // members
+	steps     []uint32    // that each member has ended
+	shards    map[uint32]*shard
+	directory directory
+	failure   error
+}
+
+type member struct {
+	peer *engine.Peer // nil until it has greeted this server
+	// owed waits for the greeting: until then the member may have no store to take it.
+	owed []wire.Held
+}
+
+func (s *Server) handle(from *engine.Peer, frame *wire.Frame) error {
+	if frame.Kind == protocol.Greet {
+		return s.greet(from, frame)
+	}
+	g := s.groups[frame.Group]
+	if g == nil || g.failure != nil {
+		return nil // the last frames of a worker that was lost, or has yet to hear of the failure
+	}
+	sender, isMember := g.positions[from.ID]
+	if !isMember || g.members[sender].peer == nil {
+		return wire.Malformed("a store's frame came from outside its group")
+	}
+	switch frame.Kind {
+	case protocol.Declare, protocol.Commit, protocol.Lookup:
+		return g.directory.handle(g, sender, frame)
+	case protocol.Create:
+		return g.create(frame)
+	}
+	shard := g.shards[frame.Key]
+	if shard == nil || len(shard.values) < shard.part.Chunks {
+		return wire.Malformed("a frame is for key %d, which is not here", frame.Key)
+	}
+	return shard.handle(sender, frame)
+}
+
+func (s *Server) greet(from *engine.Peer, frame *wire.Frame) error {
+	greeting, err := protocol.ReadGreeting(frame.Meta)
+	if err != nil {
+		return err
+	}
+	if !slices.Contains(greeting.Members, from.ID) || !slices.Contains(greeting.Servers, s.node.ID) {
+		return wire.Malformed("a greeting leaves out its sender or its receiver")
+	}
+	g := s.groups[frame.Group]
+	if g == nil {
+		g = s.newGroup(frame.Group, greeting)
+	}
+	position, isMember := g.positions[from.ID]
+	if !isMember {
+		return wire.Malformed("two greetings list different members")
+	}
+	greeter := &g.members[position]
+	greeter.peer = from
+	for i := range greeter.owed {
+		from.Post(&greeter.owed[i].Frame)
+		greeter.owed[i].Drop()
+	}
+	greeter.owed = nil
+	return nil
+}
+
+func (s *Server) newGroup(id uint64, greeting protocol.Greeting) *group {
+	count := len(greeting.Members)
+	g := &group{
+		Greeting: greeting, server: s, id: id, members: make([]member, count), positions: map[int]int{},
+		steps: make([]uint32, count), shards: map[uint32]*shard{}, directory: newDirectory(len(greeting.Servers)),
+	}
+	for position, node := range greeting.Members {
+		g.positions[node] = position
+	}
+	s.groups[id] = g
+	g.findDeparted()
+	return g
+}
+
+func (g *group) create(frame *wire.Frame) error {
+	if frame.Chunk == 0 && g.shards[frame.Key] == nil {
+		layout, err := protocol.ReadLayout(frame.Meta, len(g.Servers))
+		if err != nil {
+			return err
+		}
+		for _, part := range layout.Parts {
+			if g.Servers[part.Server] == g.server.node.ID {
+				g.shards[frame.Key] = newShard(g, layout, part)
+			}
+		}
+	}
+	if shard := g.shards[frame.Key]; shard != nil {
+		return shard.create(frame)
+	}
+	return wire.Malformed("key %d has no part on this server", frame.Key)
+}
+
+func (g *group) header(kind uint8, key uint32) wire.Header {
+	return wire.Header{Service: wire.ServiceKeyWorker, Kind: kind, Group: g.id, Key: key}
+}
+
+func (g *group) post(to int, frame *wire.Frame) {
+	if receiver := &g.members[to]; receiver.peer != nil {
+		receiver.peer.Post(frame)
+	} else {
+		receiver.owed = append(receiver.owed, wire.Hold(frame))
+	}
+}
+
+func (g *group) postFailure(to int, header wire.Header, failure error) {
+	g.post(to, &wire.Frame{Header: header, Meta: wire.Fields(nil).Failure(failure)})
+}
+
+// fail ends a group whose values this server can no longer vouch for.
+func (g *group) fail(cause error) {
+	if g.failure != nil {
+		return
+	}
+	node := g.server.node
+	g.failure = fmt.Errorf("the server on %s failed: %w", node.Roster.Describe(node.ID), cause)
+	for member := range g.members {
+		g.postFailure(member, g.header(protocol.Failure, 0), g.failure)
+	}
+}
+
+func (g *group) departure(member int) error { return g.server.node.Departure(g.id, g.Members[member]) }
+
+func (g *group) findDeparted() (changed bool) {
+	before := len(g.departed)
+	g.departed = g.departed[:0]
+	for member := range g.members {
+		if g.departure(member) != nil {
+			g.departed = append(g.departed, member)
+		}
+	}
+	return len(g.departed) != before
+}
+
+// Departed implements core.Service.
+func (s *Server) Departed(id uint64) {
+	for _, g := range s.groups {
+		if (id == core.AllGroups || id == g.id) && g.findDeparted() {
+			g.directory.checkStranded(g)
+			for _, shard := range g.shards {
+				shard.dropDepartedReaders()
+			}
+		}
+	}
+}
+
+// Dissolved implements core.Service.
+func (s *Server) Dissolved(id uint64) {
+	if g := s.groups[id]; g != nil {
+		for _, shard := range g.shards {
+			shard.free()
+		}
+		delete(s.groups, id)
+	}
+}

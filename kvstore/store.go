@@ -1,0 +1,217 @@
+// Package kvstore is what keys mean. This package is the worker's side, and package server the other.
+//
+// A call becomes one access for each key. An access is queued on the key's channels, one for each server that
+// holds a part, and the engine draws its chunks from there as the links have credit.
+package kvstore
+
+import (
+	"strings"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/collective"
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/server"
+)
+
+// Store is a customer with its keys and collectives. Any thread may call its exported methods.
+type Store struct {
+	*core.Customer
+	options     Options
+	collectives *collective.Group
+
+	keys      map[Key]*entry
+	placing   map[string]*entry // by name, until their layouts come
+	placed    map[uint32]*entry
+	faults    map[uint32]*faults // by key ID, since one may come before its key's layout
+	greeted   []bool             // by server
+	step      uint32
+	awaited   []int // as a server last said
+	abandoned bool
+
+	scratchWords []uint64
+	writingCalls int    // that a close must wait for
+	flushed      func() // set once a close has begun
+}
+
+func newStore(customer *core.Customer, options Options) *Store {
+	s := &Store{
+		Customer: customer, options: options, collectives: collective.Attach(customer),
+		keys: map[Key]*entry{}, placing: map[string]*entry{}, placed: map[uint32]*entry{}, faults: map[uint32]*faults{},
+		greeted: make([]bool, len(customer.Servers)),
+	}
+	customer.Attach(client{s})
+	core.ServiceOf[*workers](customer.Node).stores[customer.Group] = s
+	return s
+}
+
+// submit runs begin under the lock, if the store takes requests.
+func (s *Store) submit(begin func() (*core.Request, error)) (request *core.Request, err error) {
+	s.Node.Engine.Do(func() {
+		if err = s.Usable(); err == nil {
+			request, err = begin()
+		}
+	})
+	return request, err
+}
+
+// Collective begins an all-reduce or one of its kin.
+func (s *Store) Collective(call *collective.Call) (*core.Request, error) {
+	return s.submit(func() (*core.Request, error) { return s.collectives.Start(call) })
+}
+
+// Barrier completes this worker's earlier requests, then waits for all members.
+func (s *Store) Barrier() (*core.Request, error) {
+	return s.submit(func() (*core.Request, error) {
+		if s.options.Name != "" {
+			return s.collectives.Barrier(), nil
+		}
+		return s.Customer.Barrier(), nil
+	})
+}
+
+// Init stores member 0's values.
+func (s *Store) Init(keys []Key, values []tensor.Tensor) (*core.Request, error) {
+	return s.begin(&call{verb: verbInit}, keys, values, nil)
+}
+
+// Push contributes to each key's next round.
+func (s *Store) Push(keys []Key, values []tensor.Tensor, priority int32) (*core.Request, error) {
+	return s.begin(&call{verb: verbPush, priority: priority}, keys, values, nil)
+}
+
+// Pull reads each key's value after the round of this worker's last push.
+func (s *Store) Pull(keys []Key, outs []tensor.Tensor, priority int32) (*core.Request, error) {
+	return s.begin(&call{verb: verbPull, priority: priority}, keys, nil, outs)
+}
+
+// PushPull is Push and then Pull, in one round trip.
+func (s *Store) PushPull(keys []Key, values, outs []tensor.Tensor, priority int32) (*core.Request, error) {
+	return s.begin(&call{verb: verbPushPull, priority: priority}, keys, values, outs)
+}
+
+func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
+	return s.submit(func() (*core.Request, error) {
+		c.store = s
+		if err := c.gather(keys, values, outs); err != nil {
+			return nil, err
+		}
+		c.start()
+		return &c.Request, nil
+	})
+}
+
+// Spec is the dtype and shape of a key that this worker has initialized.
+func (s *Store) Spec(key Key) (spec tensor.Spec, err error) {
+	_, err = s.submit(func() (*core.Request, error) {
+		known, err := s.entry(key)
+		if err == nil {
+			spec = known.spec
+		}
+		return nil, err
+	})
+	return spec, err
+}
+
+func (s *Store) entry(key Key) (*entry, error) {
+	if known := s.keys[key]; known != nil {
+		return known, nil
+	}
+	return nil, status.Errorf(status.Argument, "key %v is unknown in %s; call init for it first, on every worker", key, s.Label)
+}
+
+// addEntry copies what it keeps: a call's keys and shapes are the caller's memory.
+func (s *Store) addEntry(key Key, spec tensor.Spec) *entry {
+	key.Name, spec.Shape = strings.Clone(key.Name), append([]int64(nil), spec.Shape...)
+	added := &entry{store: s, name: key.String(), spec: spec}
+	s.keys[key], s.placing[added.name] = added, added
+	frame := wire.Frame{Header: s.header(protocol.Lookup, 0), Meta: wire.Fields(nil).Text(added.name)}
+	if s.Rank == 0 {
+		frame.Kind, frame.Meta = protocol.Declare, wire.Fields(frame.Meta).Spec(spec)
+	}
+	s.server(0).Post(&frame)
+	return added
+}
+
+func (s *Store) header(kind uint8, key uint32) wire.Header {
+	return wire.Header{Service: wire.ServiceKeyServer, Kind: kind, Group: s.Group, Key: key}
+}
+
+// server returns a server's peer, having greeted it.
+func (s *Store) server(position int) *engine.Peer {
+	peer := s.Node.Engine.Peer(s.Servers[position])
+	if !s.greeted[position] {
+		s.greeted[position] = true
+		greeting := protocol.Greeting{Members: s.Members, Servers: s.Servers, Deterministic: s.options.Deterministic}
+		peer.Post(&wire.Frame{Header: s.header(protocol.Greet, 0), Meta: greeting.Append(nil)})
+	}
+	return peer
+}
+
+// Abort fails the store with a reason that its peers are told.
+func (s *Store) Abort(reason string) {
+	s.Node.Engine.Do(func() { s.Fail(status.Errorf(status.Cancelled, "%s was aborted: %s", s.Label, reason)) })
+}
+
+// Position is this worker's among the members. It is known once the store has opened.
+func (s *Store) Position() (rank int, err error) {
+	if !s.Opened.Completed() {
+		return 0, status.Errorf(status.Argument, "%s is still joining its job, so its rank is unknown", s.Label)
+	}
+	return s.Rank, nil
+}
+
+// Stats are the counters of a store's node.
+type Stats struct {
+	core.Stats
+	StoredBytes int `json:"stored_bytes"`
+}
+
+// Stats reads the counters.
+func (s *Store) Stats() (stats Stats) {
+	s.Node.Engine.Do(func() { stats = Stats{s.Node.Stats(), core.ServiceOf[*server.Server](s.Node).StoredBytes} })
+	return stats
+}
+
+// client keeps the methods of core.Client, which need the lock, off Store.
+type client struct{ *Store }
+
+// Flush lets pushes go without credit, which would mean waiting for other workers.
+func (c client) Flush(done func()) {
+	if c.flushed = done; c.writingCalls == 0 {
+		done()
+		return
+	}
+	for _, key := range c.placed {
+		for i := range key.channels {
+			key.channels[i].stream.Wake()
+		}
+	}
+}
+
+func (c client) Abandon() {
+	c.abandoned = true
+	delete(core.ServiceOf[*workers](c.Node).stores, c.Group)
+}
+
+// Unreported moves this worker past each failed round, as a push to it would have.
+func (c client) Unreported() (failure error) {
+	for id, failed := range c.faults {
+		if key := c.placed[id]; key != nil && len(failed.unreported) > 0 {
+			key.next = round.Later(key.next, failed.heard)
+			failure = failed.report(failed.heard)
+		}
+	}
+	return failure
+}
+
+func (s *Store) faultsOf(id uint32) *faults {
+	if s.faults[id] == nil {
+		s.faults[id] = new(faults)
+	}
+	return s.faults[id]
+}
