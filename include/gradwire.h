@@ -220,8 +220,9 @@ gw_status gw_init(gw_store store, size_t count, const gw_key *keys,
                   const gw_tensor *values, gw_request *request);
 
 /* Contributes to each key's next round. Values of a repeated key are summed
- * first. Completes once the servers have the data; that waits for other workers
- * only when this one is two rounds ahead. */
+ * first. Completes once the values may be reused; that waits for other workers
+ * only when this one is two rounds ahead. A push that returns GW_ERR_MISMATCH,
+ * for its own round or an earlier one, has still used its round. */
 gw_status gw_push(gw_store store, size_t count, const gw_key *keys,
                   const gw_tensor *values, int32_t priority,
                   gw_request *request);

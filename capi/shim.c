@@ -1,0 +1,105 @@
+/* The functions of gradwire.h. Each refuses a forked child before it reaches Go, where the child would hang,
+ * and lends Go the calling thread's message buffer. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "_cgo_export.h"
+
+static __thread char message[GO_MESSAGE_BYTES];
+static int forked;
+static uint32_t *descriptor_table;
+static size_t descriptor_words;
+static int exit_hooked;
+
+static gw_status refuse_child(void) {
+  strcpy(message,
+         "gradwire cannot be used in a child that was forked after its first use; "
+         "use it in the parent alone, or start children with the \"spawn\" method");
+  return GW_ERR_FORK;
+}
+
+/* The child closes its copies of our sockets, which would hide its parent's death from every peer. */
+static void after_fork_in_child(void) {
+  forked = 1;
+  size_t words = __atomic_load_n(&descriptor_words, __ATOMIC_ACQUIRE);
+  descriptor_words = 0; /* a grandchild's descriptors of these numbers are not ours */
+  for (size_t word = 0; word < words; word++) {
+    for (uint32_t bits = descriptor_table[word]; bits != 0; bits &= bits - 1) {
+      close((int)word * 32 + __builtin_ctz(bits));
+    }
+  }
+}
+
+__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork_in_child); }
+
+static void at_exit(int status, void *unused) {
+  (void)unused;
+  if (!forked) go_exit(message, status);
+}
+
+void shim_guard_process(uintptr_t table, size_t words) {
+  if (__atomic_exchange_n(&exit_hooked, 1, __ATOMIC_ACQ_REL)) return;
+  descriptor_table = (uint32_t *)table;
+  __atomic_store_n(&descriptor_words, words, __ATOMIC_RELEASE);
+  on_exit(at_exit, NULL);
+}
+
+const char *gw_last_error(void) { return message; }
+
+/* cgo cannot declare const parameters. Go does not write through those that are const in the header. */
+#pragma GCC diagnostic ignored "-Wpragmas"
+#pragma GCC diagnostic ignored "-Wunknown-warning-option"
+#pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
+#pragma GCC diagnostic ignored "-Wincompatible-pointer-types-discards-qualifiers"
+
+#define EXPORT(name, parameters, ...) \
+  gw_status gw_##name parameters { return forked ? refuse_child() : go_##name(message, __VA_ARGS__); }
+
+EXPORT(build_info, (char *text, size_t capacity, size_t *length), text, capacity, length)
+
+EXPORT(wait, (gw_request request, double timeout), request, timeout)
+gw_status gw_test(gw_request request) { return gw_wait(request, 0); }
+EXPORT(cancel, (gw_request request), request)
+EXPORT(release, (gw_request request), request)
+EXPORT(queue_create, (gw_queue *queue), queue)
+EXPORT(queue_destroy, (gw_queue queue), queue)
+EXPORT(queue_watch, (gw_queue queue, gw_request request), queue, request)
+EXPORT(queue_next, (gw_queue queue, double timeout, gw_request *request), queue, timeout, request)
+
+EXPORT(store_open, (const char *type, const gw_options *options, gw_store *store, gw_request *request),
+       type, options, store, request)
+gw_status gw_store_create(const char *type, const gw_options *options, gw_store *store) {
+  return gw_store_open(type, options, store, NULL);
+}
+EXPORT(store_close, (gw_store store), store)
+EXPORT(store_abort, (gw_store store, const char *reason), store, reason)
+EXPORT(rank, (gw_store store, int32_t *rank), store, rank)
+EXPORT(num_workers, (gw_store store, int32_t *count), store, count)
+EXPORT(num_servers, (gw_store store, int32_t *count), store, count)
+EXPORT(customer_id, (gw_store store, int64_t *customer_id), store, customer_id)
+EXPORT(store_rendezvous, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
+EXPORT(stats, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
+
+EXPORT(init, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, gw_request *request),
+       store, count, keys, values, request)
+EXPORT(push, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, int32_t priority,
+              gw_request *request),
+       store, count, keys, values, priority, request)
+EXPORT(pull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *outs, int32_t priority,
+              gw_request *request),
+       store, count, keys, outs, priority, request)
+EXPORT(pushpull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, const gw_tensor *outs,
+                  int32_t priority, gw_request *request),
+       store, count, keys, values, outs, priority, request)
+EXPORT(key_info, (gw_store store, const gw_key *key, gw_dtype *dtype, int32_t *ndim, int64_t *shape),
+       store, key, dtype, ndim, shape)
+EXPORT(barrier, (gw_store store, gw_request *request), store, request)
+EXPORT(collective, (gw_store store, const gw_collective_args *args, gw_request *request), store, args, request)
+
+EXPORT(run_scheduler, (const gw_options *options, gw_request *request), options, request)
+EXPORT(run_server, (const gw_options *options, gw_request *request), options, request)
+EXPORT(shutdown, (gw_request *request), request)
+EXPORT(quiesce, (int32_t flush), flush)
