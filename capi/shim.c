@@ -8,17 +8,18 @@
 
 #include "_cgo_export.h"
 
-static __thread char message[GO_MESSAGE_BYTES];
+static pthread_key_t message_key;
 static int forked;
 static uint32_t *descriptor_table;
 static size_t descriptor_words;
 static int exit_hooked;
 
-static gw_status refuse_child(void) {
-  strcpy(message,
-         "gradwire cannot be used in a child that was forked after its first use; "
-         "use it in the parent alone, or start children with the \"spawn\" method");
-  return GW_ERR_FORK;
+/* Not a __thread array: Go makes this library's TLS static, and dlopen has little of that to give.
+ * If memory has run out it is NULL, and a call reports its status alone. */
+static char *thread_message(void) {
+  char *message = pthread_getspecific(message_key);
+  if (message == NULL && (message = calloc(1, GO_MESSAGE_BYTES)) != NULL) pthread_setspecific(message_key, message);
+  return message;
 }
 
 /* The child closes its copies of our sockets, which would hide its parent's death from every peer. */
@@ -33,11 +34,14 @@ static void after_fork_in_child(void) {
   }
 }
 
-__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork_in_child); }
+__attribute__((constructor)) static void on_load(void) {
+  pthread_key_create(&message_key, free);
+  pthread_atfork(NULL, NULL, after_fork_in_child);
+}
 
 static void at_exit(int status, void *unused) {
   (void)unused;
-  if (!forked) go_exit(message, status);
+  if (!forked) go_exit(NULL, status);
 }
 
 void shim_guard_process(uintptr_t table, size_t words) {
@@ -47,7 +51,14 @@ void shim_guard_process(uintptr_t table, size_t words) {
   on_exit(at_exit, NULL);
 }
 
-const char *gw_last_error(void) { return message; }
+const char *gw_last_error(void) {
+  if (forked) {
+    return "gradwire cannot be used in a child that was forked after its first use; "
+           "use it in the parent alone, or start children with the \"spawn\" method";
+  }
+  const char *message = thread_message();
+  return message != NULL ? message : "out of memory";
+}
 
 /* cgo cannot declare const parameters. Go does not write through those that are const in the header. */
 #pragma GCC diagnostic ignored "-Wpragmas"
@@ -56,7 +67,7 @@ const char *gw_last_error(void) { return message; }
 #pragma GCC diagnostic ignored "-Wincompatible-pointer-types-discards-qualifiers"
 
 #define EXPORT(name, parameters, ...) \
-  gw_status gw_##name parameters { return forked ? refuse_child() : go_##name(message, __VA_ARGS__); }
+  gw_status gw_##name parameters { return forked ? GW_ERR_FORK : go_##name(thread_message(), __VA_ARGS__); }
 
 EXPORT(build_info, (char *text, size_t capacity, size_t *length), text, capacity, length)
 
