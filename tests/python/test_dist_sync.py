@@ -87,7 +87,7 @@ def test_any_order_and_priority_of_keys(run_threads, transport, servers):
         for key in random.permutation(50):
             value, priority = np.full(1 + 997 * key, key + kv.rank, float), random.integers(-9, 9)
             handles[key] = (
-                kv.pushpull_async(f"k{key}", value, priority=priority),
+                kv.pushpull_async(f"k{key}", value.copy(), priority=priority),
                 kv.allreduce_async(value.copy(), name=f"k{key}", priority=priority),
             )
         for key, pair in handles.items():

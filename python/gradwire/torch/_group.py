@@ -144,10 +144,6 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
-
     reduce = _unsupported("reduce")
     gather = gather_single = gather_into_tensor = _unsupported("gather")
     scatter = _unsupported("scatter")
