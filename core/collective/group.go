@@ -47,6 +47,8 @@ type Group struct {
 	spare   *venue
 	running map[uint64]*operation // by ticket, once agreed
 	early   []earlyFrame
+	// unoffered holds a barrier that waits for earlier requests, and the unnamed calls that must not overtake it.
+	unoffered fifo.Queue[*operation]
 
 	tickets     uint64
 	inlineBytes int // offered by operations that have not been agreed
@@ -187,6 +189,10 @@ func (g *Group) match(name string, place *venue) bool {
 	if len(g.early) > 0 {
 		g.replayEarly()
 	}
+	// Only now: all that a departed member sent may have been among the early frames.
+	if !call.Completed() {
+		call.checkDepartures()
+	}
 	return true
 }
 
@@ -197,7 +203,11 @@ func (g *Group) Start(call *Call) (*core.Request, error) {
 	}
 	started := &operation{group: g, call: *call}
 	g.customer.Begin(&started.Request, started)
-	started.offer()
+	if call.Name == "" && g.unoffered.Len() > 0 {
+		g.unoffered.Push(started)
+	} else {
+		started.offer()
+	}
 	return &started.Request, nil
 }
 
@@ -206,8 +216,17 @@ func (g *Group) Start(call *Call) (*core.Request, error) {
 func (g *Group) Barrier() *core.Request {
 	started := &operation{group: g}
 	g.customer.Begin(&started.Request, started)
-	started.AfterEarlier(started.offer)
+	g.unoffered.Push(started)
+	started.AfterEarlier(g.offerUntilNextBarrier)
 	return &started.Request
+}
+
+// offerUntilNextBarrier runs when the first unoffered call, a barrier, has become the oldest request.
+func (g *Group) offerUntilNextBarrier() {
+	g.unoffered.Pop().offer()
+	for g.unoffered.Len() > 0 && (*g.unoffered.At(0)).call.Kind != barrier {
+		g.unoffered.Pop().offer()
+	}
 }
 
 // Departed implements core.Service.

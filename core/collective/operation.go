@@ -62,11 +62,17 @@ func (o *operation) awaitedMembers() (members []int) {
 		}
 	}
 	for member := range o.exchanges {
-		if o.exchanges[member].awaited > 0 {
+		if member != o.group.customer.Rank && o.exchanges[member].busy() {
 			members = append(members, member)
 		}
 	}
 	return members
+}
+
+// busy counts unsent frames too: a link to a member that has gone will never take them.
+func (x *exchange) busy() bool {
+	reduction := x.operation.reduction
+	return x.awaited > 0 || len(x.outgoing) > 0 || reduction != nil && x.returned < reduction.end
 }
 
 func (o *operation) checkDepartures() {
@@ -158,7 +164,6 @@ func (o *operation) begin(offers []offer) {
 		g.fail(err)
 		return
 	}
-	o.checkDepartures()
 	o.progress(0)
 }
 
