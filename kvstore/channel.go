@@ -177,16 +177,13 @@ func (c *channel) takeValue(frame *wire.Frame) error {
 	return nil
 }
 
-// takeFault reports a failed round to the pulls that wait for it, or else keeps it for the next call.
+// takeFault reports a failed round to the first pull that waits for it, or else keeps it for the next call.
 func (c *channel) takeFault(failed fault) {
-	reported := false
 	for i := range c.pulls.Len() {
 		if a := *c.pulls.At(i); failed.round.Before(a.bound) && !a.call.Completed() {
 			a.fail(failed.failure)
-			reported = true
+			return
 		}
 	}
-	if !reported {
-		c.key.faults.unreported = append(c.key.faults.unreported, failed)
-	}
+	c.key.faults.unreported = append(c.key.faults.unreported, failed)
 }

@@ -68,6 +68,9 @@ func (s *Server) handle(from *engine.Peer, frame *wire.Frame) error {
 	}
 	shard := g.shards[frame.Key]
 	if shard == nil || len(shard.values) < shard.part.Chunks {
+		if frame.Kind == protocol.Inquire {
+			return nil // it overtook the key's first value
+		}
 		return wire.Malformed("a frame is for key %d, which is not here", frame.Key)
 	}
 	return shard.handle(sender, frame)
