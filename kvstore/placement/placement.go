@@ -61,8 +61,9 @@ func (b Balancer) Place(spec tensor.Spec) []Part {
 		counts[server] = even
 		b[server] += even * grid.ChunkElements * spec.DType.Size()
 	}
+	least := 0
 	for chunk := even * len(b); chunk < grid.Chunks; chunk++ {
-		least := 0
+		least = 0
 		for server := range b {
 			if b[server] < b[least] {
 				least = server
@@ -73,8 +74,10 @@ func (b Balancer) Place(spec tensor.Spec) []Part {
 	}
 	var parts []Part
 	first := 0
-	for server, count := range counts {
-		if count > 0 {
+	// The last chunk may be short, so the server that was charged for it takes the last part.
+	for i := range counts {
+		server := (least + 1 + i) % len(counts)
+		if count := counts[server]; count > 0 {
 			parts = append(parts, Part{server, first, count})
 			first += count
 		}
