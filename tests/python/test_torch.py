@@ -57,7 +57,7 @@ def train(group, steps=4, hook=None, **options):
             optimizer.zero_grad()
             model(torch.randn(8, 16).double()).square().mean().backward()
             optimizer.step()
-    return model.state_dict()
+    return model.module.state_dict()
 
 
 def check_training(ours, gloo):
