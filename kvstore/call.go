@@ -29,6 +29,7 @@ type call struct {
 	verb     verb
 	priority int32
 	accesses []access
+	barriers uint64 // that began before it
 
 	// unsent counts the accesses that wait for a layout, and the frames that the links have yet to give back.
 	unsent int

@@ -84,7 +84,7 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	case isPush:
 		lender = c.fillPush(a, frame)
 	case a.forfeit != nil:
-		frame.Kind, frame.Meta = protocol.Forfeit, wire.Fields(nil).Failure(a.forfeit)
+		frame.Kind, frame.Ticket, frame.Meta = protocol.Forfeit, a.call.barriers, wire.Fields(nil).Failure(a.forfeit)
 	case a.values != nil:
 		if frame.Kind, frame.Payload = protocol.Create, c.chunk(a.values[0], c.sent); c.sent == 0 {
 			frame.Meta = c.key.layout.Append(nil)

@@ -56,8 +56,9 @@ type faults struct {
 }
 
 type fault struct {
-	round   round.Round
-	failure error
+	round    round.Round
+	failure  error
+	barriers uint64 // that the member who caused it had begun
 }
 
 // upcoming is the round of this worker's next push.

@@ -86,7 +86,7 @@ func (s *Store) takeData(from *engine.Peer, frame *wire.Frame) error {
 
 // takeFault takes a nil channel for a key whose layout has yet to come.
 func (s *Store) takeFault(channel *channel, frame *wire.Frame, failure error) {
-	known, failed := s.faultsOf(frame.Key), fault{protocol.RoundOf(&frame.Header), failure}
+	known, failed := s.faultsOf(frame.Key), fault{protocol.RoundOf(&frame.Header), failure, frame.Ticket}
 	switch {
 	case !known.hear(failed.round):
 	case channel == nil:

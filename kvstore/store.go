@@ -32,6 +32,8 @@ type Store struct {
 	step      uint32
 	awaited   []int // as a server last said
 	abandoned bool
+	// Barriers that have begun, and that have ended.
+	barriers, settled uint64
 
 	scratchWords []uint64
 	writingCalls int    // that a close must wait for
@@ -70,6 +72,7 @@ func (s *Store) Barrier() (*core.Request, error) {
 		if s.options.Name != "" {
 			return s.collectives.Barrier(), nil
 		}
+		s.barriers++
 		return s.Customer.Barrier(), nil
 	})
 }
@@ -96,7 +99,7 @@ func (s *Store) PushPull(keys []Key, values, outs []tensor.Tensor, priority int3
 
 func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
 	return s.submit(func() (*core.Request, error) {
-		c.store = s
+		c.store, c.barriers = s, s.barriers
 		if err := c.gather(keys, values, outs); err != nil {
 			return nil, err
 		}
@@ -198,12 +201,15 @@ func (c client) Abandon() {
 	delete(core.ServiceOf[*workers](c.Node).stores, c.Group)
 }
 
-// Unreported moves this worker past each failed round, as a push to it would have.
+// Unreported moves this worker past each failed round, as a push to it would have. A barrier leaves out
+// what a faster member did after that barrier, since the members must all skip the same rounds.
 func (c client) Unreported() (failure error) {
+	c.settled++
 	for id, failed := range c.faults {
-		if key := c.placed[id]; key != nil && len(failed.unreported) > 0 {
-			key.next = round.Later(key.next, failed.heard)
-			failure = failed.report(failed.heard)
+		key := c.placed[id]
+		for key != nil && len(failed.unreported) > 0 && (c.abandoned || failed.unreported[0].barriers < c.settled) {
+			after := failed.unreported[0].round.Next()
+			key.next, failure = round.Later(key.next, after), failed.report(after)
 		}
 	}
 	return failure

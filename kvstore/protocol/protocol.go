@@ -26,7 +26,7 @@ const (
 	Lookup         // to the directory. Meta: name. Answered by Placed, once the key is committed.
 	Push           // Chunk of a contribution
 	Pull           // the value left by the rounds before this one
-	Forfeit        // instead of a push that does not fit the key. Meta: the failure.
+	Forfeit        // instead of a push that does not fit the key. Meta: the failure. Ticket: barriers begun.
 	Inquire        // Answered by Awaited.
 )
 
@@ -35,7 +35,7 @@ const (
 	Placed   = iota // Meta: Layout
 	Value           // Chunk of the oldest pull's answer. Turn is as in Credit.
 	Credit          // Turn counts the member's pushes whose rounds have closed.
-	Fault           // This round failed. Meta: the failure. It precedes every Value that it concerns.
+	Fault           // This round failed. Meta and Ticket: as in Forfeit. It precedes every Value that it concerns.
 	Stranded        // No more credit can come. Meta: the failure.
 	Awaited         // Meta: node IDs
 	Failure         // The member's store must fail. Meta: the failure.

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/gradwire/gradwire/core/buffer"
@@ -26,6 +27,14 @@ type shard struct {
 	ledger  round.Ledger[sums]
 	clients []client // by member
 }
+
+// forfeit is a round's failure, with the number of barriers that the member who caused it had begun.
+type forfeit struct {
+	error
+	barriers uint64
+}
+
+func (f forfeit) Unwrap() error { return f.error }
 
 func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
 	s := &shard{
@@ -80,7 +89,7 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 	case protocol.Forfeit:
 		reader := wire.Read(frame.Meta)
 		if failure := reader.Failure(); failure != nil {
-			err = s.ledger.Forfeit(sender, protocol.RoundOf(&frame.Header), failure)
+			err = s.ledger.Forfeit(sender, protocol.RoundOf(&frame.Header), forfeit{failure, frame.Ticket})
 		}
 	case protocol.Inquire:
 		s.tellAwaited(sender)
@@ -158,6 +167,9 @@ func (s *shard) Close(open *round.Open[sums]) {
 	open.State.release()
 	header := s.group.header(protocol.Fault, s.id)
 	header.Step, header.Turn = open.Step, open.Turn
+	if cause, ok := errors.AsType[forfeit](open.Failure); ok {
+		header.Ticket = cause.barriers
+	}
 	for member := range s.clients {
 		s.group.postFailure(member, header, open.Failure)
 	}
