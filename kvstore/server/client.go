@@ -38,7 +38,18 @@ func (c *client) pull(bound round.Round, priority int32) {
 	}
 	if c.pulls.Push(pull{bound, priority}); c.pulls.Len() == 1 {
 		c.beginOldest()
+	} else {
+		c.hold()
 	}
+}
+
+// hold keeps later rounds off what has yet to be sent. A second pull of the same value needs every chunk again.
+func (c *client) hold() {
+	bound, chunk := c.pulls.At(0).bound, c.sent
+	if c.pulls.Len() > 1 && c.pulls.At(1).bound == bound {
+		chunk = 0
+	}
+	c.shard.ledger.Hold(c.member, bound, chunk)
 }
 
 func (c *client) beginOldest() {
@@ -47,7 +58,7 @@ func (c *client) beginOldest() {
 		return
 	}
 	c.stream.Requeue(c.pulls.At(0).priority)
-	c.shard.ledger.Hold(c.member, c.pulls.At(0).bound, 0)
+	c.hold()
 }
 
 func (c *client) dropPulls() {
@@ -69,7 +80,7 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 	frame.Header, frame.Payload = s.group.header(protocol.Value, s.id), value.Data
 	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed
 	if c.sent++; c.sent < s.part.Chunks {
-		s.ledger.Hold(c.member, c.pulls.At(0).bound, c.sent)
+		c.hold()
 	} else {
 		c.pulls.Pop()
 		c.beginOldest()
