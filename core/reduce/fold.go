@@ -1,15 +1,14 @@
 package reduce
 
 import (
-	"unsafe"
+	"sync"
 
 	"github.com/gradwire/gradwire/core/tensor"
 )
 
 const (
 	// blockBytes is the size of a partial result, which must stay in L1 while the sources stream past it.
-	blockBytes     = 4096
-	cacheLineBytes = 64
+	blockBytes = 4096
 )
 
 func (set *kernelSet) fold(op Op, dtype tensor.DType, dst []byte, sources [][]byte) {
@@ -49,7 +48,7 @@ func (set *kernelSet) foldVectors(op Op, dtype tensor.DType, dst []byte, sources
 	if op == Mean {
 		kernel = set.floats[dtype].mean
 	}
-	return kernel(dst, unsafe.Slice((*[]byte)(hide(unsafe.Pointer(&sources[0]), 1)), len(sources)))
+	return kernel(dst, sources)
 }
 
 // combine sets dst = a op b. A mean is only summed, and 16-bit floats can only be summed.
@@ -73,12 +72,12 @@ func (set *kernelSet) foldBlocks(op Op, dtype tensor.DType, dst []byte, sources 
 	if doneBytes == len(dst) {
 		return
 	}
-	var memory scratch
-	block := memory.block()
+	memory := scratches.Get().(*scratch)
+	defer scratches.Put(memory)
 	last := len(sources) - 1
 	for start := doneBytes; start < len(dst); start += blockBytes {
 		end := min(start+blockBytes, len(dst))
-		partial := block[:end-start]
+		partial := memory.partial[:end-start]
 		set.combine(op, dtype, partial, sources[0][start:end], sources[1][start:end])
 		for _, source := range sources[2:last] {
 			set.combine(op, dtype, partial, partial, source[start:end])
@@ -98,12 +97,12 @@ func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources 
 	if doneBytes == len(dst) {
 		return
 	}
-	var partialMemory, operandMemory scratch
-	partialBlock, operandBlock := partialMemory.block(), operandMemory.block()
+	memory := scratches.Get().(*scratch)
+	defer scratches.Put(memory)
 	kernels := &set.floats[dtype]
 	for start := doneBytes; start < len(dst); start += blockBytes / 2 {
 		end := min(start+blockBytes/2, len(dst))
-		partial, operand := partialBlock[:2*(end-start)], operandBlock[:2*(end-start)]
+		partial, operand := memory.partial[:2*(end-start)], memory.operand[:2*(end-start)]
 		kernels.widen(partial, sources[0][start:end])
 		for _, source := range sources[1:] {
 			if op == Sum || op == Mean {
@@ -120,21 +119,7 @@ func (set *kernelSet) foldHalves(op Op, dtype tensor.DType, dst []byte, sources 
 	}
 }
 
-// scratch is stack memory with room for one block that starts on a cache line.
-type scratch [blockBytes + cacheLineBytes]byte
+// scratch is on the heap, where its size aligns it. A stack moves, and kernels behind function values hide its uses.
+type scratch struct{ partial, operand [blockBytes]byte }
 
-func (s *scratch) block() *[blockBytes]byte {
-	return (*[blockBytes]byte)(hide(unsafe.Pointer(s), cacheLineBytes))
-}
-
-// hide rounds pointer up to alignment and hides the result from escape analysis, which would move its target to
-// the heap because it cannot see into kernels behind function values, or into gonum's assembly. No kernel keeps its
-// arguments. The directives rule out any call, and so any move of the stack, while the address is an integer.
-//
-//go:nosplit
-//go:norace
-//go:nocheckptr
-func hide(pointer unsafe.Pointer, alignment uintptr) unsafe.Pointer {
-	address := (uintptr(pointer) + alignment - 1) &^ (alignment - 1)
-	return *(*unsafe.Pointer)(unsafe.Pointer(&address))
-}
+var scratches = sync.Pool{New: func() any { return new(scratch) }}

@@ -206,12 +206,14 @@ func TestKernelsStopAtTheEndOfMemory(t *testing.T) {
 
 func TestNothingAllocates(t *testing.T) {
 	a, b, wide := make([]byte, 5000), make([]byte, 5000), make([]byte, 10000)
+	pair, triple := [][]byte{a, b}, [][]byte{a, b, b}
 	for _, set := range available {
 		eachPair(func(op Op, dtype tensor.DType) {
 			accumulator := wide[:widenedBytes(dtype, a)]
-			if count := testing.AllocsPerRun(3, func() {
-				set.fold(op, dtype, a, [][]byte{a, b})
-				set.fold(op, dtype, a, [][]byte{a, b, b})
+			// Many runs, since under the race detector a sync.Pool drops a share of what it is given.
+			if count := testing.AllocsPerRun(20, func() {
+				set.fold(op, dtype, a, pair)
+				set.fold(op, dtype, a, triple)
 				set.accumulate(dtype, accumulator, a)
 				set.widen(dtype, accumulator, a)
 				set.narrow(dtype, a, accumulator)
