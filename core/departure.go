@@ -53,6 +53,10 @@ func (n *Node) listen() {
 			n.stop(cmp.Or(message.Failure.Err(), errReleased))
 			return
 		}
+		if message.Kind == cluster.Lost && message.Node == n.ID {
+			n.stop(status.Errorf(status.PeerLost, "the job has dropped this process: %v", message.Failure))
+			return
+		}
 		if message.Node >= 0 && message.Node < len(n.Roster.Contacts) {
 			n.Engine.Do(func() { n.hear(message) })
 		}

@@ -21,7 +21,10 @@ const (
 	probeTimeout = 2 * time.Second
 )
 
-var errStale = errors.New("an earlier job there has yet to end")
+var (
+	errStale = errors.New("an earlier job there has yet to end")
+	errHeld  = errors.New("the address is already in use, by another program or job")
+)
 
 // embedScheduler leaves a rendezvous that is taken to join, which finds out by whom.
 func (n *Node) embedScheduler() (err error) {
@@ -42,13 +45,19 @@ func (n *Node) embedScheduler() (err error) {
 type joining struct {
 	*Node
 	deadline context.Context
-	mutex    sync.Mutex
-	awaited  string
+	// heldSince is when joining began, or the last time that the holder of our rendezvous answered.
+	heldSince time.Time
+
+	mutex   sync.Mutex
+	awaited string
 }
 
 func (j *joining) await(what string) {
 	j.mutex.Lock()
 	defer j.mutex.Unlock()
+	if what != j.awaited {
+		j.Log.Debug("joining", "awaiting", what)
+	}
 	j.awaited = what
 }
 
@@ -61,7 +70,7 @@ func (j *joining) awaiting() string {
 func (n *Node) join() error {
 	deadline, cancel := context.WithTimeout(n.ctx, n.Config.Timeout)
 	defer cancel()
-	j := &joining{Node: n, deadline: deadline, awaited: "the scheduler"}
+	j := &joining{Node: n, heldSince: time.Now(), deadline: deadline, awaited: "the scheduler"}
 	warning := time.AfterFunc(slowAfter, func() {
 		n.Log.Warn("the job has yet to form", "rendezvous", n.rendezvous.String(), "awaiting", j.awaiting())
 	})
@@ -115,8 +124,13 @@ func (j *joining) probe(taken error) error {
 	defer cancel()
 	connection, err := control.Dial(ctx, j.Config)
 	if err != nil {
+		// A holder that hangs up or no longer listens may be the last job, about to let go.
+		if _, answered := errors.AsType[*status.Error](err); !answered && ctx.Err() == nil && time.Since(j.heldSince) < probeTimeout {
+			return errHeld
+		}
 		return taken
 	}
+	j.heldSince = time.Now()
 	if err = j.apply(ctx, connection); status.CodeOf(err) == status.Config {
 		return fmt.Errorf("%w: %w", taken, err)
 	}

@@ -109,12 +109,12 @@ func (s *Scheduler) Disconnected(session Session, cause string) {
 		seat.state = gone
 		s.broadcast(Message{Kind: Gone, Node: node})
 	default:
-		seat.state = lost
 		failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)
 		if s.failure == nil {
 			s.failure = failure
 		}
 		s.broadcast(Message{Kind: Lost, Node: node, Failure: status.From(failure)})
+		seat.state = lost // after the broadcast, which a frozen node reads if it wakes
 	}
 	s.settle()
 }

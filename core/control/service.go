@@ -81,10 +81,9 @@ func (s *Service) attend(conn net.Conn) {
 	for admitted {
 		message, err := channel.Receive()
 		if err != nil {
-			s.step(func() {
-				delete(s.channels, session)
-				s.scheduler.Disconnected(session, err.Error())
-			})
+			// Two steps, so that a node that was only frozen can read on waking why it was dropped.
+			s.step(func() { s.scheduler.Disconnected(session, err.Error()) })
+			s.step(func() { delete(s.channels, session) })
 			return
 		}
 		admitted = s.step(func() { s.scheduler.Receive(session, message) })
