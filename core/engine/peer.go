@@ -128,7 +128,8 @@ func (p *Peer) pump() bool {
 			held = p.posted.Pop()
 			*frame = held.Frame
 		} else {
-			stream, ready := p.streams[0], false
+			var ready bool
+			stream := p.streams[0]
 			if lender, ready = stream.source.Next(frame); !ready {
 				heap.Remove(&p.streams, stream.position)
 				continue
