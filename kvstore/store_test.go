@@ -108,15 +108,17 @@ func TestAWorkerRunsAtMostTwoRoundsAhead(t *testing.T) {
 }
 
 func TestQueuedPullsOfOneRoundDoNotSeeTheNext(t *testing.T) {
-	onLayouts(t, pairs, func(t *testing.T, j *job) {
-		stores, of := j.open(), floats(4*chunk)
-		initEverywhere(t, stores, 0, of)
-		first, second := zeros(of), zeros(of)
-		calls := []pending{push(stores[0], 0, summed(of, 1)), pull(stores[0], 0, first), pull(stores[0], 0, second)}
-		check(t, push(stores[0], 0, summed(of, 2)).wait())
-		check(t, waitAll(append(calls, push(stores[1], 0, summed(of, 3)), push(stores[1], 0, summed(of, 4)))...))
-		check(t, cmp.Or(holds(first, 1, 3), holds(second, 1, 3)))
+	j := startJob(t, layout{2, 1, "auto"})
+	stores, of := j.open(), floats(16*chunk)
+	initEverywhere(t, stores, 0, of)
+	check(t, push(stores[1], 0, summed(of, 3)).wait())
+	first, second, next := zeros(of), zeros(of), summed(of, 2)
+	var calls []pending
+	// The server is held still, so that the push arrives while the first pull is being answered.
+	j.dedicated[0].Engine.Do(func() {
+		calls = []pending{pull(stores[0], 0, first), pull(stores[0], 0, second), push(stores[0], 0, next)}
 	})
+	check(t, cmp.Or(waitAll(calls...), holds(first, 1), holds(second, 1), pulls(stores[0], 0, of, 2, 3)))
 }
 
 func TestAnUrgentPushOvertakesALargeOne(t *testing.T) {
