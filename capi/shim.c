@@ -86,6 +86,7 @@ gw_status gw_store_create(const char *type, const gw_options *options, gw_store 
   return gw_store_open(type, options, store, NULL);
 }
 EXPORT(store_close, (gw_store store), store)
+EXPORT(store_leave, (gw_store store, gw_request *request), store, request)
 EXPORT(store_abort, (gw_store store, const char *reason), store, reason)
 EXPORT(rank, (gw_store store, int32_t *rank), store, rank)
 EXPORT(num_workers, (gw_store store, int32_t *count), store, count)

@@ -102,6 +102,11 @@ func go_store_close(message *C.char, handle C.gw_store) C.gw_status {
 	})
 }
 
+//export go_store_leave
+func go_store_leave(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
+	return withStore(message, handle, func(store *kvstore.Store) error { return hand(store.Close(), request) })
+}
+
 //export go_store_abort
 func go_store_abort(message *C.char, handle C.gw_store, reason *C.char) C.gw_status {
 	return withStore(message, handle, func(store *kvstore.Store) error {

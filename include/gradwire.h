@@ -189,6 +189,10 @@ gw_status gw_store_open(const char *type, const gw_options *options,
  * request that nobody has been told of. */
 gw_status gw_store_close(gw_store store);
 
+/* gw_store_close without the wait. Cancelling the request gives up on the pushes
+ * that remain. The handle must still be closed, which returns the same status. */
+gw_status gw_store_leave(gw_store store, gw_request *request);
+
 /* Fails the store and its pending requests at once, with `reason`, which peers
  * that need this worker are also told. The store must still be closed. */
 gw_status gw_store_abort(gw_store store, const char *reason);

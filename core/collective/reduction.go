@@ -10,9 +10,6 @@ const (
 	// A chunk is reduced and sent back while it is still in cache.
 	maxChunkBytes = 128 << 10
 	minChunkBytes = 16 << 10
-	// windowBytes bounds what a member has sent to one owner and not had back, and so what the owner holds.
-	// Each result is the credit for one more chunk.
-	windowBytes = 2 << 20
 )
 
 // reduction is a large all-reduce. Each member owns a run of the chunks: the others send it theirs,
@@ -60,13 +57,14 @@ func (r *reduction) openLanes(x *exchange) {
 	r.unfinished += 2 * x.awaited
 }
 
-// next sends results first: they are hot in cache, and they are the other member's credit.
+// next sends results first: they are hot in cache, and each is the other member's credit for one more chunk.
+// The window bounds what a member has sent to one owner and not had back, and so what the owner holds.
 func (r *reduction) next(x *exchange, frame *wire.Frame) bool {
 	switch {
 	case x.returned < r.folded:
 		frame.Header, frame.Payload = r.header(kindResult, x.returned), r.chunk(r.output, x.returned)
 		x.returned++
-	case x.contributed < x.end && (x.contributed-x.answered)*r.chunkBytes < windowBytes:
+	case x.contributed < x.end && (x.contributed-x.answered)*r.chunkBytes < x.stream.WindowBytes():
 		frame.Header, frame.Payload = r.header(kindContribution, x.contributed), r.chunk(r.input, x.contributed)
 		x.contributed++
 	default:

@@ -114,6 +114,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_queue_next": (_HANDLE, c_double, _NEW_HANDLE),
     "gw_store_open": (c_char_p, POINTER(Options), _NEW_HANDLE, _NEW_HANDLE),
     "gw_store_close": (_HANDLE,),
+    "gw_store_leave": (_HANDLE, _NEW_HANDLE),
     "gw_store_abort": (_HANDLE, c_char_p),
     "gw_rank": (_HANDLE, POINTER(c_int32)),
     "gw_num_workers": (_HANDLE, POINTER(c_int32)),

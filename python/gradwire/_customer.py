@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -64,20 +63,15 @@ class Customer:
 
     def close(self) -> None:
         library = _abi.library()
-        if self.closed:
-            return
-        try:
-            self.ledger.flush()
-        except BaseException:
-            self.abort("it was interrupted while closing")
-            with contextlib.suppress(errors.Error):
-                self.close()
-            raise
         if not _open.pop(self, False):
             return
-        status = library.gw_store_close(self._handle)
-        refusal = None if status == _abi.OK else _abi.error(status)
-        if (failure := self.ledger.take_failure() or refusal) is not None:
+        try:
+            _requests.run(library.gw_store_leave, self._handle)
+        except errors.Error as refusal:
+            raise self.ledger.take_failure() or refusal from None
+        finally:
+            library.gw_store_close(self._handle)
+        if (failure := self.ledger.take_failure()) is not None:
             raise failure
 
     def close_or_warn(self) -> None:
@@ -120,11 +114,9 @@ def _quiesce() -> None:
     if not _abi.in_use():
         return
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    flush = False
     try:
-        if not crashed:
-            for customer in list(_open):
-                customer.ledger.flush()
-            flush = True
+        # Closed one by one, since Ctrl-C cannot reach a wait inside gw_quiesce.
+        for customer in [] if crashed else list(_open):
+            customer.close_or_warn()
     finally:
-        _abi.library().gw_quiesce(flush)
+        _abi.library().gw_quiesce(False)

@@ -50,13 +50,12 @@ def _abandon(handle: c_uint64) -> None:
 class Request:
     """A request that outlives the call that started it. Any thread may use it."""
 
-    __slots__ = ("_ledger", "error", "flush", "handle", "loan", "settled")
+    __slots__ = ("_ledger", "error", "handle", "loan", "settled")
 
-    def __init__(self, ledger: Ledger, loan: Loan | None, flush: bool) -> None:
+    def __init__(self, ledger: Ledger, loan: Loan | None) -> None:
         self._ledger = ledger
         self.handle = c_uint64()
         self.loan = loan
-        self.flush = flush
         # Once settled, the outputs are in place, the handle is released and `error` is final.
         self.settled = False
         self.error: errors.Error | None = None
@@ -115,11 +114,11 @@ class Ledger:
             with self.lock:
                 self._copy_back(loan)
 
-    def start(self, loan: Loan | None, start: Start, *arguments: object, flush: bool = False) -> Request:
-        """Starts a request. `flush` marks one that closing the store completes instead of cancelling."""
+    def start(self, loan: Loan | None, start: Start, *arguments: object) -> Request:
+        """Starts a request."""
         if self._running:
             self._reap()
-        request = Request(self, loan, flush)
+        request = Request(self, loan)
         try:
             _abi.check(start(*arguments, request.handle))
         finally:
@@ -170,12 +169,6 @@ class Ledger:
             request.poll()
         self._sweep_at = max(_FEWEST_TO_SWEEP, 2 * len(self._running))
         return not self._running
-
-    def flush(self) -> None:
-        """Does the waiting that closing would do inside the library, where Ctrl-C cannot reach."""
-        for request in list(self._running):
-            while request.flush and not request.poll(SLICE_SECONDS):
-                pass
 
     def cancel(self) -> None:
         for request in list(self._running):

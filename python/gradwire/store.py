@@ -139,7 +139,7 @@ class Store:
         self._ledger.run(*self._push(key, value, priority))
 
     def push_async(self, key: Keys, value: Any, priority: int = 0) -> Handle[None]:
-        return Handle(self, self._ledger.start(*self._push(key, value, priority), flush=True), None)
+        return Handle(self, self._ledger.start(*self._push(key, value, priority)), None)
 
     def pull(self, key: Keys, out: Any = None, priority: int = 0) -> Any:
         """Returns the value after the round of this worker's last push, in `out` or in a new NumPy array."""

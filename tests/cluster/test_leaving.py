@@ -124,6 +124,28 @@ def test_ctrl_c_ends_each_wait(new_job, servers):
         assert ended - pressed[name] < 1, name
 
 
+def close_beside_a_frozen_peer():
+    kv = gw.create("dist_sync")
+    kv.allreduce(np.ones(4))
+    if kv.rank == 0:
+        announce("linked")
+        return await_events("result1.pickle")
+    await_events("frozen")
+    return interrupted("closing", kv.close)
+
+
+def test_ctrl_c_ends_close(new_job):
+    job = new_job().start(close_beside_a_frozen_peer)
+    await_job(job, "linked")
+    send_signal(job, "worker0", signal.SIGSTOP)
+    announce("frozen", job.folder)
+    await_job(job, "closing")
+    pressed = press_ctrl_c(job, "worker1")
+    await_job(job, "result1.pickle")
+    send_signal(job, "worker0", signal.SIGCONT)
+    assert job.wait().result(1) - pressed < 1
+
+
 def create_alone():
     return interrupted("creating", gw.create, "dist_sync")
 
