@@ -61,10 +61,10 @@ def interrupt_calls():
 
     for _ in range(8):
         second.push_async("k", np.ones(3))
-    for call in (lambda: kv.allreduce(np.ones(3)), second.close):
-        interrupt_after(0.3)
-        with pytest.raises(KeyboardInterrupt):
-            call()
+    second.close()  # Many rounds ahead of rank 1, and yet it waits for nothing.
+    interrupt_after(0.3)
+    with pytest.raises(KeyboardInterrupt):
+        kv.allreduce(np.ones(3))
     with pytest.raises(gw.Error):
         kv.pull("k")
     Path("all-interrupted").touch()
