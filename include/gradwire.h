@@ -173,8 +173,8 @@ typedef struct gw_options {
   {sizeof(gw_options), NULL, NULL, GW_UNSET, GW_UNSET, GW_UNSET, GW_UNSET, 0, \
    0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET}
 
-/* `type` is "local" or "dist_sync". Blocks until every process of the job has
- * joined. */
+/* `type` is "local", "dist_sync" or "dist_async". Blocks until every process of
+ * the job has joined. */
 gw_status gw_store_create(const char *type, const gw_options *options,
                           gw_store *store);
 
@@ -226,13 +226,17 @@ gw_status gw_init(gw_store store, size_t count, const gw_key *keys,
 /* Contributes to each key's next round. Values of a repeated key are summed
  * first. Completes once the values may be reused; that waits for other workers
  * only when this one is two rounds ahead. A push that returns GW_ERR_MISMATCH,
- * for its own round or an earlier one, has still used its round. */
+ * for its own round or an earlier one, has still used its round.
+ *
+ * "dist_async" has no rounds: each chunk is applied on arrival, by the key's
+ * optimizer or else by adding it, and the request completes once all are. */
 gw_status gw_push(gw_store store, size_t count, const gw_key *keys,
                   const gw_tensor *values, int32_t priority,
                   gw_request *request);
 
 /* Reads each key's value after the round of this worker's last push. Every
- * output of a repeated key is filled. */
+ * output of a repeated key is filled. In "dist_async" it reads the present
+ * value, which includes this worker's earlier pushes. */
 gw_status gw_pull(gw_store store, size_t count, const gw_key *keys,
                   const gw_tensor *outs, int32_t priority, gw_request *request);
 
@@ -249,6 +253,55 @@ gw_status gw_key_info(gw_store store, const gw_key *key, gw_dtype *dtype,
 
 /* Completes this worker's earlier requests, then waits for all members. */
 gw_status gw_barrier(gw_store store, gw_request *request);
+
+/* Ends this worker's step, and completes once the servers have its pushes.
+ * Rounds of the step that it did not push to count it as zeros. */
+gw_status gw_send_barrier(gw_store store, gw_request *request);
+
+/* Completes once this worker's earlier pulls have, and reports a failed request
+ * that nobody has been told of. */
+gw_status gw_fetch_barrier(gw_store store, gw_request *request);
+
+/* ---- Optimizers --------------------------------------------------------- */
+
+/* A hyperparameter. Booleans are 0 or 1. */
+typedef struct gw_setting {
+  size_t struct_size;
+  const char *name;
+  double value;
+} gw_setting;
+
+/* Every worker makes the same calls. They send nothing: each push names the
+ * settings in force at its caller, so a change applies from the next push.
+ *
+ * NULL `keys` means every key, present and future. Other keys must have been
+ * initialized. Only keys of floats can have an optimizer.
+ *
+ * `optimizer` is "sgd", "adam", "adamw", "adagrad", "rmsprop", "ftrl", or NULL
+ * for none. Settings have torch.optim's names and defaults, with "beta1" and
+ * "beta2" for its betas, plus "rescale_grad" and "average". New settings keep a
+ * key's state, and a new optimizer resets it. */
+gw_status gw_set_optimizer(gw_store store, const char *optimizer,
+                           const gw_setting *settings, size_t num_settings,
+                           const gw_key *keys, size_t count);
+gw_status gw_set_learning_rate(gw_store store, double rate, const gw_key *keys,
+                               size_t count);
+
+/* JSON: {"class": NAME, "settings": {...}} for a key, or null if it has no
+ * optimizer. A NULL key asks what future keys will get. */
+gw_status gw_get_optimizer(gw_store store, const gw_key *key, char *text,
+                           size_t capacity, size_t *length);
+
+/* ---- Checkpoints -------------------------------------------------------- */
+
+/* Every member calls these, and all get the same status. They are barriers, and
+ * the store takes no other data call until they complete. Only rank 0 opens the
+ * folder. They cover values, optimizer settings, state and step counts.
+ *
+ * gw_save replaces an earlier checkpoint atomically. gw_load verifies everything
+ * before it changes anything, and creates the keys that are missing. */
+gw_status gw_save(gw_store store, const char *directory, gw_request *request);
+gw_status gw_load(gw_store store, const char *directory, gw_request *request);
 
 /* ---- Collectives -------------------------------------------------------- */
 
@@ -291,10 +344,92 @@ gw_status gw_collective(gw_store store, const gw_collective_args *args,
 
 /* ---- Dedicated roles ---------------------------------------------------- */
 
+enum { GW_ROLE_WORKER = 1, GW_ROLE_SERVER = 2, GW_ROLE_SCHEDULER = 4 };
+
+/* The role that GRADWIRE_ROLE or DMLC_ROLE gives this process. By default it is
+ * a worker. */
+gw_status gw_role(int32_t *role);
+
+/* How many nodes have been lost, of the roles in a mask of GW_ROLE_*. It also
+ * answers for a store that has failed. */
+gw_status gw_num_dead_nodes(gw_store store, int32_t roles, int32_t *count);
+
 /* Each runs its role in this process. The request completes when every worker
  * has finished, and fails if the job does. Cancelling it stops the role. */
 gw_status gw_run_scheduler(const gw_options *options, gw_request *request);
 gw_status gw_run_server(const gw_options *options, gw_request *request);
+
+/* ---- Server programs ---------------------------------------------------- */
+
+/* A server program is a dedicated server with its own updater, command handler
+ * or both. The library calls no code of yours: your threads take events from a
+ * queue, and answer each exactly once. A slow answer holds up only its own
+ * chunk or command. */
+typedef uint64_t gw_server;
+
+enum { GW_EVENT_UPDATE = 1, GW_EVENT_COMMAND = 2 };
+
+#define GW_MAX_COMMAND_BYTES 262144
+
+/* What an event points to is yours until you answer it or close the server. */
+typedef struct gw_event {
+  size_t struct_size; /* Set it before gw_server_next. */
+  uint64_t id;
+  int64_t customer_id;
+  int32_t kind;
+  int32_t sender; /* A worker's rank in the job. GW_UNSET for a round's sum. */
+
+  /* An update: change `value` in place. Both are 1-D slices of the flattened
+   * key, from element `offset`. For a 16-bit key they are float32, and `value`
+   * is a master copy. One chunk's updates come one at a time, in order. */
+  gw_key key;
+  int64_t offset;
+  gw_tensor gradient;
+  gw_tensor value;
+
+  /* A command. */
+  int32_t head;
+  const void *body;
+  size_t body_size;
+} gw_event;
+
+/* Starts the server. `events` is a mask of the GW_EVENT_* that you will take.
+ * With GW_EVENT_UPDATE, your updater replaces the default (replace, or add) for
+ * keys that have no optimizer. */
+gw_status gw_server_open(const gw_options *options, int32_t events,
+                         gw_server *server);
+
+/* Blocks for up to `timeout` seconds (negative: no limit). Returns GW_OK with an
+ * event, GW_PENDING, or GW_ERR_CANCELLED once the server has stopped, after
+ * which gw_server_close tells why. */
+gw_status gw_server_next(gw_server server, double timeout, gw_event *event);
+
+/* Answers an event. `reply` is for a command, and is copied. A `failure` that
+ * is not NULL fails that command alone with GW_ERR_ARGUMENT; for an update it
+ * fails the store on every worker. */
+gw_status gw_server_answer(gw_server server, uint64_t event_id,
+                           const void *reply, size_t reply_size,
+                           const char *failure);
+
+/* The server's rank, or GW_PENDING until the job has formed. */
+gw_status gw_server_rank(gw_server server, int32_t *rank);
+
+/* Stops the server if it still runs, and frees the handle and every event.
+ * Returns GW_OK if every worker had finished, and else the job's failure. */
+gw_status gw_server_close(gw_server server);
+
+#define GW_ALL_SERVERS (-1)
+
+/* Sends a command to one dedicated server, or to all, and completes when they
+ * have answered. `body` is copied. */
+gw_status gw_send_command(gw_store store, int32_t server, int32_t head,
+                          const void *body, size_t body_size,
+                          gw_request *request);
+
+/* Copies up to `capacity` bytes of a server's reply to a command that has
+ * succeeded, and sets *size to the whole reply's. */
+gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
+                           size_t capacity, size_t *size);
 
 /* ---- Exit --------------------------------------------------------------- */
 
