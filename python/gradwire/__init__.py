@@ -3,6 +3,7 @@
 Importing this package imports no framework, and the Go library is loaded at first use.
 """
 
+from gradwire import optim
 from gradwire._abi import build_info
 from gradwire._customer import shutdown
 from gradwire.errors import (
@@ -18,6 +19,7 @@ from gradwire.errors import (
     ResourceError,
     TimeoutError,
 )
+from gradwire.roles import role, run_scheduler, run_server
 from gradwire.store import Handle, Store, create
 
 __all__ = [
@@ -36,6 +38,10 @@ __all__ = [
     "TimeoutError",
     "build_info",
     "create",
+    "optim",
+    "role",
+    "run_scheduler",
+    "run_server",
     "shutdown",
 ]
 

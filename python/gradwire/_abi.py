@@ -19,13 +19,18 @@ LIBRARY_PATH = Path(__file__).parent / "lib" / "libgradwire.so"
 
 OK = 0
 PENDING = 1
+CANCELLED = 4
 UNSET = -1
+ALL_SERVERS = -1
 MAX_NDIM = 32
+MAX_COMMAND_BYTES = 262144
+EVENT_UPDATE = 1
+EVENT_COMMAND = 2
 
 ERRORS: dict[int, type[errors.Error]] = {
     2: errors.ArgumentError,
     3: errors.ForkError,
-    4: errors.CancelledError,
+    CANCELLED: errors.CancelledError,
     5: errors.MismatchError,
     6: errors.ConfigError,
     7: errors.AuthError,
@@ -49,6 +54,7 @@ DTYPES = {
     "bool": 10,
 }
 OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3, "prod": 4, "band": 5, "bor": 6, "bxor": 7}
+ROLES = {"worker": 1, "server": 2, "scheduler": 4}
 
 
 class Kind(enum.IntEnum):
@@ -92,7 +98,42 @@ class CollectiveArgs(ctypes.Structure):
     )
 
 
-# Arrays of these two are passed as bytes: packing is several times faster than filling ctypes structures.
+class Setting(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("value", c_double))
+
+
+class Key(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("number", c_int64))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("ndim", c_int32),
+        ("dtype", c_int32),
+    )
+
+
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("id", c_uint64),
+        ("customer_id", c_int64),
+        ("kind", c_int32),
+        ("sender", c_int32),
+        ("key", Key),
+        ("offset", c_int64),
+        ("gradient", Tensor),
+        ("value", Tensor),
+        ("head", c_int32),
+        ("body", c_void_p),
+        ("body_size", c_size_t),
+    )
+
+
+# Arrays of tensors and keys are passed as bytes: packing is several times faster than filling ctypes structures.
 TENSOR = struct.Struct("NPPii")  # struct_size, data, shape, ndim, dtype
 KEY = struct.Struct("NPq")  # struct_size, name, number
 
@@ -128,9 +169,24 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_pushpull": (*_KEYS, c_char_p, c_char_p, c_int32, _NEW_HANDLE),
     "gw_key_info": (_HANDLE, c_char_p, POINTER(c_int32), POINTER(c_int32), c_void_p),
     "gw_barrier": (_HANDLE, _NEW_HANDLE),
+    "gw_send_barrier": (_HANDLE, _NEW_HANDLE),
+    "gw_fetch_barrier": (_HANDLE, _NEW_HANDLE),
+    "gw_set_optimizer": (_HANDLE, c_char_p, POINTER(Setting), c_size_t, c_char_p, c_size_t),
+    "gw_set_learning_rate": (_HANDLE, c_double, c_char_p, c_size_t),
+    "gw_get_optimizer": (_HANDLE, c_char_p, *_TEXT),
+    "gw_save": (_HANDLE, c_char_p, _NEW_HANDLE),
+    "gw_load": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_collective": (_HANDLE, POINTER(CollectiveArgs), _NEW_HANDLE),
+    "gw_role": (POINTER(c_int32),),
+    "gw_num_dead_nodes": (_HANDLE, c_int32, POINTER(c_int32)),
     "gw_run_scheduler": (POINTER(Options), _NEW_HANDLE),
     "gw_run_server": (POINTER(Options), _NEW_HANDLE),
+    "gw_server_open": (POINTER(Options), c_int32, _NEW_HANDLE),
+    "gw_server_next": (_HANDLE, c_double, POINTER(Event)),
+    "gw_server_answer": (_HANDLE, _HANDLE, c_char_p, c_size_t, c_char_p),
+    "gw_server_close": (_HANDLE,),
+    "gw_send_command": (_HANDLE, c_int32, c_int32, c_char_p, c_size_t, _NEW_HANDLE),
+    "gw_command_reply": (_HANDLE, c_int32, *_TEXT),
     "gw_shutdown": (_NEW_HANDLE,),
     "gw_quiesce": (c_int32,),
 }
@@ -221,6 +277,39 @@ def c_integer(number: Any, what: str, allowed: range, refusal: type[errors.Error
     return int(number)
 
 
+def c_path(path: str | os.PathLike[str]) -> bytes:
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        raise errors.ArgumentError(f"the directory must be a str or a path, not {type(path).__name__}") from None
+    c_string(text, "the directory")
+    return os.fsencode(text)
+
+
+def command_bytes(body: Any, what: str) -> bytes:
+    try:
+        view = memoryview(body)
+    except (TypeError, ValueError):
+        raise errors.ArgumentError(f"{what} must be bytes, not {type(body).__name__}; encode it first") from None
+    if view.nbytes > MAX_COMMAND_BYTES:
+        raise errors.ArgumentError(
+            f"{what} has {view.nbytes} bytes, and the most is {MAX_COMMAND_BYTES}; put bulk data in a key"
+        )
+    return view.tobytes()
+
+
+def command_reply(request: c_uint64, server: int) -> bytes:
+    read, size = library().gw_command_reply, c_size_t()
+    reply = ctypes.create_string_buffer(MAX_COMMAND_BYTES)
+    check(read(request, server, reply, len(reply), size))
+    return ctypes.string_at(reply, size.value)
+
+
+def settings_array(settings: dict[str, float]) -> ctypes.Array[Setting]:
+    size = ctypes.sizeof(Setting)
+    return (Setting * len(settings))(*(Setting(size, name.encode(), value) for name, value in settings.items()))
+
+
 def read_text(function: Callable[..., int], *arguments: object) -> str:
     capacity, length = 1024, c_size_t()
     while True:
@@ -241,11 +330,11 @@ def key_info(store: int, key: bytes) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape of a packed key."""
     dtype, ndim, shape = c_int32(), c_int32(), (c_int64 * MAX_NDIM)()
     check(library().gw_key_info(store, key, dtype, ndim, shape))
-    return _dtype_name(dtype.value), tuple(shape[: ndim.value])
+    return dtype_name(dtype.value), tuple(shape[: ndim.value])
 
 
 @functools.cache
-def _dtype_name(code: int) -> str:
+def dtype_name(code: int) -> str:
     return next(name for name in DTYPES if DTYPES[name] == code)
 
 

@@ -47,6 +47,10 @@ class Batch:
         self.loan = Loan()
         self.loan.keep(entries)
 
+    def keys(self) -> tuple[bytes, int]:
+        """For calls that take no tensors: the keys, then their count. They point into this batch."""
+        return b"".join(self._packed), len(self._packed)
+
     def first_values(self, value: Any) -> tuple[int, bytes, bytes]:
         views, counts = self._views(value, READ, "value")
         return self._arguments([group[0] for group in _grouped(views, counts)], [1] * len(counts))

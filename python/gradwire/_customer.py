@@ -46,8 +46,14 @@ class Customer:
         return self._handle.value
 
     def barrier(self) -> None:
+        self._wait_and_report(_abi.library().gw_barrier)
+
+    def fetch_barrier(self) -> None:
+        self._wait_and_report(_abi.library().gw_fetch_barrier)
+
+    def _wait_and_report(self, barrier: _requests.Start) -> None:
         try:
-            _requests.run(_abi.library().gw_barrier, self.handle)
+            _requests.run(barrier, self.handle)
         except errors.ForkError:
             raise
         except errors.Error:

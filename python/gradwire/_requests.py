@@ -22,8 +22,11 @@ _FEWEST_TO_SWEEP = 16
 Start = Callable[..., int]
 
 
-def run(start: Start, *arguments: object) -> None:
-    """Starts a request and waits for it. However this ends, the library has let go of the caller's memory."""
+def run(start: Start, *arguments: object, on_success: Callable[[c_uint64], object] | None = None) -> None:
+    """Starts a request and waits for it. However this ends, the library has let go of the caller's memory.
+
+    `on_success` gets the request before it is released.
+    """
     library = _abi.library()
     handle = c_uint64()
     status = PENDING
@@ -33,6 +36,8 @@ def run(start: Start, *arguments: object) -> None:
             status = library.gw_wait(handle, SLICE_SECONDS)
         if status != OK:
             raise _abi.error(status)
+        if on_success is not None:
+            on_success(handle)
     finally:
         if status != PENDING:
             library.gw_release(handle)

@@ -20,7 +20,7 @@ class CancelledError(Error):
 
 
 class MismatchError(Error):
-    """Workers disagree on a shape, dtype or operation. The stored value is unchanged."""
+    """Workers disagree on a shape, dtype, operation or optimizer setting. The stored value is unchanged."""
 
 
 class ConfigError(Error):

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from ctypes import c_int32
+
 from gradwire import _abi, _requests
 from gradwire._options import make_options
+from gradwire._program import CommandHandler, ServerProgram, Updater
+from gradwire.errors import ArgumentError
 
-__all__ = ["run_scheduler", "run_server"]
+__all__ = ["role", "run_scheduler", "run_server"]
+
+_THREAD_COUNTS = range(1, 1025)
+
+
+def role() -> str:
+    """The role that GRADWIRE_ROLE or DMLC_ROLE gives this process: "worker" (the default), "server" or "scheduler"."""
+    number = _abi.read_number(_abi.library().gw_role, c_int32)
+    return next(name for name in _abi.ROLES if _abi.ROLES[name] == number)
 
 
 def run_server(
+    updater: Updater | None = None,
+    command_handler: CommandHandler | None = None,
+    threads: int = 1,
     *,
     rank: int | None = None,
     num_workers: int | None = None,
@@ -17,11 +32,23 @@ def run_server(
     token: str | None = None,
     timeout: float | None = None,
 ) -> None:
-    """Serves until every worker has finished. Raises gradwire.Error if the job fails. Ctrl-C stops it."""
+    """Serves until every worker has finished. Raises gradwire.Error if the job fails. Ctrl-C stops it.
+
+    `updater(key, offset, gradient, value)` changes `value` in place, for keys that have no optimizer. Both are 1-D
+    slices of the flattened key, from element `offset`. `command_handler(head, body, sender)` returns bytes or None.
+    An exception in either goes to the workers. Up to `threads` callbacks run at once, and may keep their arguments.
+    """
+    for name, callback in (("updater", updater), ("command_handler", command_handler)):
+        if callback is not None and not callable(callback):
+            raise ArgumentError(f"{name} must be a function or None, not {type(callback).__name__}")
+    threads = _abi.c_integer(threads, "threads", _THREAD_COUNTS)
     options = make_options(
         rank=rank, num_workers=num_workers, num_servers=num_servers, rendezvous=rendezvous, token=token, timeout=timeout
     )
-    _requests.run(_abi.library().gw_run_server, options)
+    if updater is None and command_handler is None:
+        _requests.run(_abi.library().gw_run_server, options)
+    else:
+        ServerProgram(updater, command_handler).run(options, threads)
 
 
 def run_scheduler(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import numbers
+import os
 import weakref
-from collections.abc import Iterable, Sequence
-from ctypes import c_int32, c_int64
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_int32, c_int64, c_uint64
 from types import TracebackType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
-from gradwire import _abi
+from gradwire import _abi, _requests, optim
 from gradwire._batch import Batch, Key
 from gradwire._customer import Customer
 from gradwire._memory import UPDATE, Loan
@@ -27,7 +28,7 @@ T = TypeVar("T")
 # What a call lends, then the function that starts it and that function's arguments.
 _Call = tuple[Any, ...]
 
-_PRIORITIES = range(-(2**31), 2**31)
+_INT32 = range(-(2**31), 2**31)
 
 
 def create(
@@ -44,9 +45,10 @@ def create(
     staleness: int | None = None,
     deterministic: bool = False,
 ) -> Store:
-    """Creates a "local" or "dist_sync" store, and waits until every process of its job has joined.
+    """Creates a "local", "dist_sync" or "dist_async" store, and waits until every process of its job has joined.
 
     A keyword that is left out comes from the environment. With no settings at all, the store is a job of one.
+    With `staleness`, a "dist_async" pull waits while the slowest worker is more than that many pushes behind.
     """
     options = make_options(
         rank=rank,
@@ -135,7 +137,10 @@ class Store:
         self._ledger.run(batch.loan, _abi.library().gw_init, self._customer.handle, *batch.first_values(value))
 
     def push(self, key: Keys, value: Any, priority: int = 0) -> None:
-        """Contributes to the key's next round, and returns once `value` may be reused."""
+        """Contributes to the key's next round, and returns once `value` may be reused.
+
+        "dist_async" has no rounds: the servers apply each push on arrival, and add it if the key has no optimizer.
+        """
         self._ledger.run(*self._push(key, value, priority))
 
     def push_async(self, key: Keys, value: Any, priority: int = 0) -> Handle[None]:
@@ -187,6 +192,70 @@ class Store:
         """Completes this worker's earlier calls, waits for all members, and raises a failure that no wait has."""
         self._customer.barrier()
 
+    def send_barrier(self) -> None:
+        """Ends this worker's step, once the servers have its pushes. Keys that it did not push count it as zeros."""
+        _requests.run(_abi.library().gw_send_barrier, self._customer.handle)
+
+    def fetch_barrier(self) -> None:
+        """Completes this worker's earlier pulls, and raises a failure that no wait has."""
+        self._customer.fetch_barrier()
+
+    def set_optimizer(self, optimizer: optim.Optimizer | None, keys: Keys | None = None) -> None:
+        """Has the servers apply `optimizer` from this worker's next push. Every worker makes the same calls.
+
+        Without `keys` it covers every key, present and future. New settings keep the state; a new class resets it.
+        """
+        name, settings = (None, {}) if optimizer is None else optim.to_settings(optimizer)
+        array = _abi.settings_array(settings)
+        self._configure(_abi.library().gw_set_optimizer, keys, name and name.encode(), array, len(array))
+
+    def set_learning_rate(self, lr: float, keys: Keys | None = None) -> None:
+        """Like set_optimizer, for the learning rate alone."""
+        self._configure(_abi.library().gw_set_learning_rate, keys, optim.to_number(lr, "the learning rate"))
+
+    def get_optimizer(self, key: Key | None = None) -> optim.Optimizer | None:
+        """The settings that this worker's next push of `key` will name. With no key, those of future keys."""
+        batch = Batch([] if key is None else [key])
+        text = _abi.read_text(_abi.library().gw_get_optimizer, self._customer.handle, batch.keys()[0] or None)
+        found = json.loads(text)
+        return None if found is None else optim.from_settings(found["class"], found["settings"])
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Atomically writes values, optimizer settings and state. Every worker calls it, and rank 0 writes."""
+        self._checkpoint(_abi.library().gw_save, directory)
+
+    def load(self, directory: str | os.PathLike[str]) -> None:
+        """Verifies a checkpoint, then restores it and creates missing keys. Every worker calls it."""
+        self._checkpoint(_abi.library().gw_load, directory)
+
+    @overload
+    def send_command(self, head: int, body: bytes = b"", server: None = None) -> list[bytes]: ...
+    @overload
+    def send_command(self, head: int, body: bytes = b"", *, server: int) -> bytes: ...
+    @overload
+    def send_command(self, head: int, body: bytes, server: int) -> bytes: ...
+
+    def send_command(self, head: int, body: bytes = b"", server: int | None = None) -> bytes | list[bytes]:
+        """Returns the replies of every dedicated server's command handler in rank order, or that of one."""
+        head, body = _abi.c_integer(head, "a command's head", _INT32), _abi.command_bytes(body, "a command's body")
+        target = _abi.ALL_SERVERS if server is None else _abi.c_integer(server, "server", range(2**31))
+        replies: list[bytes] = []
+
+        def read_replies(request: c_uint64) -> None:
+            ranks = range(self.num_servers) if server is None else [target]
+            replies.extend(_abi.command_reply(request, rank) for rank in ranks)
+
+        start, handle = _abi.library().gw_send_command, self._customer.handle
+        _requests.run(start, handle, target, head, body, len(body), on_success=read_replies)
+        return replies if server is None else replies[0]
+
+    def num_dead_nodes(self, role: str | None = None) -> int:
+        """How many nodes have been lost, in all or of one role. A store that has failed answers too."""
+        if role is not None and not (isinstance(role, str) and role in _abi.ROLES):
+            raise ArgumentError(f"role must be None or one of {', '.join(_abi.ROLES)}, not {role!r}")
+        mask = sum(_abi.ROLES.values()) if role is None else _abi.ROLES[role]
+        return _abi.read_number(_abi.library().gw_num_dead_nodes, c_int32, self._customer.handle, mask)
+
     def stats(self) -> dict[str, Any]:
         """The node's counters. "bytes_sent" and "bytes_received" count wire bytes."""
         stats: dict[str, Any] = json.loads(_abi.read_text(_abi.library().gw_stats, self._customer.handle))
@@ -217,6 +286,15 @@ class Store:
         return (
             f"<gradwire.Store {self.type}, rank {self.rank} of {self.num_workers}, customer {self.customer_id}{state}>"
         )
+
+    def _configure(self, function: Callable[..., int], keys: Keys | None, *arguments: object) -> None:
+        batch = None if keys is None else Batch(keys)
+        _abi.check(function(self._customer.handle, *arguments, *((None, 0) if batch is None else batch.keys())))
+
+    def _checkpoint(self, start: _requests.Start, directory: str | os.PathLike[str]) -> None:
+        _requests.run(start, self._customer.handle, _abi.c_path(directory))
+        # As at any barrier, staged outputs of earlier calls must now be in place.
+        self._ledger.sweep()
 
     def _push(self, key: Keys, value: Any, priority: int) -> _Call:
         batch = Batch(key)
@@ -251,4 +329,4 @@ class Store:
 
 
 def _priority(priority: int) -> int:
-    return _abi.c_integer(priority, "priority", _PRIORITIES)
+    return _abi.c_integer(priority, "priority", _INT32)
