@@ -1,0 +1,21 @@
+package optim
+
+// A kernelSet holds the fused float32 kernels of one instruction set. Each does as many whole vectors as fit and
+// returns the count of elements done. Portable code does the rest, with the same operations in the same order.
+type kernelSet struct {
+	name string
+	sgd  func(chunk[float32], sgdStep[float32]) int
+	adam func(chunk[float32], adamStep[float32]) int
+}
+
+var portable = &kernelSet{
+	name: "portable",
+	sgd:  func(chunk[float32], sgdStep[float32]) int { return 0 },
+	adam: func(chunk[float32], adamStep[float32]) int { return 0 },
+}
+
+var (
+	// kernelSets are those that this CPU can run, fastest first.
+	kernelSets = append(vectorSets(), portable)
+	best       = kernelSets[0]
+)

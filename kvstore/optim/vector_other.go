@@ -1,0 +1,3 @@
+package optim
+
+func vectorSets() []*kernelSet { return nil }
