@@ -1,0 +1,129 @@
+// Package checkpoint is the file format of a saved store, which docs/checkpoints.md describes.
+// It moves bytes between files and its caller, and knows nothing of workers or servers.
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/optim"
+)
+
+// A plane is one array of a key's shape. The others are named after the optimizer's slots.
+const (
+	Value  = "value"
+	Master = "master" // the float32 weights of a 16-bit key
+)
+
+// Optimizer is a class and its settings, as optim.New takes them.
+type Optimizer struct {
+	Class    string             `json:"class"`
+	Settings map[string]float64 `json:"settings"`
+}
+
+// Key describes one stored key: a string if Named, and else an integer.
+type Key struct {
+	Named  bool
+	Name   string
+	Number int64
+	Spec   tensor.Spec
+	// Optimizer is the one in force, or nil.
+	Optimizer *Optimizer
+	// StateClass made the state, and is empty if there is none. It differs from Optimizer's
+	// class when that was changed after the last push.
+	StateClass string
+	Steps      uint64
+	// Planes is Value, then Master if there is one, then slot names.
+	Planes []string
+}
+
+// Contents is everything in a checkpoint but the planes' bytes.
+type Contents struct {
+	Keys []Key
+	// Default is the optimizer for future keys, or nil.
+	Default *Optimizer
+}
+
+// label is the key as users write it, which tells 3 from "3".
+func (k *Key) label() string {
+	if k.Named {
+		return strconv.Quote(k.Name)
+	}
+	return strconv.FormatInt(k.Number, 10)
+}
+
+func (k *Key) planeSpec(plane string) tensor.Spec {
+	if plane == Value {
+		return k.Spec
+	}
+	return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: k.Spec.Shape}
+}
+
+// check runs on saving as well as on opening, so that nothing is written that would not open.
+func (c *Contents) check() error {
+	if err := c.Default.check(); err != nil {
+		return fmt.Errorf("the default optimizer: %w", err)
+	}
+	seen := make(map[string]bool, len(c.Keys))
+	for i := range c.Keys {
+		key := &c.Keys[i]
+		label := key.label()
+		if seen[label] {
+			return fmt.Errorf("key %s appears twice", label)
+		}
+		seen[label] = true
+		if err := key.check(); err != nil {
+			return fmt.Errorf("key %s: %w", label, err)
+		}
+	}
+	return nil
+}
+
+func (o *Optimizer) check() error {
+	if o == nil {
+		return nil
+	}
+	_, err := optim.New(o.Class, o.Settings)
+	return err
+}
+
+func (k *Key) check() error {
+	if err := k.Spec.Check(); err != nil {
+		return err
+	}
+	if err := k.Optimizer.check(); err != nil {
+		return err
+	}
+	if k.StateClass != "" && optim.SlotNames(k.StateClass) == nil {
+		return fmt.Errorf("its state is of the unknown optimizer class %q", k.StateClass)
+	}
+	return k.checkPlanes()
+}
+
+func (k *Key) checkPlanes() error {
+	if len(k.Planes) == 0 || k.Planes[0] != Value {
+		return fmt.Errorf("its planes do not start with %q", Value)
+	}
+	slots := k.Planes[1:]
+	if len(slots) > 0 && !k.Spec.DType.IsFloat() {
+		return fmt.Errorf("it is %v, so it cannot have optimizer state", k.Spec.DType)
+	}
+	if len(slots) > 0 && slots[0] == Master {
+		if !k.Spec.DType.IsHalf() {
+			return errors.New("it has master weights, but is not a 16-bit float")
+		}
+		slots = slots[1:]
+	}
+	for i, slot := range slots {
+		if !slices.Contains(optim.SlotNames(k.StateClass), slot) {
+			return fmt.Errorf("the optimizer class %q has no state called %q", k.StateClass, slot)
+		}
+		if slices.Contains(slots[:i], slot) {
+			return fmt.Errorf("its plane %q appears twice", slot)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,158 @@
+package checkpoint
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"unicode/utf8"
+
+	"github.com/gradwire/gradwire/core/tensor"
+)
+
+// The types of section. A manifest has at most one of each.
+const (
+	denseType            = "dense"
+	defaultOptimizerType = "default_optimizer"
+)
+
+var sectionDecoders = map[string]func(*catalog, []byte) error{
+	denseType:            (*catalog).decodeDense,
+	defaultOptimizerType: (*catalog).decodeDefaultOptimizer,
+}
+
+type sectionHead struct {
+	Type string `json:"type"`
+}
+
+type denseSection struct {
+	sectionHead
+	Keys []keyRecord `json:"keys"`
+}
+
+type defaultOptimizerSection struct {
+	sectionHead
+	Optimizer *Optimizer `json:"optimizer"`
+}
+
+// keyRecord is a Key on disk. It has exactly one of Name, NameBytes and Number.
+type keyRecord struct {
+	Name       *string    `json:"name,omitempty"`
+	NameBytes  []byte     `json:"name_base64,omitempty"` // for a name that is not UTF-8
+	Number     *int64     `json:"number,omitempty"`
+	Tensor     string     `json:"tensor"`
+	DType      string     `json:"dtype"`
+	Shape      []int64    `json:"shape"`
+	Optimizer  *Optimizer `json:"optimizer,omitempty"`
+	StateClass string     `json:"state_class,omitempty"`
+	Steps      uint64     `json:"steps"`
+	Planes     []string   `json:"planes"`
+}
+
+// catalog is what the sections say: the contents, and each key's name in the weights file.
+type catalog struct {
+	Contents
+	tensorNames []string
+}
+
+func (c *catalog) encode() ([]json.RawMessage, error) {
+	dense := denseSection{sectionHead{denseType}, make([]keyRecord, len(c.Keys))}
+	for i := range c.Keys {
+		dense.Keys[i] = recordOf(&c.Keys[i], c.tensorNames[i])
+	}
+	sections := []any{dense}
+	if c.Default != nil {
+		sections = append(sections, defaultOptimizerSection{sectionHead{defaultOptimizerType}, c.Default})
+	}
+	encoded := make([]json.RawMessage, len(sections))
+	for i, section := range sections {
+		var err error
+		if encoded[i], err = json.Marshal(section); err != nil {
+			return nil, err
+		}
+	}
+	return encoded, nil
+}
+
+// decodeCatalog takes the sections of a manifest that decodeManifest accepted.
+func decodeCatalog(sections []json.RawMessage) (*catalog, error) {
+	decoded, seen := &catalog{}, map[string]bool{}
+	for _, section := range sections {
+		var head sectionHead
+		if err := json.Unmarshal(section, &head); err != nil {
+			return nil, malformed(err)
+		}
+		decode := sectionDecoders[head.Type]
+		if decode == nil || seen[head.Type] {
+			return nil, fmt.Errorf("it has an extra section of type %q", head.Type)
+		}
+		seen[head.Type] = true
+		if err := decode(decoded, section); err != nil {
+			return nil, err
+		}
+	}
+	return decoded, decoded.check()
+}
+
+func (c *catalog) decodeDense(text []byte) error {
+	var section denseSection
+	if err := decodeStrictly(text, &section); err != nil {
+		return err
+	}
+	taken := make(map[string]bool, len(section.Keys))
+	for _, record := range section.Keys {
+		key, err := record.key()
+		if err != nil {
+			return fmt.Errorf("the key of tensor %q: %w", record.Tensor, err)
+		}
+		if taken[record.Tensor] {
+			return fmt.Errorf("two keys share the tensor %q", record.Tensor)
+		}
+		taken[record.Tensor] = true
+		c.Keys, c.tensorNames = append(c.Keys, key), append(c.tensorNames, record.Tensor)
+	}
+	return nil
+}
+
+func (c *catalog) decodeDefaultOptimizer(text []byte) error {
+	var section defaultOptimizerSection
+	err := decodeStrictly(text, &section)
+	c.Default = section.Optimizer
+	return err
+}
+
+func recordOf(key *Key, tensorName string) keyRecord {
+	record := keyRecord{
+		Tensor: tensorName, DType: dtypeNames[key.Spec.DType], Shape: shapeOf(key.Spec),
+		Optimizer: key.Optimizer, StateClass: key.StateClass, Steps: key.Steps, Planes: key.Planes,
+	}
+	switch {
+	case !key.Named:
+		record.Number = &key.Number
+	case utf8.ValidString(key.Name):
+		record.Name = &key.Name
+	default:
+		record.NameBytes = []byte(key.Name)
+	}
+	return record
+}
+
+func (r *keyRecord) key() (Key, error) {
+	key := Key{Optimizer: r.Optimizer, StateClass: r.StateClass, Steps: r.Steps, Planes: r.Planes}
+	switch hasName, hasBytes, hasNumber := r.Name != nil, r.NameBytes != nil, r.Number != nil; {
+	case hasName && !hasBytes && !hasNumber:
+		key.Named, key.Name = true, *r.Name
+	case hasBytes && !hasName && !hasNumber:
+		key.Named, key.Name = true, string(r.NameBytes)
+	case hasNumber && !hasName && !hasBytes:
+		key.Number = *r.Number
+	default:
+		return Key{}, errors.New("it needs exactly one of name, name_base64 and number")
+	}
+	for dtype, name := range dtypeNames {
+		if name == r.DType {
+			key.Spec = tensor.Spec{DType: dtype, Shape: r.Shape}
+			return key, nil
+		}
+	}
+	return Key{}, fmt.Errorf("its dtype %q is unknown", r.DType)
+}
