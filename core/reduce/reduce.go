@@ -5,7 +5,7 @@
 // bug in the caller: they panic before anything is written.
 package reduce
 
-//go:generate go run -C generate . -pkg reduce -out ../kernels_amd64.s -stubs ../kernels_amd64.go
+//go:generate go run -C ../generate . -pkg reduce -out ../reduce/kernels_amd64.s -stubs ../reduce/kernels_amd64.go
 
 import "github.com/gradwire/gradwire/core/tensor"
 

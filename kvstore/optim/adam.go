@@ -58,15 +58,15 @@ func (r *adam) slots() uint8 { return 0b11 | slotIf(r.amsgrad, 2) }
 
 func (r *adam) apply(kernels *kernelSet, u Update, scale float64) {
 	if u.DType == tensor.Float64 {
-		newAdamStep[float64](r, u.Step, scale).run(chunkOf[float64](&u), 0)
+		runAdam(newAdamStep[float64](r, u.Step, scale), chunkOf[float64](&u), 0)
 		return
 	}
 	step, c := newAdamStep[float32](r, u.Step, scale), chunkOf[float32](&u)
-	step.run(c, kernels.adam(c, step))
+	runAdam(step, c, kernels.adam(c, step))
 }
 
-// An adamStep is the coefficients of one update.
-type adamStep[T float] struct {
+// An adamStep is the coefficients of one update. It is an alias, so that it matches the kernels' signatures.
+type adamStep[T float] = struct {
 	scale, decay, shrink      T
 	beta1, take1, meanFloor   T
 	beta2, take2, squareFloor T
@@ -85,8 +85,8 @@ func newAdamStep[T float](r *adam, step uint64, scale float64) adamStep[T] {
 	}
 }
 
-// run updates the elements from start on.
-func (s adamStep[T]) run(c chunk[T], start int) {
+// runAdam updates the elements from start on.
+func runAdam[T float](s adamStep[T], c chunk[T], start int) {
 	means, squares, peaks := c.state[0], c.state[1], c.state[2]
 	for i := start; i < len(c.weights); i++ {
 		gradient := prepare(c.gradient[i], s.scale, c.weights[i], s.decay)

@@ -40,15 +40,15 @@ func (r *sgd) slots() uint8 { return slotIf(r.momentum != 0, 0) }
 
 func (r *sgd) apply(kernels *kernelSet, u Update, scale float64) {
 	if u.DType == tensor.Float64 {
-		newSGDStep[float64](r, u.Fresh, scale).run(chunkOf[float64](&u), 0)
+		runSGD(newSGDStep[float64](r, u.Fresh, scale), chunkOf[float64](&u), 0)
 		return
 	}
 	step, c := newSGDStep[float32](r, u.Fresh, scale), chunkOf[float32](&u)
-	step.run(c, kernels.sgd(c, step))
+	runSGD(step, c, kernels.sgd(c, step))
 }
 
-// An sgdStep is the coefficients of one update.
-type sgdStep[T float] struct {
+// An sgdStep is the coefficients of one update. It is an alias, so that it matches the kernels' signatures.
+type sgdStep[T float] = struct {
 	scale, decay, rate    T
 	momentum, take, floor T
 	nesterov              bool
@@ -65,8 +65,8 @@ func newSGDStep[T float](r *sgd, fresh uint8, scale float64) sgdStep[T] {
 	return step
 }
 
-// run updates the elements from start on.
-func (s sgdStep[T]) run(c chunk[T], start int) {
+// runSGD updates the elements from start on.
+func runSGD[T float](s sgdStep[T], c chunk[T], start int) {
 	buffer := c.state[0]
 	for i := start; i < len(c.weights); i++ {
 		direction := prepare(c.gradient[i], s.scale, c.weights[i], s.decay)

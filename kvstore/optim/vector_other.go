@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package optim
 
 func vectorSets() []*kernelSet { return nil }

@@ -1,4 +1,4 @@
-module github.com/gradwire/gradwire/core/reduce/generate
+module github.com/gradwire/gradwire/core/generate
 
 go 1.26.0
 
