@@ -24,7 +24,7 @@ func chunkOf[T float](u *Update) chunk[T] {
 }
 
 // mul rounds its product. Formulas never use a bare *, which Go fuses with a following addition on some CPUs.
-func mul[T float](a, b T) T { return T(a * b) }
+func mul[T float](a, b T) T { return T(a * b) } //nolint:unconvert // The conversion forbids the fusion.
 
 // sqrt is correctly rounded for float32 too, since float64 has over twice its digits.
 func sqrt[T float](x T) T { return T(math.Sqrt(float64(x))) }
