@@ -17,7 +17,7 @@ import (
 )
 
 // begin is withStore for an export that starts a request.
-func begin(message *C.char, handle C.gw_store, request *C.gw_request, start func(*kvstore.Store) (*core.Request, error)) C.gw_status {
+func begin[W core.Waitable](message *C.char, handle C.gw_store, request *C.gw_request, start func(*kvstore.Store) (W, error)) C.gw_status {
 	if request != nil {
 		*request = 0
 	}
@@ -112,6 +112,16 @@ func go_key_info(message *C.char, handle C.gw_store, key *C.gw_key, dtype *C.gw_
 //export go_barrier
 func go_barrier(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
 	return begin(message, handle, request, (*kvstore.Store).Barrier)
+}
+
+//export go_send_barrier
+func go_send_barrier(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, (*kvstore.Store).SendBarrier)
+}
+
+//export go_fetch_barrier
+func go_fetch_barrier(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, (*kvstore.Store).FetchBarrier)
 }
 
 //export go_collective

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/kvstore"
 )
 
@@ -27,6 +28,35 @@ func resolveRole(role config.Role, given *C.gw_options) (config.Config, error) {
 	}
 	options.Role = role
 	return config.Resolve(options.Arguments, getenv)
+}
+
+var roleBits = map[config.Role]C.int32_t{config.Worker: C.GW_ROLE_WORKER, config.Server: C.GW_ROLE_SERVER, config.Scheduler: C.GW_ROLE_SCHEDULER}
+
+//export go_role
+func go_role(message *C.char, out *C.int32_t) C.gw_status {
+	return guard(message, func() error {
+		role, err := config.RoleOf(getenv)
+		if err != nil {
+			return err
+		}
+		return put("role", out, roleBits[role])
+	})
+}
+
+//export go_num_dead_nodes
+func go_num_dead_nodes(message *C.char, handle C.gw_store, roles C.int32_t, out *C.int32_t) C.gw_status {
+	return withStore(message, handle, func(store *kvstore.Store) error {
+		count, unknown := 0, roles
+		for role, bit := range roleBits {
+			if unknown &^= bit; roles&bit != 0 {
+				count += store.Node.DeadNodes(role)
+			}
+		}
+		if unknown != 0 {
+			return status.Errorf(status.Argument, "%d is not a mask of roles", roles)
+		}
+		return put("count", out, C.int32_t(count))
+	})
 }
 
 //export go_run_scheduler

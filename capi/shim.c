@@ -109,8 +109,33 @@ EXPORT(pushpull, (gw_store store, size_t count, const gw_key *keys, const gw_ten
 EXPORT(key_info, (gw_store store, const gw_key *key, gw_dtype *dtype, int32_t *ndim, int64_t *shape),
        store, key, dtype, ndim, shape)
 EXPORT(barrier, (gw_store store, gw_request *request), store, request)
+EXPORT(send_barrier, (gw_store store, gw_request *request), store, request)
+EXPORT(fetch_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(collective, (gw_store store, const gw_collective_args *args, gw_request *request), store, args, request)
 
+EXPORT(set_optimizer, (gw_store store, const char *optimizer, const gw_setting *settings, size_t num_settings,
+                       const gw_key *keys, size_t count),
+       store, optimizer, settings, num_settings, keys, count)
+EXPORT(set_learning_rate, (gw_store store, double rate, const gw_key *keys, size_t count), store, rate, keys, count)
+EXPORT(get_optimizer, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
+       store, key, text, capacity, length)
+EXPORT(save, (gw_store store, const char *directory, gw_request *request), store, directory, request)
+EXPORT(load, (gw_store store, const char *directory, gw_request *request), store, directory, request)
+
+EXPORT(server_open, (const gw_options *options, int32_t events, gw_server *server), options, events, server)
+EXPORT(server_next, (gw_server server, double timeout, gw_event *event), server, timeout, event)
+EXPORT(server_answer, (gw_server server, uint64_t event_id, const void *reply, size_t reply_size, const char *failure),
+       server, event_id, reply, reply_size, failure)
+EXPORT(server_rank, (gw_server server, int32_t *rank), server, rank)
+EXPORT(server_close, (gw_server server), server)
+EXPORT(send_command, (gw_store store, int32_t server, int32_t head, const void *body, size_t body_size,
+                      gw_request *request),
+       store, server, head, body, body_size, request)
+EXPORT(command_reply, (gw_request request, int32_t server, void *reply, size_t capacity, size_t *size),
+       request, server, reply, capacity, size)
+
+EXPORT(role, (int32_t *role), role)
+EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, roles, count)
 EXPORT(run_scheduler, (const gw_options *options, gw_request *request), options, request)
 EXPORT(run_server, (const gw_options *options, gw_request *request), options, request)
 EXPORT(shutdown, (gw_request *request), request)

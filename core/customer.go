@@ -324,7 +324,16 @@ func (c *Customer) flushFailed() bool {
 }
 
 // unreported returns, once, a failure that the caller has not been told of.
-func (c *Customer) unreported() (failure error) {
+func (c *Customer) unreported() error {
+	failure := c.UnobservedFailure()
+	for _, client := range c.clients {
+		failure = cmp.Or(failure, client.Unreported())
+	}
+	return failure
+}
+
+// UnobservedFailure returns, once, that of a request whose result nobody has asked for.
+func (c *Customer) UnobservedFailure() (failure error) {
 	reported := c.lastReported.Load()
 	for _, request := range c.failedRequests {
 		if !request.observed.Swap(true) && (reported == nil || *reported != request.err) { //nolint:errorlint // the same failure
@@ -332,8 +341,5 @@ func (c *Customer) unreported() (failure error) {
 		}
 	}
 	c.failedRequests = nil
-	for _, client := range c.clients {
-		failure = cmp.Or(failure, client.Unreported())
-	}
 	return failure
 }

@@ -25,10 +25,12 @@ type departures struct {
 	finished map[int]error            // nodes that have left every group
 	absent   map[int]error            // nodes that do not serve either
 	lost     map[int]bool             // the absent nodes that failed
+	// orphaned is set once the scheduler is lost, after which no more is heard.
+	orphaned bool
 }
 
 func newDepartures() departures {
-	return departures{map[uint64]map[int]error{}, map[int]error{}, map[int]error{}, map[int]bool{}}
+	return departures{left: map[uint64]map[int]error{}, finished: map[int]error{}, absent: map[int]error{}, lost: map[int]bool{}}
 }
 
 // Departure is nil while a member may still contribute to the group. Once it is not, every frame that
@@ -136,6 +138,7 @@ func (n *Node) linkBroken(peer *engine.Peer, cause error) {
 
 func (n *Node) schedulerLost(cause error) {
 	who := "the scheduler"
+	n.orphaned = true
 	if n.Roster.Servers == 0 {
 		who = n.Roster.Describe(0) + ", which runs the scheduler,"
 	}
@@ -163,4 +166,21 @@ func (c *Customer) condemn(cause error) {
 		c.refusal = cause
 		c.Node.after(lossGrace, func() { c.Fail(cause) })
 	}
+}
+
+// DeadNodes counts the nodes of a role that this node knows to be lost. It takes the lock itself.
+func (n *Node) DeadNodes(role config.Role) (count int) {
+	n.Engine.Do(func() {
+		for node := range n.Config.NumWorkers + n.Config.NumServers {
+			hostedScheduler := n.orphaned && n.Config.NumServers == 0 && node == 0
+			isWorker := node < n.Config.NumWorkers
+			if (n.lost[node] || hostedScheduler) && (role == config.Worker && isWorker || role == config.Server && !isWorker) {
+				count++
+			}
+		}
+		if role == config.Scheduler && n.orphaned && n.Config.NumServers > 0 {
+			count++
+		}
+	})
+	return count
 }

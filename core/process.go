@@ -111,15 +111,19 @@ func (p *Process) start(node *Node) {
 	})
 }
 
-// RunServer starts a dedicated server.
-func (p *Process) RunServer(settings config.Config) (*Node, error) {
+// RunServer starts a dedicated server, after each setUp has run under its lock.
+func (p *Process) RunServer(settings config.Config, setUp ...func(*Node)) (*Node, error) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	node, err := p.add(settings, false)
-	if err == nil {
-		p.start(node)
+	if err != nil {
+		return nil, err
 	}
-	return node, err
+	for _, step := range setUp {
+		node.Engine.Do(func() { step(node) })
+	}
+	p.start(node)
+	return node, nil
 }
 
 // RunScheduler starts a dedicated scheduler.

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 )
@@ -30,13 +31,15 @@ type call struct {
 	priority int32
 	accesses []access
 	barriers uint64 // that began before it
+	step     uint32
 
 	// unsent counts the accesses that wait for a layout, and the frames that the links have yet to give back.
 	unsent int
-	// unanswered counts the chunks that have yet to come.
+	// unanswered counts the chunks that have yet to come, and the asynchronous pushes that have yet to be applied.
 	unanswered int
-	writes     bool // a close must wait until unsent is 0
-	failure    error
+	// Its places in the store's tallies, or nil.
+	sending, writing, pulling *batch
+	failure                   error
 }
 
 // access is a call's use of one key.
@@ -46,6 +49,7 @@ type access struct {
 	// spec is that of the values, which may not be the key's.
 	spec         tensor.Spec
 	values, outs []tensor.Tensor
+	settings     *optim.Settings
 	// round is the one pushed to. bound is the first that a pull does not wait for.
 	round, bound round.Round
 	// forfeit, if set, goes to the servers in place of the values.
@@ -57,12 +61,12 @@ type access struct {
 // gather checks the arguments, and changes nothing unless all are good.
 func (c *call) gather(keys []Key, values, outs []tensor.Tensor) error {
 	s := c.store
-	if s.options.Name != "" {
-		return status.Errorf(status.Argument, "%s is for collectives alone, and has no keys", s.Label)
+	if err := s.checkKeyed(); err != nil {
+		return err
 	}
 	for _, key := range keys {
-		if len(key.Name) > MaxKeyBytes {
-			return status.Errorf(status.Argument, "a key has %d bytes; the limit is %d", len(key.Name), MaxKeyBytes)
+		if err := key.check(); err != nil {
+			return err
 		}
 	}
 	c.accesses = make([]access, 0, len(keys))
@@ -95,10 +99,15 @@ func one(tensors []tensor.Tensor, i int) []tensor.Tensor {
 }
 
 func (c *call) include(key *entry, value, out []tensor.Tensor) error {
+	if c.verb == verbPush || c.verb == verbPushPull {
+		if err := key.checkOptimizable(key.settings); err != nil {
+			return err
+		}
+	}
 	a := key.gathering
 	switch {
 	case a == nil:
-		c.accesses = append(c.accesses, access{call: c, key: key, spec: key.spec, values: value, outs: out})
+		c.accesses = append(c.accesses, access{call: c, key: key, spec: key.spec, values: value, outs: out, settings: key.settings})
 		a = &c.accesses[len(c.accesses)-1]
 		if key.gathering = a; value != nil && !value[0].Equal(key.spec) {
 			a.spec = tensor.Spec{DType: value[0].DType, Shape: append([]int64(nil), value[0].Shape...)}
@@ -121,8 +130,11 @@ func (c *call) include(key *entry, value, out []tensor.Tensor) error {
 func (c *call) start() {
 	s := c.store
 	s.Begin(&c.Request, c)
-	if c.writes = c.verb != verbPull && (c.verb != verbInit || s.Rank == 0); c.writes {
-		s.writingCalls++
+	if c.sending = s.sending.join(); c.verb != verbPull && (c.verb != verbInit || s.Rank == 0) {
+		c.writing = s.writing.join()
+	}
+	if c.verb == verbPull || c.verb == verbPushPull {
+		c.pulling = s.pulling.join()
 	}
 	c.unsent = 1 + len(c.accesses)
 	for i := range c.accesses {
@@ -145,7 +157,11 @@ func (a *access) start() {
 		}
 		return
 	}
-	a.round = key.upcoming()
+	if key.store.async() && !a.spec.Equal(key.spec) {
+		a.fail(key.mismatch("pushed", a.spec)) // no round waits for it
+		return
+	}
+	a.round = key.upcoming(c.step)
 	if a.bound = a.round; a.values != nil {
 		a.bound, key.next = a.round.Next(), a.round.Next()
 	}
@@ -193,8 +209,12 @@ func (e *entry) place(layout *protocol.Layout) {
 		first.enqueue()
 		first.call.unsent++ // until the commit
 		e.creating = len(e.channels)
-	case !first.spec.Equal(e.spec):
-		first.round = e.upcoming()
+	case first.spec.Equal(e.spec):
+	case s.async():
+		first.forfeit = e.mismatch("called init with", first.spec)
+		first.fail(first.forfeit)
+	default:
+		first.round = e.upcoming(first.call.step)
 		e.next = first.round.Next()
 		first.forfeitRound("called init with")
 		first.enqueue()
@@ -236,25 +256,38 @@ func (c *call) Release() {
 		return
 	}
 	c.completeIfDone()
-	if c.writes {
-		if s.writingCalls--; s.writingCalls == 0 && s.flushed != nil {
-			s.flushed()
-		}
-	}
+	c.sending.leave()
+	c.writing.leave()
+}
+
+func (c *call) answered() {
+	c.unanswered--
+	c.completeIfDone()
 }
 
 func (c *call) completeIfDone() {
 	if c.unsent == 0 && c.unanswered == 0 {
 		c.Complete(c.failure)
+		c.stopPulling()
 	}
+}
+
+func (c *call) stopPulling() {
+	pulling := c.pulling
+	c.pulling = nil
+	pulling.leave()
 }
 
 // Withdraw implements core.Withdrawable.
 func (c *call) Withdraw() bool {
+	if c.verb != verbPull {
+		return false
+	}
 	for i := range c.accesses {
 		c.accesses[i].void = true
 	}
-	return c.verb == verbPull
+	c.stopPulling()
+	return true
 }
 
 // stuck finds a key that the call is waiting on, and the channel, if the key has any.

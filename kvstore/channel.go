@@ -21,9 +21,7 @@ type channel struct {
 	sends, pulls   fifo.Queue[*access]
 	sent, answered int // chunks of the oldest of each
 
-	// This worker's pushes, and those whose rounds have closed.
-	pushes, closed uint64
-	stranded       error // why closed will rise no further
+	credit
 }
 
 func (e *entry) openChannels() {
@@ -36,6 +34,8 @@ func (e *entry) openChannels() {
 	}
 }
 
+func (a *access) pushes() bool { return a.values != nil && a.forfeit == nil && a.call.verb != verbInit }
+
 func (c *channel) frames(a *access) int {
 	if a.values == nil || a.forfeit != nil {
 		return 1
@@ -45,6 +45,9 @@ func (c *channel) frames(a *access) int {
 
 func (c *channel) enqueue(a *access) {
 	a.call.unsent += c.frames(a)
+	if c.key.store.async() && a.pushes() {
+		a.call.unanswered++
+	}
 	if a.outs != nil {
 		a.call.unanswered += c.part.Chunks
 		c.pulls.Push(a)
@@ -73,15 +76,14 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 		return nil, false
 	}
 	a := *c.sends.At(0)
-	isPush := a.values != nil && a.forfeit == nil && a.call.verb != verbInit
-	if isPush && c.sent == 0 && !c.takeCredit(a) {
+	if a.pushes() && !c.takeCredit(a) {
 		return nil, false
 	}
 	frame.Header = s.header(protocol.Pull, c.key.layout.ID)
 	frame.Step, frame.Turn, frame.Chunk, frame.Priority = a.round.Step, a.round.Turn, uint32(c.sent), a.call.priority
 	var lender transport.Lender = a.call
 	switch {
-	case isPush:
+	case a.pushes():
 		lender = c.fillPush(a, frame)
 	case a.forfeit != nil:
 		frame.Kind, frame.Ticket, frame.Meta = protocol.Forfeit, a.call.barriers, wire.Fields(nil).Failure(a.forfeit)
@@ -96,18 +98,6 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	return lender, true
 }
 
-func (c *channel) takeCredit(a *access) bool {
-	s := c.key.store
-	if c.pushes-c.closed >= protocol.MaxOpenRounds && s.flushed == nil {
-		if c.stranded != nil {
-			s.Stranded(a.call, c.stranded)
-		}
-		return false
-	}
-	c.pushes++
-	return true
-}
-
 func (c *channel) finishSending(created bool) {
 	finished := c.sends.Pop()
 	if c.sent = 0; c.sends.Len() > 0 {
@@ -118,7 +108,14 @@ func (c *channel) finishSending(created bool) {
 	}
 }
 
+// zeros is never written.
+var zeros [wire.MaxPayloadBytes]byte
+
+// chunk takes a tensor with no data for one of zeros, which is how a load creates a key.
 func (c *channel) chunk(of tensor.Tensor, index int) []byte {
+	if of.Data == nil {
+		return zeros[:c.key.grid.Length(c.part.First+index)*of.DType.Size()]
+	}
 	return c.key.grid.Slice(of.Data, c.key.spec.DType, c.part.First+index)
 }
 
@@ -126,6 +123,9 @@ func (c *channel) fillPush(a *access, frame *wire.Frame) transport.Lender {
 	frame.Kind, frame.Payload = protocol.Push, c.chunk(a.values[0], c.sent)
 	if a.outs != nil && c.sent == 0 {
 		frame.Flags = protocol.ThenPull
+	}
+	if frame.Ticket = a.call.barriers; a.settings != nil && c.sent == 0 {
+		frame.Meta = a.settings.Encoded()
 	}
 	if len(a.values) == 1 {
 		return a.call
@@ -150,14 +150,6 @@ func (s *Store) scratch(size int) []byte {
 	return tensor.BytesOf(s.scratchWords)[:size]
 }
 
-func (c *channel) credit(closed uint64) {
-	if closed > c.closed {
-		if c.closed = closed; c.sends.Len() > 0 {
-			c.stream.Wake()
-		}
-	}
-}
-
 func (c *channel) takeValue(frame *wire.Frame) error {
 	if c.pulls.Len() == 0 || int(frame.Chunk) != c.answered ||
 		len(frame.Payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
@@ -171,9 +163,8 @@ func (c *channel) takeValue(frame *wire.Frame) error {
 		c.answered = 0
 		c.pulls.Pop()
 	}
-	c.credit(frame.Turn)
-	a.call.unanswered--
-	a.call.completeIfDone()
+	c.grant(frame.Turn)
+	a.call.answered()
 	return nil
 }
 

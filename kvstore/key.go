@@ -3,9 +3,11 @@ package kvstore
 import (
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
@@ -29,6 +31,23 @@ func (k Key) String() string {
 	return strconv.FormatInt(k.Number, 10)
 }
 
+// ParseKey undoes String.
+func ParseKey(text string) (key Key, err error) {
+	if key.Named = strings.HasPrefix(text, `"`); key.Named {
+		key.Name, err = strconv.Unquote(text)
+	} else {
+		key.Number, err = strconv.ParseInt(text, 10, 64)
+	}
+	return key, err
+}
+
+func (k Key) check() error {
+	if len(k.Name) > MaxKeyBytes {
+		return status.Errorf(status.Argument, "a key is longer than the limit of %d bytes", MaxKeyBytes)
+	}
+	return nil
+}
+
 // entry is what a worker knows of a key that it has initialized.
 type entry struct {
 	store *Store
@@ -41,8 +60,9 @@ type entry struct {
 	backlog  []*access // waiting for the layout, in call order
 	creating int       // channels that have yet to send all of the first value
 
-	next   round.Round
-	faults *faults
+	next     round.Round
+	faults   *faults
+	settings *optim.Settings // in force for the next push
 	// gathering is the access of the call being built, which a repeated key joins.
 	gathering *access
 }
@@ -61,8 +81,10 @@ type fault struct {
 	barriers uint64 // that the member who caused it had begun
 }
 
-// upcoming is the round of this worker's next push.
-func (e *entry) upcoming() round.Round { return round.Later(e.next, round.Round{Step: e.store.step}) }
+// upcoming is the round of this worker's next push, if that is made in the given step.
+func (e *entry) upcoming(step uint32) round.Round {
+	return round.Later(e.next, round.Round{Step: step})
+}
 
 func (e *entry) mismatch(verb string, given tensor.Spec) error {
 	members := e.store.Members

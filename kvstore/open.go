@@ -1,6 +1,8 @@
 package kvstore
 
 import (
+	"fmt"
+
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/config"
@@ -11,8 +13,9 @@ import (
 
 // The types of store.
 const (
-	Local    = "local"
-	DistSync = "dist_sync"
+	Local     = "local"
+	DistSync  = "dist_sync"
+	DistAsync = "dist_async"
 )
 
 // Options describe a store. Numbers that the caller did not give are config.Unset.
@@ -67,10 +70,14 @@ func Open(process *core.Process, options Options) (store *Store, err error) {
 
 func (o *Options) check() error {
 	switch {
-	case o.Type != Local && o.Type != DistSync:
-		return status.Errorf(status.Argument, "unknown store type %q; use %q or %q", o.Type, Local, DistSync)
-	case o.Staleness != config.Unset:
-		return status.Errorf(status.Argument, "staleness is for asynchronous stores, not %q", o.Type)
+	case o.Type != Local && o.Type != DistSync && o.Type != DistAsync:
+		return status.Errorf(status.Argument, "unknown store type %q; use %q, %q or %q", o.Type, Local, DistSync, DistAsync)
+	case o.Staleness != config.Unset && o.Type != DistAsync:
+		return status.Errorf(status.Argument, "staleness is for %q stores, not %q", DistAsync, o.Type)
+	case o.Staleness < config.Unset:
+		return status.Errorf(status.Argument, "staleness=%d is negative; leave it unset for no bound", o.Staleness)
+	case o.Deterministic && o.Type == DistAsync:
+		return status.Errorf(status.Argument, "a %q store applies pushes as they arrive, so it cannot be deterministic; use %q", DistAsync, DistSync)
 	case o.Type == Local && (o.Parent != nil || o.NumWorkers > 1 || o.NumServers > 0 || o.Rank > 0):
 		return status.Errorf(status.Argument, "a %q store is a job of one; use %q for a rank, size or parent", Local, DistSync)
 	}
@@ -92,6 +99,9 @@ func (o *Options) resolve() (config.Config, error) {
 func (o *Options) terms() string {
 	if o.Deterministic {
 		return o.Type + " with deterministic=True"
+	}
+	if o.Staleness != config.Unset {
+		return fmt.Sprintf("%s with staleness=%d", o.Type, o.Staleness)
 	}
 	return o.Type
 }

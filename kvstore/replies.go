@@ -32,6 +32,11 @@ func (w *workers) handle(from *engine.Peer, frame *wire.Frame) error {
 		return reader.Err()
 	case protocol.Value, protocol.Credit:
 		return s.takeData(from, frame)
+	case protocol.Reply:
+		if asked := s.queries[frame.Ticket]; asked != nil {
+			return asked.takeReply(from, frame)
+		}
+		return nil // it was withdrawn
 	}
 	failure := reader.Failure()
 	switch channel := s.channel(frame.Key, from); {
@@ -40,7 +45,7 @@ func (w *workers) handle(from *engine.Peer, frame *wire.Frame) error {
 	case frame.Kind == protocol.Fault:
 		s.takeFault(channel, frame, failure)
 	case frame.Kind == protocol.Stranded && channel != nil:
-		channel.stranded = failure
+		channel.stranded, channel.ceiling = failure, frame.Turn
 		channel.stream.Wake()
 	default:
 		s.Fail(failure)
@@ -80,7 +85,7 @@ func (s *Store) takeData(from *engine.Peer, frame *wire.Frame) error {
 	case frame.Kind == protocol.Value:
 		return channel.takeValue(frame)
 	}
-	channel.credit(frame.Turn)
+	channel.grant(frame.Turn)
 	return nil
 }
 

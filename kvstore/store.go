@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 	"github.com/gradwire/gradwire/kvstore/server"
@@ -35,46 +36,62 @@ type Store struct {
 	// Barriers that have begun, and that have ended.
 	barriers, settled uint64
 
-	scratchWords []uint64
-	writingCalls int    // that a close must wait for
-	flushed      func() // set once a close has begun
+	scratchWords    []uint64
+	windows         []window // by server
+	defaultSettings *optim.Settings
+	queries         map[uint64]*query // by ticket
+	tickets         uint64
+	errand          string // the one in progress
+
+	// The calls that have frames to send, those of them that a close must wait for, and those that await values.
+	sending, writing, pulling tally
+	flushing                  bool
 }
 
 func newStore(customer *core.Customer, options Options) *Store {
 	s := &Store{
 		Customer: customer, options: options, collectives: collective.Attach(customer),
 		keys: map[Key]*entry{}, placing: map[string]*entry{}, placed: map[uint32]*entry{}, faults: map[uint32]*faults{},
-		greeted: make([]bool, len(customer.Servers)),
+		greeted: make([]bool, len(customer.Servers)), windows: make([]window, len(customer.Servers)), queries: map[uint64]*query{},
 	}
 	customer.Attach(client{s})
 	core.ServiceOf[*workers](customer.Node).stores[customer.Group] = s
 	return s
 }
 
-// submit runs begin under the lock, if the store takes requests.
-func (s *Store) submit(begin func() (*core.Request, error)) (request *core.Request, err error) {
+func (s *Store) async() bool { return s.options.Type == DistAsync }
+
+// locked runs work under the lock, if the store takes requests.
+func (s *Store) locked(work func() error) (err error) {
 	s.Node.Engine.Do(func() {
-		if err = s.Usable(); err == nil {
-			request, err = begin()
+		if err = s.Usable(); err == nil && s.errand != "" {
+			err = status.Errorf(status.Argument, "%s is in the middle of a %s; wait for that first", s.Label, s.errand)
+		}
+		if err == nil {
+			err = work()
 		}
 	})
+	return err
+}
+
+func (s *Store) submit(begin func() (*core.Request, error)) (request *core.Request, err error) {
+	err = s.locked(func() (err error) {
+		request, err = begin()
+		return err
+	})
 	return request, err
+}
+
+func (s *Store) checkKeyed() error {
+	if s.options.Name != "" {
+		return status.Errorf(status.Argument, "%s is for collectives alone, and has no keys", s.Label)
+	}
+	return nil
 }
 
 // Collective begins an all-reduce or one of its kin.
 func (s *Store) Collective(call *collective.Call) (*core.Request, error) {
 	return s.submit(func() (*core.Request, error) { return s.collectives.Start(call) })
-}
-
-// Barrier completes this worker's earlier requests, then waits for all members.
-func (s *Store) Barrier() (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) {
-		if s.options.Name != "" {
-			return s.collectives.Barrier(), nil
-		}
-		s.barriers++
-		return s.Customer.Barrier(), nil
-	})
 }
 
 // Init stores member 0's values.
@@ -98,24 +115,26 @@ func (s *Store) PushPull(keys []Key, values, outs []tensor.Tensor, priority int3
 }
 
 func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) {
-		c.store, c.barriers = s, s.barriers
-		if err := c.gather(keys, values, outs); err != nil {
-			return nil, err
-		}
-		c.start()
-		return &c.Request, nil
-	})
+	return s.submit(func() (*core.Request, error) { return s.start(c, keys, values, outs) })
+}
+
+func (s *Store) start(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
+	c.store, c.barriers, c.step = s, s.barriers, s.step
+	if err := c.gather(keys, values, outs); err != nil {
+		return nil, err
+	}
+	c.start()
+	return &c.Request, nil
 }
 
 // Spec is the dtype and shape of a key that this worker has initialized.
 func (s *Store) Spec(key Key) (spec tensor.Spec, err error) {
-	_, err = s.submit(func() (*core.Request, error) {
+	err = s.locked(func() error {
 		known, err := s.entry(key)
 		if err == nil {
 			spec = known.spec
 		}
-		return nil, err
+		return err
 	})
 	return spec, err
 }
@@ -130,7 +149,7 @@ func (s *Store) entry(key Key) (*entry, error) {
 // addEntry copies what it keeps: a call's keys and shapes are the caller's memory.
 func (s *Store) addEntry(key Key, spec tensor.Spec) *entry {
 	key.Name, spec.Shape = strings.Clone(key.Name), append([]int64(nil), spec.Shape...)
-	added := &entry{store: s, name: key.String(), spec: spec}
+	added := &entry{store: s, name: key.String(), spec: spec, settings: s.defaultSettings}
 	s.keys[key], s.placing[added.name] = added, added
 	frame := wire.Frame{Header: s.header(protocol.Lookup, 0), Meta: wire.Fields(nil).Text(added.name)}
 	if s.Rank == 0 {
@@ -149,7 +168,10 @@ func (s *Store) server(position int) *engine.Peer {
 	peer := s.Node.Engine.Peer(s.Servers[position])
 	if !s.greeted[position] {
 		s.greeted[position] = true
-		greeting := protocol.Greeting{Members: s.Members, Servers: s.Servers, Deterministic: s.options.Deterministic}
+		greeting := protocol.Greeting{
+			Members: s.Members, Servers: s.Servers, CustomerID: s.ID,
+			Deterministic: s.options.Deterministic, Async: s.async(), Staleness: s.options.Staleness,
+		}
 		peer.Post(&wire.Frame{Header: s.header(protocol.Greet, 0), Meta: greeting.Append(nil)})
 	}
 	return peer
@@ -185,10 +207,8 @@ type client struct{ *Store }
 
 // Flush lets pushes go without credit, which would mean waiting for other workers.
 func (c client) Flush(done func()) {
-	if c.flushed = done; c.writingCalls == 0 {
-		done()
-		return
-	}
+	c.flushing = true
+	c.writing.after(done)
 	for _, key := range c.placed {
 		for i := range key.channels {
 			key.channels[i].stream.Wake()

@@ -177,3 +177,15 @@ func parseLogLevel(s setting) (slog.Level, error) {
 	}
 	return 0, s.refuse("is not a log level; use debug, info, warn or error")
 }
+
+// RoleOf is the role that the environment gives a program which can play any.
+func RoleOf(getenv func(string) string) (Role, error) {
+	given := environment(getenv).first("GRADWIRE_ROLE", "DMLC_ROLE")
+	switch role := Role(strings.ToLower(strings.TrimSpace(given.text))); role {
+	case "":
+		return Worker, nil
+	case Worker, Server, Scheduler:
+		return role, nil
+	}
+	return "", given.refuse("is not a role; use worker, server or scheduler")
+}

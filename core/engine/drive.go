@@ -156,7 +156,7 @@ func (e *Engine) keepPolling(progressed bool, now time.Time, idleSince *time.Tim
 		*idleSince = now
 	}
 	idle := now.Sub(*idleSince)
-	if !progressed && (!e.Spin || idle > spin) {
+	if !progressed && (!e.Spin || idle > spin || e.workers > 0) {
 		return false
 	}
 	e.mutex.Unlock()

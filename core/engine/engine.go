@@ -62,6 +62,7 @@ type Engine struct {
 
 	poller *poller
 	driving
+	computing
 }
 
 // New starts an engine. It needs no lock.
@@ -218,13 +219,16 @@ func (e *Engine) Links() map[int]string {
 	return names
 }
 
+// Closed reports whether Close has been called, after which the pool must not be touched.
+func (e *Engine) Closed() bool { return e.closed }
+
 // Close ends the background goroutine and frees the links and the pool. It takes the lock itself.
 // Afterwards Do still runs its work, and nothing is sent.
 func (e *Engine) Close() {
 	e.lock()
 	e.closed = true
 	e.Wake()
-	for e.sleepers > 0 {
+	for e.sleepers > 0 || e.workers > 0 {
 		e.poller.interrupt()
 		e.mutex.Unlock()
 		yieldThread()

@@ -19,26 +19,33 @@ const MaxOpenRounds = 2
 
 // From a worker to a server. The directory is the group's first server.
 const (
-	Greet   = iota // Meta: Greeting. It precedes a member's other frames.
-	Declare        // to the directory, from member 0. Meta: name, spec. Answered by Placed.
-	Create         // Chunk of the first value. Meta, on chunk 0: Layout.
-	Commit         // to the directory: every server has the first value
-	Lookup         // to the directory. Meta: name. Answered by Placed, once the key is committed.
-	Push           // Chunk of a contribution
-	Pull           // the value left by the rounds before this one
-	Forfeit        // instead of a push that does not fit the key. Meta: the failure. Ticket: barriers begun.
-	Inquire        // Answered by Awaited.
+	Greet    = iota // Meta: Greeting. It precedes a member's other frames.
+	Declare         // to the directory, from member 0. Meta: name, spec. Answered by Placed.
+	Create          // Chunk of the first value. Meta, on chunk 0: Layout.
+	Commit          // to the directory: every server has the first value
+	Lookup          // to the directory. Meta: name. Answered by Placed, once the key is committed.
+	Push            // Chunk of a contribution. On chunk 0, Meta: optimizer settings, if any; Ticket: barriers begun.
+	Pull            // the value left by the rounds before this one
+	Forfeit         // instead of a push that does not fit the key. Meta: the failure. Ticket: barriers begun.
+	Inquire         // Answered by Awaited.
+	EndStep         // Step counts the steps that the member has ended.
+	Command         // Key is its head. Answered by Reply.
+	Describe        // Answered by a Reply with the State of the part's first chunk.
+	Export          // Chunk of the plane in Flags. Answered by a Reply, whose payload is empty for zeros.
+	Reset           // drops every plane but the value. Meta: class, steps.
+	Import          // Chunk of the plane in Flags
 )
 
 // From a server to a worker.
 const (
 	Placed   = iota // Meta: Layout
 	Value           // Chunk of the oldest pull's answer. Turn is as in Credit.
-	Credit          // Turn counts the member's pushes whose rounds have closed.
+	Credit          // Turn counts the member's pushes whose rounds have closed, or its chunks applied if asynchronous.
 	Fault           // This round failed. Meta and Ticket: as in Forfeit. It precedes every Value that it concerns.
-	Stranded        // No more credit can come. Meta: the failure.
+	Stranded        // Credit will never exceed Turn. Meta: the failure.
 	Awaited         // Meta: node IDs
 	Failure         // The member's store must fail. Meta: the failure.
+	Reply           // Ticket and Chunk are the request's. Meta: a failure or none, then fields.
 )
 
 // Flags of Push.
@@ -56,19 +63,25 @@ func RoundOf(header *wire.Header) round.Round {
 
 // Greeting tells a server about a group.
 type Greeting struct {
-	Members, Servers []int
-	Deterministic    bool
+	Members, Servers     []int
+	CustomerID           int64
+	Deterministic, Async bool
+	// Staleness is negative if it is unbounded.
+	Staleness int
 }
 
 // Append encodes the greeting.
 func (g Greeting) Append(fields wire.Fields) wire.Fields {
-	return fields.Ints(g.Members).Ints(g.Servers).Bool(g.Deterministic)
+	return fields.Ints(g.Members).Ints(g.Servers).Int(int(g.CustomerID)).Bool(g.Deterministic).Bool(g.Async).Int(g.Staleness + 1)
 }
 
 // ReadGreeting decodes a greeting.
 func ReadGreeting(meta []byte) (Greeting, error) {
 	reader := wire.Read(meta)
-	greeting := Greeting{Members: reader.Ints(config.MaxNodes), Servers: reader.Ints(config.MaxNodes), Deterministic: reader.Bool()}
+	greeting := Greeting{
+		Members: reader.Ints(config.MaxNodes), Servers: reader.Ints(config.MaxNodes), CustomerID: int64(reader.Int(math.MaxInt)),
+		Deterministic: reader.Bool(), Async: reader.Bool(), Staleness: reader.Int(math.MaxUint32) - 1,
+	}
 	return greeting, reader.Err()
 }
 

@@ -2,11 +2,13 @@ package server
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 )
@@ -24,6 +26,10 @@ type client struct {
 	// The member's pushes, those whose rounds have closed, and those of which it has been told so.
 	pushes, closed, told uint64
 	stranded             bool
+
+	// In an asynchronous group: the settings of the push that is arriving, and which chunks after closed are applied.
+	settings *optim.Settings
+	applying fifo.Queue[bool]
 }
 
 type pull struct {
@@ -67,7 +73,14 @@ func (c *client) dropPulls() {
 }
 
 func (c *client) answerable() bool {
-	return c.pulls.Len() > 0 && c.shard.ledger.Sealed(c.pulls.At(0).bound, c.sent) && c.shard.group.failure == nil
+	s := c.shard
+	switch {
+	case c.pulls.Len() == 0 || s.group.failure != nil:
+		return false
+	case s.group.Async:
+		return c.freshEnough()
+	}
+	return s.ledger.Sealed(c.pulls.At(0).bound, c.sent) && s.chunks[c.sent].queue.Len() == 0
 }
 
 // Next implements engine.Source.
@@ -76,7 +89,7 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 		return nil, false
 	}
 	s := c.shard
-	value := s.values[c.sent].Retain()
+	value := s.chunks[c.sent].value.Retain()
 	frame.Header, frame.Payload = s.group.header(protocol.Value, s.id), value.Data
 	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed
 	if c.sent++; c.sent < s.part.Chunks {
@@ -92,16 +105,17 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 // update acts on a change in the shard's rounds.
 func (c *client) update() {
 	s := c.shard
-	if c.answerable() {
+	answerable := c.answerable()
+	if answerable {
 		c.stream.Wake()
 	}
 	// Values carry credit too, so a member that pulls every round is never sent this.
-	if c.pushes-c.told >= protocol.MaxOpenRounds && c.closed > c.told {
+	if c.closed > c.told && (s.group.Async && !answerable || !s.group.Async && c.pushes-c.told >= protocol.MaxOpenRounds) {
 		frame := wire.Frame{Header: s.group.header(protocol.Credit, s.id)}
 		frame.Turn, c.told = c.closed, c.closed
 		s.group.post(c.member, &frame)
 	}
-	if len(s.group.departed) > 0 {
+	if len(s.group.departed) > 0 && !s.group.Async {
 		c.checkStranded()
 	}
 }
@@ -114,10 +128,21 @@ func (c *client) checkStranded() {
 			c.dropPulls()
 		}
 	}
-	if open := s.ledger.Pending(); !c.stranded && c.pushes-c.closed >= protocol.MaxOpenRounds && len(open) > 0 {
+	// Rounds that have closed and are still being applied will bring credit.
+	if open := s.ledger.Pending(); !c.stranded && c.openRounds() >= protocol.MaxOpenRounds {
 		if cause := s.stranding(open[0].Next()); cause != nil {
-			s.group.postFailure(c.member, s.group.header(protocol.Stranded, s.id), cause)
-			c.stranded = true
+			header := s.group.header(protocol.Stranded, s.id)
+			header.Turn, c.stranded = c.pushes-uint64(c.openRounds()), true
+			s.group.postFailure(c.member, header, cause)
 		}
 	}
+}
+
+func (c *client) openRounds() (count int) {
+	for _, open := range c.shard.ledger.Pending() {
+		if slices.Contains(open.State.contributors, c.member) {
+			count++
+		}
+	}
+	return count
 }

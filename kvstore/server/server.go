@@ -8,7 +8,9 @@ import (
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
@@ -17,8 +19,10 @@ type Server struct {
 	// StoredBytes is the size of the values that it holds.
 	StoredBytes int
 
-	node   *core.Node
-	groups map[uint64]*group
+	node         *core.Node
+	groups       map[uint64]*group
+	program      *Program // nil unless a server program started this node
+	spareUpdates []*update
 }
 
 // Install adds a server to a node.
@@ -38,6 +42,8 @@ type group struct {
 	departed  []int       // members
 	steps     []uint32    // that each member has ended
 	shards    map[uint32]*shard
+	active    []*shard                   // that the end of a step may let advance
+	settings  map[string]*optim.Settings // recently decoded
 	directory directory
 	failure   error
 }
@@ -65,9 +71,15 @@ func (s *Server) handle(from *engine.Peer, frame *wire.Frame) error {
 		return g.directory.handle(g, sender, frame)
 	case protocol.Create:
 		return g.create(frame)
+	case protocol.EndStep:
+		g.endStep(sender, frame.Step)
+		return nil
+	case protocol.Command:
+		g.command(sender, frame)
+		return nil
 	}
 	shard := g.shards[frame.Key]
-	if shard == nil || len(shard.values) < shard.part.Chunks {
+	if shard == nil || len(shard.chunks) < shard.part.Chunks {
 		if frame.Kind == protocol.Inquire {
 			return nil // it overtook the key's first value
 		}
@@ -88,6 +100,9 @@ func (s *Server) greet(from *engine.Peer, frame *wire.Frame) error {
 	if g == nil {
 		g = s.newGroup(frame.Group, greeting)
 	}
+	if greeting.Async != g.Async {
+		g.fail(status.Errorf(status.Mismatch, "workers disagree on whether store %d is dist_sync or dist_async; create it alike on every member", g.CustomerID))
+	}
 	position, isMember := g.positions[from.ID]
 	if !isMember {
 		return wire.Malformed("two greetings list different members")
@@ -106,7 +121,8 @@ func (s *Server) newGroup(id uint64, greeting protocol.Greeting) *group {
 	count := len(greeting.Members)
 	g := &group{
 		Greeting: greeting, server: s, id: id, members: make([]member, count), positions: map[int]int{},
-		steps: make([]uint32, count), shards: map[uint32]*shard{}, directory: newDirectory(len(greeting.Servers)),
+		steps: make([]uint32, count), shards: map[uint32]*shard{}, settings: map[string]*optim.Settings{},
+		directory: newDirectory(len(greeting.Servers)),
 	}
 	for position, node := range greeting.Members {
 		g.positions[node] = position
@@ -132,6 +148,32 @@ func (g *group) create(frame *wire.Frame) error {
 		return shard.create(frame)
 	}
 	return wire.Malformed("key %d has no part on this server", frame.Key)
+}
+
+func (g *group) endStep(member int, ended uint32) {
+	g.steps[member] = max(g.steps[member], ended)
+	active := g.active
+	g.active = nil
+	for _, shard := range active {
+		shard.active = false
+		shard.advance()
+	}
+}
+
+func (g *group) reply(to int, request wire.Header, fields wire.Fields, payload []byte) {
+	frame := wire.Frame{Header: g.replyHeader(request), Meta: append(wire.Fields(nil).Failure(nil), fields...), Payload: payload}
+	g.post(to, &frame)
+}
+
+func (g *group) refuse(to int, request wire.Header, reason string) {
+	node := g.server.node
+	g.postFailure(to, g.replyHeader(request), status.Errorf(status.Argument, "%s refused command %d: %s", node.Roster.Name(node.ID), int32(request.Key), reason))
+}
+
+func (g *group) replyHeader(request wire.Header) wire.Header {
+	header := g.header(protocol.Reply, request.Key)
+	header.Ticket, header.Chunk = request.Ticket, request.Chunk
+	return header
 }
 
 func (g *group) header(kind uint8, key uint32) wire.Header {

@@ -1,12 +1,12 @@
 package server
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
@@ -21,20 +21,11 @@ type shard struct {
 	grid  placement.Grid
 	part  placement.Part
 
-	// values are never written. An update swaps in a new buffer, so a link can borrow
-	// the old one for as long as it likes, and no chunk is ever read torn.
-	values  []*buffer.Buffer
+	chunks  []chunk
 	ledger  round.Ledger[sums]
 	clients []client // by member
+	active  bool     // it is in group.active
 }
-
-// forfeit is a round's failure, with the number of barriers that the member who caused it had begun.
-type forfeit struct {
-	error
-	barriers uint64
-}
-
-func (f forfeit) Unwrap() error { return f.error }
 
 func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
 	s := &shard{
@@ -62,7 +53,7 @@ func (s *shard) checkChunk(frame *wire.Frame, dtype tensor.DType) error {
 }
 
 func (s *shard) create(frame *wire.Frame) error {
-	if int(frame.Chunk) != len(s.values) {
+	if int(frame.Chunk) != len(s.chunks) {
 		return wire.Malformed("chunk %d of key %s was created out of turn", frame.Chunk, s.name)
 	}
 	if err := s.checkChunk(frame, s.dtype); err != nil {
@@ -73,7 +64,7 @@ func (s *shard) create(frame *wire.Frame) error {
 		s.fail(err)
 		return nil
 	}
-	s.values = append(s.values, value)
+	s.chunks = append(s.chunks, chunk{value: value})
 	s.group.server.StoredBytes += len(value.Data)
 	return nil
 }
@@ -93,6 +84,8 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 		}
 	case protocol.Inquire:
 		s.tellAwaited(sender)
+	case protocol.Describe, protocol.Export, protocol.Reset, protocol.Import:
+		err = s.handleState(sender, frame)
 	default:
 		err = wire.Malformed("a server got a frame of kind %d", frame.Kind)
 	}
@@ -101,34 +94,43 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 }
 
 func (s *shard) push(sender int, frame *wire.Frame) error {
-	dtype, chunk, turn := s.dtype, int(frame.Chunk), protocol.RoundOf(&frame.Header)
+	dtype, pusher := s.dtype, &s.clients[sender]
 	if frame.Flags&protocol.Widened != 0 {
 		dtype = dtype.Accumulator()
 	}
 	if err := s.checkChunk(frame, dtype); err != nil {
 		return err
 	}
-	open, err := s.ledger.Contribute(sender, turn, chunk)
-	if err != nil {
-		return err
-	}
-	pusher := &s.clients[sender]
 	if frame.Flags&protocol.ThenPull != 0 {
-		pusher.pull(turn.Next(), frame.Priority)
+		pusher.pull(protocol.RoundOf(&frame.Header).Next(), frame.Priority)
 	}
-	if open != nil {
-		if err := s.add(&open.State, sender, chunk, dtype, frame.Payload); err != nil {
-			s.fail(err)
+	if s.group.Async {
+		return pusher.pushAsync(frame, dtype)
+	}
+	return pusher.pushSync(frame, dtype)
+}
+
+// readSettings returns nil for a push that names no optimizer.
+func (s *shard) readSettings(encoded []byte) (*optim.Settings, error) {
+	const mostCached = 1024
+	if len(encoded) == 0 {
+		return nil, nil
+	}
+	if !s.dtype.IsFloat() {
+		return nil, wire.Malformed("a push of key %s, which holds %v, names an optimizer", s.name, s.dtype)
+	}
+	cache := s.group.settings
+	if known := cache[string(encoded)]; known != nil {
+		return known, nil
+	}
+	settings, err := optim.Decode(encoded)
+	if err == nil {
+		if len(cache) >= mostCached {
+			clear(cache)
 		}
+		cache[string(encoded)] = settings
 	}
-	if chunk == s.part.Chunks-1 {
-		if pusher.pushes++; open != nil {
-			open.State.contributors = append(open.State.contributors, sender)
-		} else {
-			pusher.closed++
-		}
-	}
-	return nil
+	return settings, err
 }
 
 // advance closes what is complete, and lets every client act on that.
@@ -136,49 +138,23 @@ func (s *shard) advance() {
 	if s.group.failure != nil {
 		return
 	}
-	s.ledger.Advance(s)
+	if !s.group.Async {
+		s.ledger.Advance(s)
+	}
+	waiting := len(s.ledger.Pending()) > 0
 	for member := range s.clients {
 		s.clients[member].update()
+		waiting = waiting || s.clients[member].pulls.Len() > 0
 	}
-}
-
-// Seal implements round.Sink.
-func (s *shard) Seal(open *round.Open[sums], chunk int) {
-	if s.group.failure != nil {
-		return
-	}
-	value, err := s.narrow(s.total(&open.State, chunk), chunk)
-	if err != nil {
-		s.fail(err)
-		return
-	}
-	s.values[chunk].Release()
-	s.values[chunk] = value
-}
-
-// Close implements round.Sink.
-func (s *shard) Close(open *round.Open[sums]) {
-	for _, member := range open.State.contributors {
-		s.clients[member].closed++
-	}
-	if open.Failure == nil {
-		return
-	}
-	open.State.release()
-	header := s.group.header(protocol.Fault, s.id)
-	header.Step, header.Turn = open.Step, open.Turn
-	if cause, ok := errors.AsType[forfeit](open.Failure); ok {
-		header.Ticket = cause.barriers
-	}
-	for member := range s.clients {
-		s.group.postFailure(member, header, open.Failure)
+	if waiting && !s.active {
+		s.active, s.group.active = true, append(s.group.active, s)
 	}
 }
 
 func (s *shard) tellAwaited(asker int) {
 	var awaited []int
 	for member, node := range s.group.Members {
-		if s.ledger.Reach(member).Before(s.ledger.Reach(asker)) {
+		if s.ledger.Reach(member).Before(s.ledger.Reach(asker)) || s.group.Async && s.clients[asker].pulls.Len() > 0 && s.clients[asker].lags(member) {
 			awaited = append(awaited, node)
 		}
 	}
@@ -209,9 +185,11 @@ func (s *shard) free() {
 	for _, open := range s.ledger.Pending() {
 		open.State.release()
 	}
-	for _, value := range s.values {
-		s.group.server.StoredBytes -= len(value.Data)
-		value.Release()
+	for i := range s.chunks {
+		s.group.server.StoredBytes -= len(s.chunks[i].value.Data)
+		s.chunks[i].free()
 	}
-	s.values = nil
+	s.chunks = nil
 }
+
+func (s *shard) freed() bool { return s.chunks == nil }

@@ -4,6 +4,7 @@ import (
 	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/optim"
 )
 
 // sums is an open round's data. A pushed chunk is added here at once, so waiting for other members holds no link's credit.
@@ -11,6 +12,14 @@ type sums struct {
 	// slots holds buffers of the accumulator's type: one for each chunk, or one for each chunk and member.
 	slots        []*buffer.Buffer
 	contributors []int // whose whole push has arrived
+
+	// settings are those that founder's push named. Every other push must name the same.
+	settings *optim.Settings
+	founder  contribution
+	founded  bool
+
+	unapplied int // chunks that are sealed, and have yet to be applied
+	closed    bool
 }
 
 // slotsPerChunk keeps members apart if the order of addition must be fixed. With two it makes no difference.
@@ -52,19 +61,6 @@ func (s *shard) total(round *sums, chunk int) (total *buffer.Buffer) {
 	}
 	clear(slots)
 	return total
-}
-
-// narrow turns a buffer of the accumulator's type, which it takes over, into one of the key's.
-func (s *shard) narrow(wide *buffer.Buffer, chunk int) (*buffer.Buffer, error) {
-	if !s.dtype.IsHalf() {
-		return wide, nil
-	}
-	defer wide.Release()
-	value, err := s.pool().Get(s.bytes(chunk, s.dtype))
-	if err == nil {
-		reduce.Narrow(s.dtype, value.Data, wide.Data)
-	}
-	return value, err
 }
 
 func (s *sums) release() {

@@ -1,0 +1,106 @@
+package kvstore
+
+import (
+	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+// An asynchronous push waits at the server until it is applied. These bound what can wait there.
+const (
+	// keyWindowChunks leaves most of a window to other keys while one is slow.
+	keyWindowChunks = 8
+	// A server's share is split among the members, but each gets minWindowBytes.
+	serverShareBytes = 64 << 20
+	minWindowBytes   = 4 << 20
+)
+
+// credit slows a worker that runs ahead of a server.
+type credit struct {
+	// A synchronous store counts its pushes, and those whose rounds have closed.
+	// An asynchronous one counts its chunks, and those that have been applied.
+	pushes, closed uint64
+	// stranded, if set, says why closed will never exceed ceiling.
+	stranded  error
+	ceiling   uint64
+	unapplied fifo.Queue[unapplied]
+	throttled bool
+}
+
+// unapplied is an asynchronous push, which is done when closed reaches end.
+type unapplied struct {
+	call *call
+	end  uint64
+}
+
+// window is what an asynchronous store has waiting at one server.
+type window struct {
+	bytes     int
+	throttled []*channel
+}
+
+// takeCredit reports whether the next chunk of a push may go.
+func (c *channel) takeCredit(a *access) bool {
+	s := c.key.store
+	switch {
+	case s.async():
+		return c.takeWindow(a)
+	case c.sent > 0:
+		return true
+	case c.pushes-c.closed >= protocol.MaxOpenRounds && !s.flushing:
+		if c.stranded != nil && c.pushes-c.ceiling >= protocol.MaxOpenRounds {
+			s.Stranded(a.call, c.stranded)
+		}
+		return false
+	}
+	c.pushes++
+	return true
+}
+
+func (c *channel) chunkBytes() int {
+	return c.key.grid.Length(c.part.First) * c.key.spec.DType.Accumulator().Size()
+}
+
+func (c *channel) takeWindow(a *access) bool {
+	s := c.key.store
+	shared := &s.windows[c.part.Server]
+	if c.pushes-c.closed >= keyWindowChunks {
+		return false
+	}
+	if shared.bytes >= max(minWindowBytes, serverShareBytes/len(s.Members)) {
+		if !c.throttled {
+			c.throttled, shared.throttled = true, append(shared.throttled, c)
+		}
+		return false
+	}
+	if c.sent == 0 {
+		c.unapplied.Push(unapplied{a.call, c.pushes + uint64(c.part.Chunks)})
+	}
+	c.pushes++
+	shared.bytes += c.chunkBytes()
+	return true
+}
+
+// grant takes the server's count of what has closed.
+func (c *channel) grant(closed uint64) {
+	if closed <= c.closed || closed > c.pushes {
+		return
+	}
+	if s := c.key.store; s.async() {
+		s.windows[c.part.Server].reopen(int(closed-c.closed) * c.chunkBytes())
+	}
+	if c.closed = closed; c.sends.Len() > 0 {
+		c.stream.Wake()
+	}
+	for c.unapplied.Len() > 0 && c.unapplied.At(0).end <= closed {
+		c.unapplied.Pop().call.answered()
+	}
+}
+
+func (w *window) reopen(bytes int) {
+	w.bytes -= bytes
+	for _, waiting := range w.throttled {
+		waiting.throttled = false
+		waiting.stream.Wake()
+	}
+	w.throttled = w.throttled[:0]
+}

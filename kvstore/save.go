@@ -1,0 +1,59 @@
+package kvstore
+
+import (
+	"cmp"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/kvstore/checkpoint"
+	"github.com/gradwire/gradwire/kvstore/optim"
+)
+
+// Save writes a checkpoint. Every member calls it, and member 0 alone opens the directory.
+func (s *Store) Save(directory string) (*core.Task, error) {
+	return s.runErrand("save", func(e *errand) error {
+		if err := e.meet(); err != nil {
+			return err
+		}
+		var outcome error
+		if e.Rank == 0 {
+			outcome = e.write(directory)
+		}
+		// The others wait here, so nothing changes while member 0 reads.
+		_, err := e.share(outcome, nil)
+		return err
+	})
+}
+
+func savedOptimizer(settings *optim.Settings) *checkpoint.Optimizer {
+	if settings == nil {
+		return nil
+	}
+	return &checkpoint.Optimizer{Class: settings.Class(), Settings: settings.Values()}
+}
+
+// write reads the store's keys without the lock: after the barrier each has its layout, and no call can add one.
+func (e *errand) write(directory string) error {
+	keys := slices.SortedFunc(maps.Keys(e.keys), func(a, b Key) int { return cmp.Compare(e.keys[a].layout.ID, e.keys[b].layout.ID) })
+	contents := &checkpoint.Contents{Default: savedOptimizer(e.defaultSettings)}
+	for _, key := range keys {
+		known := e.keys[key]
+		state, err := e.describe(known)
+		if err != nil {
+			return err
+		}
+		saved := checkpoint.Key{
+			Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.spec,
+			Optimizer: savedOptimizer(known.settings), StateClass: state.Class, Steps: state.Steps,
+		}
+		for _, plane := range state.Planes {
+			saved.Planes = append(saved.Planes, planeName(plane, state.Class))
+		}
+		contents.Keys = append(contents.Keys, saved)
+	}
+	return checkpoint.Save(e.ctx, directory, contents, func(index int, plane string, out io.Writer) error {
+		return e.readPlane(e.keys[keys[index]], planeNamed(plane, contents.Keys[index].StateClass), out)
+	})
+}

@@ -1,0 +1,68 @@
+package server
+
+import (
+	"slices"
+
+	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/wire"
+)
+
+// pushAsync applies a chunk by itself. In an asynchronous group a client's pushes and closed count chunks.
+func (c *client) pushAsync(frame *wire.Frame, dtype tensor.DType) (err error) {
+	s, index := c.shard, int(frame.Chunk)
+	if uint64(index) != c.pushes%uint64(s.part.Chunks) {
+		return wire.Malformed("chunk %d of key %s was pushed out of turn", index, s.name)
+	}
+	if index == 0 {
+		if c.settings, err = s.readSettings(frame.Meta); err != nil {
+			return err
+		}
+	}
+	gradient, err := s.pool().Get(s.bytes(index, s.dtype.Accumulator()))
+	if err != nil {
+		s.fail(err)
+		return nil
+	}
+	reduce.Widen(dtype, gradient.Data, frame.Payload)
+	u := s.newUpdate(index)
+	u.gradient, u.settings, u.sender, u.sequence = gradient, c.settings, c.member, c.pushes
+	c.pushes++
+	c.applying.Push(false)
+	u.submit()
+	return nil
+}
+
+// applied keeps closed a count of chunks in order, though different chunks' updates may finish in any.
+func (c *client) applied(sequence uint64) {
+	*c.applying.At(int(sequence - c.closed)) = true
+	for c.applying.Len() > 0 && *c.applying.At(0) {
+		c.applying.Pop()
+		c.closed++
+	}
+}
+
+// lags reports whether a member has yet to apply what this client's oldest pull needs for its next chunk:
+// all of its own earlier pushes, and all but Staleness as many from each other member that is still open.
+func (c *client) lags(member int) bool {
+	s, pushes := c.shard, int(c.pulls.At(0).bound.Turn)
+	if member != c.member {
+		if s.group.Staleness < 0 || slices.Contains(s.group.departed, member) {
+			return false
+		}
+		pushes -= s.group.Staleness
+	}
+	return pushes > 0 && int(s.clients[member].closed) <= (pushes-1)*s.part.Chunks+c.sent
+}
+
+func (c *client) freshEnough() bool {
+	if c.shard.group.Staleness < 0 {
+		return !c.lags(c.member)
+	}
+	for member := range c.shard.clients {
+		if c.lags(member) {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,93 @@
+package server
+
+import (
+	"math"
+
+	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+// handleState reads and writes whole planes of a shard. Each step takes its turn among a chunk's updates.
+func (s *shard) handleState(sender int, frame *wire.Frame) error {
+	header, plane := frame.Header, protocol.Plane(frame.Flags)
+	if int(header.Chunk) >= s.part.Chunks || !plane.Valid(s.dtype) {
+		return wire.Malformed("key %s has no chunk %d of plane %d here", s.name, header.Chunk, plane)
+	}
+	switch header.Kind {
+	case protocol.Describe:
+		s.inTurn(0, func(c *chunk) { s.group.reply(sender, header, c.describe().Append(nil), nil) })
+	case protocol.Export:
+		s.inTurn(int(header.Chunk), func(c *chunk) { s.export(sender, header, c) })
+	case protocol.Reset:
+		return s.reset(frame.Meta)
+	default:
+		return s.importChunk(frame, plane)
+	}
+	return nil
+}
+
+func (c *chunk) plane(which protocol.Plane) **buffer.Buffer {
+	switch which {
+	case protocol.ValuePlane:
+		return &c.value
+	case protocol.MasterPlane:
+		return &c.master
+	}
+	return &c.state[which-protocol.FirstSlotPlane]
+}
+
+func (c *chunk) describe() protocol.State {
+	state := protocol.State{Class: c.class, Steps: c.steps}
+	for plane := range protocol.PlaneCount {
+		if *c.plane(plane) != nil {
+			state.Planes = append(state.Planes, plane)
+		}
+	}
+	return state
+}
+
+func (s *shard) export(to int, request wire.Header, c *chunk) {
+	plane := protocol.Plane(request.Flags)
+	var data []byte // none stands for zeros
+	if plane == protocol.MasterPlane {
+		master, err := s.wideValue(c)
+		if err != nil {
+			s.fail(err)
+			return
+		}
+		defer master.Release()
+		data = master.Data
+	} else if held := *c.plane(plane); held != nil {
+		data = held.Data
+	}
+	s.group.reply(to, request, nil, data)
+}
+
+func (s *shard) reset(meta []byte) error {
+	reader := wire.Read(meta)
+	class, steps := reader.Text(), uint64(reader.Int(math.MaxInt))
+	for index := range s.chunks {
+		s.inTurn(index, func(c *chunk) {
+			c.dropState()
+			swap(&c.master, nil)
+			c.class, c.steps = class, steps
+		})
+	}
+	return reader.Err()
+}
+
+func (s *shard) importChunk(frame *wire.Frame, plane protocol.Plane) error {
+	if err := s.checkChunk(frame, plane.DType(s.dtype)); err != nil {
+		return err
+	}
+	data, err := s.pool().Copy(frame.Payload)
+	if err != nil {
+		s.fail(err)
+		return nil
+	}
+	u := s.newUpdate(int(frame.Chunk))
+	u.gradient, u.visit = data, func(c *chunk) { swap(c.plane(plane), data.Retain()) }
+	u.submit()
+	return nil
+}

@@ -1,0 +1,259 @@
+package server
+
+import (
+	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/round"
+)
+
+// chunk is the unit of storage, and of atomic update.
+type chunk struct {
+	// value is never written. An update swaps in a new buffer, so a link can borrow
+	// the old one for as long as it likes, and no chunk is ever read torn.
+	value *buffer.Buffer
+	// master is the float32 value of a 16-bit key, once an update has built on it.
+	master *buffer.Buffer
+
+	class string // of the optimizer that made state
+	state [optim.MaxSlots]*buffer.Buffer
+	steps uint64
+
+	queue fifo.Queue[*update] // the first is in progress
+}
+
+func (c *chunk) dropState() {
+	for slot := range c.state {
+		c.state[slot].Release()
+		c.state[slot] = nil
+	}
+	c.class, c.steps = "", 0
+}
+
+func swap(held **buffer.Buffer, next *buffer.Buffer) {
+	(*held).Release()
+	*held = next
+}
+
+// update is one change to a chunk, or one visit to it between changes.
+type update struct {
+	shard *shard
+	index int
+	visit func(*chunk)
+
+	// gradient is of the accumulator's type. The new weights are written over it.
+	gradient *buffer.Buffer
+	settings *optim.Settings
+	// It is the sum of round, or if that is nil, the sequence-th chunk that sender has pushed here.
+	round    *round.Open[sums]
+	sender   int
+	sequence uint64
+
+	// weights and narrowed belong to the update, and it holds state, so that a shard can be freed while it runs.
+	weights, narrowed *buffer.Buffer
+	state             [optim.MaxSlots]*buffer.Buffer
+	work              optim.Update
+	away              bool // with the compute pool or the server program
+}
+
+func (s *shard) newUpdate(index int) *update {
+	u, server := (*update)(nil), s.group.server
+	if last := len(server.spareUpdates) - 1; last >= 0 {
+		u, server.spareUpdates = server.spareUpdates[last], server.spareUpdates[:last]
+	} else {
+		u = new(update)
+	}
+	u.shard, u.index = s, index
+	return u
+}
+
+func (u *update) recycle() {
+	const mostSpare = 1024
+	server := u.shard.group.server
+	for _, held := range [...]*buffer.Buffer{u.gradient, u.weights, u.narrowed} {
+		held.Release()
+	}
+	for _, held := range u.state {
+		held.Release()
+	}
+	if *u = (update{}); len(server.spareUpdates) < mostSpare {
+		server.spareUpdates = append(server.spareUpdates, u)
+	}
+}
+
+// inTurn calls visit once the chunk's earlier updates are done.
+func (s *shard) inTurn(index int, visit func(*chunk)) {
+	u := s.newUpdate(index)
+	u.visit = visit
+	u.submit()
+}
+
+func (u *update) submit() {
+	queue := &u.shard.chunks[u.index].queue
+	if queue.Push(u); queue.Len() == 1 {
+		u.shard.runQueue(u.index)
+	}
+}
+
+// runQueue goes through a chunk's updates until one has to finish elsewhere.
+func (s *shard) runQueue(index int) {
+	for queue := &s.chunks[index].queue; queue.Len() > 0 && s.group.failure == nil; {
+		u := *queue.At(0)
+		if u.visit != nil {
+			u.visit(&s.chunks[index])
+			queue.Pop().recycle()
+			continue
+		}
+		if err := u.prepare(); err != nil {
+			s.fail(err)
+			return
+		}
+		switch server := s.group.server; {
+		case u.settings != nil:
+			u.away = true
+			server.node.Engine.Compute(u)
+			return
+		case server.program.takesUpdates():
+			u.away = true
+			server.program.offerUpdate(u)
+			return
+		case s.group.Async:
+			reduce.Accumulate(s.dtype.Accumulator(), u.gradient.Data, u.weights.Data)
+		}
+		u.narrow()
+		u.commit()
+	}
+}
+
+// replaces reports whether the update ignores the present value.
+func (u *update) replaces() bool {
+	g := u.shard.group
+	return u.settings == nil && !g.Async && !g.server.program.takesUpdates()
+}
+
+// prepare gets all the memory that the update needs, since the pool is not for use without the lock.
+func (u *update) prepare() (err error) {
+	s := u.shard
+	c, wideBytes := &s.chunks[u.index], len(u.gradient.Data)
+	if s.dtype.IsHalf() {
+		if u.narrowed, err = s.pool().Get(len(c.value.Data)); err != nil {
+			return err
+		}
+	}
+	if !u.replaces() {
+		if u.weights, err = s.wideValue(c); err != nil {
+			return err
+		}
+	}
+	if u.settings == nil || u.settings.Class() != c.class {
+		c.dropState()
+	}
+	if u.settings == nil {
+		return nil
+	}
+	c.class, c.steps = u.settings.Class(), c.steps+1
+	u.work = optim.Update{
+		DType: s.dtype.Accumulator(), Weights: u.weights.Data, Gradient: u.gradient.Data, Step: c.steps, Contributors: 1,
+	}
+	if u.round != nil {
+		u.work.Contributors = len(s.clients)
+	}
+	for slot := range c.state {
+		if u.settings.Slots()&(1<<slot) == 0 {
+			continue
+		}
+		if c.state[slot] == nil {
+			if c.state[slot], err = s.pool().Get(wideBytes); err != nil {
+				return err
+			}
+			u.work.Fresh |= 1 << slot
+		}
+		u.state[slot], u.work.State[slot] = c.state[slot].Retain(), c.state[slot].Data
+	}
+	return nil
+}
+
+// wideValue returns the chunk's value in the accumulator's type, for the caller to release.
+func (s *shard) wideValue(c *chunk) (*buffer.Buffer, error) {
+	switch {
+	case !s.dtype.IsHalf():
+		return c.value.Retain(), nil
+	case c.master != nil:
+		return c.master.Retain(), nil
+	}
+	wide, err := s.pool().Get(2 * len(c.value.Data))
+	if err == nil {
+		reduce.Widen(s.dtype, wide.Data, c.value.Data)
+	}
+	return wide, err
+}
+
+func (u *update) narrow() {
+	if u.narrowed != nil {
+		reduce.Narrow(u.shard.dtype, u.narrowed.Data, u.gradient.Data)
+	}
+}
+
+// Bytes implements engine.Job.
+func (u *update) Bytes() int { return len(u.gradient.Data) }
+
+// Run implements engine.Job.
+func (u *update) Run() {
+	u.settings.Apply(&u.work)
+	u.narrow()
+}
+
+// Finish implements engine.Job.
+func (u *update) Finish() {
+	s, index := u.shard, u.index
+	if s.freed() {
+		u.recycle()
+		return
+	}
+	u.commit()
+	s.runQueue(index)
+	s.advance()
+}
+
+// abort takes back an update that is away, from a group that has failed.
+func (u *update) abort() {
+	if u.away = false; u.shard.freed() {
+		u.recycle()
+	}
+}
+
+// commit swaps in the new value, and ends the update.
+func (u *update) commit() {
+	s := u.shard
+	c := &s.chunks[u.index]
+	switch {
+	case u.narrowed == nil:
+		swap(&c.value, u.gradient.Retain())
+	case u.replaces():
+		swap(&c.value, u.narrowed.Retain())
+		swap(&c.master, nil)
+	default:
+		swap(&c.value, u.narrowed.Retain())
+		swap(&c.master, u.gradient.Retain())
+	}
+	if u.round != nil {
+		u.round.State.unapplied--
+		s.creditIfApplied(&u.round.State)
+	} else {
+		s.clients[u.sender].applied(u.sequence)
+	}
+	c.queue.Pop().recycle()
+}
+
+// free leaves an update that is away to its Finish.
+func (c *chunk) free() {
+	for c.queue.Len() > 0 {
+		if u := c.queue.Pop(); !u.away {
+			u.recycle()
+		}
+	}
+	c.dropState()
+	swap(&c.master, nil)
+	swap(&c.value, nil)
+}
