@@ -367,7 +367,10 @@ gw_status gw_run_server(const gw_options *options, gw_request *request);
  * chunk or command. */
 typedef uint64_t gw_server;
 
-enum { GW_EVENT_UPDATE = 1, GW_EVENT_COMMAND = 2 };
+enum {
+  GW_EVENT_UPDATE = 1,
+  GW_EVENT_COMMAND = 2
+};
 
 #define GW_MAX_COMMAND_BYTES 262144
 

@@ -11,6 +11,9 @@ import (
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/server"
 )
 
 var goConstants = map[string]int{
@@ -27,6 +30,9 @@ var goConstants = map[string]int{
 	"BAND": int(reduce.And), "BOR": int(reduce.Or), "BXOR": int(reduce.Xor),
 
 	"ALLREDUCE": int(collective.AllReduce), "BROADCAST": int(collective.Broadcast), "ALLGATHER": int(collective.AllGather),
+
+	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": kvstore.AllServers,
+	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),
 
 	"UNSET": config.Unset, "MAX_NDIM": tensor.MaxDimensions,
 }
