@@ -3,6 +3,7 @@
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
 # make lib     build libgradwire.so alone, which needs no Python
+# make install put the library, headers, pkg-config file and CMake package under PREFIX; it needs no Python either
 #
 # Each target sets up what it needs. Python packages go into VENV, which is made from PYTHON.
 
@@ -11,18 +12,21 @@ VENV ?= .venv
 TOOLS ?= build/bin
 GO ?= go
 WORKERS ?= 2
+PREFIX ?= /usr/local
+LIBDIR ?= lib
 
 GOLANGCI_LINT_VERSION := 2.15.0
 GO_VERSION := $(shell sed -n 's/^go //p' go.mod)
+VERSION := $(shell sed -n 's/^const Version = "\(.*\)"$$/\1/p' core/version.go)
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib venv demo bench test test-go test-c test-python lint lint-go lint-python clean check-go
+.PHONY: lib install venv demo bench test test-go test-c test-python lint lint-go lint-python clean check-go
 
 # Paths reach recipes through the environment, so that any character may be in them.
-export VENV TOOLS DATA
+export VENV TOOLS DATA PREFIX LIBDIR DESTDIR
 VENV_PYTHON := "$$VENV/bin/python"
 
 # ---- Build. setup.py runs `make lib`, so this is the only recipe. ----
@@ -31,13 +35,16 @@ LIBRARY_DIR := python/gradwire/lib
 LIBRARY := $(LIBRARY_DIR)/libgradwire.so
 SONAME := libgradwire.so.0
 # Folders are listed too, so that removing a file rebuilds.
-LIBRARY_SOURCES := Makefile go.mod go.sum $(shell find capi core kvstore include ! -name '*_test.go' ! -path '*/testdata/*')
+LIBRARY_SOURCES := Makefile go.mod go.sum include/gradwire.h \
+	$(shell find capi core kvstore ! -name '*_test.go' ! -path '*/testdata/*' ! -path 'capi/packaging*')
 
 lib: $(LIBRARY) $(LIBRARY_DIR)/$(SONAME)
 
 # The rename leaves a running job's mapping intact. Go's cache does not look at headers outside a
-# package, so their checksum goes into the flags, which it does look at.
-$(LIBRARY): $(LIBRARY_SOURCES) | check-go
+# package, so their checksum goes into the flags, which it does look at. Go is looked for only
+# when there is something to build, since `sudo make install` often has none on its PATH.
+$(LIBRARY): $(LIBRARY_SOURCES)
+	@$(MAKE) --no-print-directory check-go
 	@echo "Building $@"
 	@mkdir -p $(@D)
 	@staging=$$(mktemp -d $(@D)/.build.XXXXXX); trap 'rm -rf "$$staging"' EXIT; \
@@ -48,6 +55,16 @@ $(LIBRARY): $(LIBRARY_SOURCES) | check-go
 
 $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)
 	@ln -sfn $(notdir $(LIBRARY)) $@
+
+# Programs ask the loader for the soname, and a wheel can hold no symlink of that name. A second copy would
+# start a second Go runtime. So wheels get this empty library, which only depends on the libgradwire.so beside it.
+build/forwarder/$(SONAME): Makefile
+	@mkdir -p $(@D)
+	@$(CC) -shared -xc /dev/null -Wl,-soname,$(notdir $(LIBRARY)) -o $(@D)/placeholder.so
+	@$(CC) -shared -Wl,--no-as-needed $(@D)/placeholder.so -Wl,-rpath,'$$ORIGIN' -o $@
+
+install: lib
+	@bash capi/packaging/install.sh $(LIBRARY) $(SONAME) $(VERSION)
 
 check-go:
 	@found=$$($(GO) env GOVERSION 2>/dev/null | sed -n 's/^[^0-9]*\([0-9][0-9.]*\).*/\1/p') || true; \
@@ -73,7 +90,11 @@ bench: venv
 
 # ---- Test. With CI=true, a skipped test is a failure unless it needs a GPU. ----
 
-C_TESTS := $(patsubst %.c,build/%,$(wildcard tests/c/*.c))
+C_TESTS := $(addprefix build/,$(basename $(wildcard tests/c/*.c tests/c/*.cpp)))
+C_TEST_INPUTS := $(wildcard tests/c/*.h include/*) $(LIBRARY)
+C_TEST_FLAGS := -Wall -Wextra -Werror -pedantic -pthread -Iinclude
+C_TEST_LIBS := -L$(LIBRARY_DIR) -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
+SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 
 test: test-go test-c test-python
 
@@ -88,10 +109,13 @@ test-c: $(C_TESTS)
 	@test -n "$^" || { echo "tests/c holds no test" >&2; exit 1; }
 	@for program in $^; do echo "$$program"; timeout --verbose --kill-after=5 300 "$$program"; done
 
-build/tests/c/%: tests/c/%.c $(wildcard tests/c/*.h include/*.h) $(LIBRARY) | lib
+build/tests/c/%: tests/c/%.c $(C_TEST_INPUTS) | lib
 	@mkdir -p $(@D)
-	$(CC) -std=c99 -Wall -Wextra -Werror -pedantic -pthread $(CFLAGS) -Iinclude -o $@ $< \
-		-L$(LIBRARY_DIR) -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
+	$(CC) -std=c99 $(C_TEST_FLAGS) $(CFLAGS) -o $@ $< $(C_TEST_LIBS)
+
+build/tests/c/%: tests/c/%.cpp $(C_TEST_INPUTS) | lib
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 $(C_TEST_FLAGS) $(SANITIZE) $(CXXFLAGS) -o $@ $< $(C_TEST_LIBS)
 
 test-python: venv
 	$(VENV_PYTHON) -m pytest --junitxml=build/pytest.xml $(ARGS)

@@ -10,6 +10,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
+FORWARDER = "build/forwarder/libgradwire.so.0"
 
 
 def read_version() -> str:
@@ -19,10 +20,10 @@ def read_version() -> str:
     return match[1]
 
 
-def build_library() -> None:
+def make(target: str) -> None:
     if shutil.which("make") is None:
         raise SystemExit("gradwire needs GNU make, a C compiler and Go to build, but make is not on PATH.")
-    status = subprocess.run(["make", "--no-print-directory", "lib"], cwd=ROOT).returncode
+    status = subprocess.run(["make", "--no-print-directory", target], cwd=ROOT).returncode
     if status != 0:
         # make has printed the reason, and a traceback would bury it.
         raise SystemExit(status)
@@ -30,7 +31,7 @@ def build_library() -> None:
 
 class BuildWithLibrary(build_py):
     def run(self) -> None:
-        build_library()
+        make("lib")
         if self.editable_mode:
             return
         package = Path(self.build_lib, "gradwire")
@@ -39,6 +40,8 @@ class BuildWithLibrary(build_py):
         super().run()
         (package / "lib").mkdir(exist_ok=True)
         shutil.copy(ROOT / "python/gradwire/lib/libgradwire.so", package / "lib")
+        make(FORWARDER)
+        shutil.copy(ROOT / FORWARDER, package / "lib")
         shutil.copytree(ROOT / "include", package / "include")
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
 
 import gradwire as gw
-from gradwire import bench, roles
+from gradwire import bench, linking, roles
 from gradwire.launch import Job, run_job
 
 
@@ -66,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_role_options(server)
     _add_role_options(command("scheduler", _scheduler, "run the scheduler of a job that has dedicated servers"))
     _add_bench_options(command("bench", _bench, "measure gradwire, in a local job or in the job that started this"))
+    _add_config_options(command("config", _config, "print the flags that build a C or C++ program against gradwire"))
     return parser
 
 
@@ -75,15 +78,18 @@ def _add_size_options(parser: argparse.ArgumentParser, workers: str, servers: st
 
 
 def _add_launch_options(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -n WORKERS [-s SERVERS] [--dry-run] -- CMD..."
+    parser.usage = "%(prog)s -n WORKERS [-s SERVERS] [--all-roles] [--dry-run] -- CMD..."
     _add_size_options(parser, "copies of CMD to run", "dedicated servers (default: 0, the workers serve)", True)
+    parser.add_argument(
+        "--all-roles", action="store_true", help="run CMD as the servers and scheduler too; it must read GRADWIRE_ROLE"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print ROLE RANK HOST for each process; start nothing")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="a program and its arguments")
 
 
 def _launch(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    job = Job(tuple(command), arguments.num_workers, arguments.num_servers or 0)
+    job = Job(tuple(command), arguments.num_workers, arguments.num_servers or 0, all_roles=arguments.all_roles)
     if arguments.dry_run:
         print("\n".join(f"{slot.role.value} {slot.rank} {slot.host}" for slot in job.slots()), flush=True)
         return 0
@@ -113,6 +119,28 @@ def _server(arguments: argparse.Namespace) -> int:
 
 def _scheduler(arguments: argparse.Namespace) -> int:
     return _run_role(roles.run_scheduler, arguments)
+
+
+def _add_config_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Example: c++ -std=c++17 train.cpp $(gradwire config --cflags --libs)"
+    parser.add_argument("--cflags", action="store_true", help="the compiler's flags")
+    parser.add_argument("--libs", action="store_true", help="the linker's flags, rpath included")
+    parser.add_argument("--includedir", action="store_true", help="the headers' folder, on a line of its own")
+    parser.add_argument("--libdir", action="store_true", help="the library's folder, on a line of its own")
+
+
+def _config(arguments: argparse.Namespace) -> int:
+    flags = linking.compiler_flags() if arguments.cflags else []
+    flags += linking.linker_flags() if arguments.libs else []
+    # Quotes would reach the compiler through $(...), so only flags that a shell would split or unquote get them.
+    words = [shlex.quote(flag) if re.search(r"""[\s'"\\$`;&|<>()]""", flag) else flag for flag in flags]
+    lines = [" ".join(words)] if words else []
+    lines += [str(linking.include_folder())] if arguments.includedir else []
+    lines += [str(linking.library_folder())] if arguments.libdir else []
+    if not lines:
+        arguments.parser.error("say what to print, as in: --cflags --libs")
+    print("\n".join(lines), flush=True)
+    return 0
 
 
 def _add_bench_options(parser: argparse.ArgumentParser) -> None:

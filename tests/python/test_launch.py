@@ -127,6 +127,26 @@ def test_bad_command_lines_say_what_to_change(launcher, options, command, status
     assert message in result.stderr.decode().splitlines()[-1]
 
 
+def test_all_roles_runs_the_command_everywhere_and_names_each_role(launcher):
+    command = ["sh", "-c", "echo $GRADWIRE_ROLE $GRADWIRE_RANK"]
+    result = launcher.run("-n 2 -s 1 --all-roles", command, env={"GRADWIRE_ROLE": "stale"})
+    assert sorted(result.stdout.decode().splitlines()) == [
+        "[scheduler] scheduler 0",
+        "[server 0] server 0",
+        "[worker 0] worker 0",
+        "[worker 1] worker 1",
+    ]
+    assert launcher.run("-n 1", command, env={"GRADWIRE_ROLE": "server"}).stdout == b"[worker 0] worker 0\n"
+
+
+def test_all_roles_waits_for_a_server_that_outlasts_the_workers(launcher):
+    result = launcher.run(
+        "-n 1 -s 1 --all-roles", ["sh", "-c", "test $GRADWIRE_ROLE != server || { sleep 3; exit 7; }"]
+    )
+    assert result.returncode == 7
+    assert b"server 0 exited with status 7" in result.stderr
+
+
 def test_workers_get_their_place_and_the_users_arguments(launcher):
     arguments = ["--", "-n", "two words", "$HOME; `id`", "", "\udcff\n"]
     source = """

@@ -41,12 +41,14 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Job:
-    """What the user asked for. Only workers run the command."""
+    """What the user asked for."""
 
     command: tuple[str, ...]
     num_workers: int
     num_servers: int = 0
     prefix_stdout: bool = True
+    all_roles: bool = False
+    """Whether servers and the scheduler run the command too, in place of gradwire's own."""
 
     def slots(self) -> list[Slot]:
         counts = {
@@ -56,8 +58,11 @@ class Job:
         }
         return [Slot(role, rank, LOCAL_HOST) for role, count in counts.items() for rank in range(count)]
 
+    def runs_command(self, slot: Slot) -> bool:
+        return self.all_roles or slot.role is Role.WORKER
+
     def command_of(self, slot: Slot) -> tuple[str, ...]:
-        return self.command if slot.role is Role.WORKER else (sys.executable, "-m", "gradwire", slot.role.value)
+        return self.command if self.runs_command(slot) else (sys.executable, "-m", "gradwire", slot.role.value)
 
     def environment_of(self, slot: Slot, meeting: Meeting, inherited: Mapping[str, str]) -> dict[str, str]:
         # Python would hold back what it prints to a pipe.
@@ -66,6 +71,7 @@ class Job:
             # Otherwise every worker starts a thread for every core.
             defaults["OMP_NUM_THREADS"] = "1"
         own = {
+            "GRADWIRE_ROLE": slot.role.value,
             "GRADWIRE_RANK": str(slot.rank),
             "GRADWIRE_NUM_WORKERS": str(self.num_workers),
             "GRADWIRE_NUM_SERVERS": str(self.num_servers),

@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 
 from gradwire.launch import failure, keeper
 from gradwire.launch.output import Console
-from gradwire.launch.plan import MASTER_ADDRESS, Job, Meeting, Role
+from gradwire.launch.plan import MASTER_ADDRESS, Job, Meeting
 from gradwire.launch.process import Process
 
 # After a failure, peers get this long to notice it and end by themselves. With the keeper's grace period and the
 # margin for killing, it must stay under the 10 s within which a failed job is promised to end.
 _SETTLE_SECONDS = 2.5
 _KILL_SECONDS = 2.0
-# After the last worker, servers and the workers' own helpers get this long to finish.
+# After the last copy of the command, our own servers and the command's helpers get this long to finish.
 _LINGER_SECONDS = 2.0
 _LAST_OUTPUT_SECONDS = 1.0
 _DESCRIPTORS_PER_PROCESS = 5
@@ -47,7 +47,7 @@ def run_job(job: Job) -> int:
         try:
             for slot in job.slots():
                 supervisor.processes.append(Process(job, slot, meeting, console))
-            supervisor.watch()
+            supervisor.watch(job)
         finally:
             supervisor.stop()
     # Signals have their usual effect again, so a stalled reader cannot make the launcher deaf to them.
@@ -82,10 +82,10 @@ class _Supervisor:
         self._signals = signals
         self._stopping = False
 
-    def watch(self) -> None:
+    def watch(self, job: Job) -> None:
         """Returns when the job has succeeded, failed or been interrupted."""
-        workers = [process for process in self.processes if process.slot.role is Role.WORKER]
-        self._wait(lambda: self.interruption or self.failed or all(worker.status == 0 for worker in workers))
+        awaited = [process for process in self.processes if job.runs_command(process.slot)]
+        self._wait(lambda: self.interruption or self.failed or all(process.status == 0 for process in awaited))
         self._wait(lambda: self.interruption or self._all_gone(), _SETTLE_SECONDS if self.failed else _LINGER_SECONDS)
 
     def stop(self) -> None:
