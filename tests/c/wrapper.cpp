@@ -1,0 +1,230 @@
+// gradwire.hpp, with threads as ranks. The sanitizers watch the lifetimes.
+#include <filesystem>
+#include <thread>
+
+#include "check.h"
+#include "gradwire.hpp"
+
+#define THROWS(statement, expected, words)                                     \
+  try {                                                                        \
+    statement;                                                                 \
+    CHECK(!"it throws");                                                       \
+  } catch (const gradwire::Error &error) {                                     \
+    CHECK(error.status() == expected && strstr(error.what(), words) != NULL); \
+  }
+
+namespace {
+
+using gradwire::ConstTensor;
+using gradwire::KVStoreDist;
+using gradwire::Request;
+using gradwire::Tensor;
+using Floats = std::vector<float>;
+using Strings = std::vector<std::string>;
+
+static_assert(!std::is_copy_constructible_v<KVStoreDist> && std::is_nothrow_move_constructible_v<KVStoreDist>);
+static_assert(!std::is_copy_constructible_v<Request> && std::is_nothrow_move_constructible_v<Request>);
+static_assert(!std::is_convertible_v<const Floats &, Tensor> && !std::is_convertible_v<Floats, Tensor>);
+static_assert(!std::is_convertible_v<ConstTensor, Tensor> && !std::is_convertible_v<const Floats, ConstTensor>);
+static_assert(!std::is_convertible_v<std::vector<uint32_t> &, Tensor>);
+
+void keys_and_tensors() {
+  KVStoreDist kv("local");
+  const double matrix[2][3] = {{1, 2, 3}, {4, 5, 6}};
+  kv.init(0, Floats{1, 2});
+  kv.init("0", ConstTensor(&matrix[0][0], {2, 3}));
+  CHECK((kv.key_info("0").shape == gradwire::Shape{2, 3} && kv.key_info(0).dtype == GW_FLOAT32));
+  CHECK(kv.pull<double>("0")[5] == 6);
+  kv.push({0, 0}, {Floats{1, 2}, Floats{10, 20}});
+  CHECK((kv.pull<float>(0) == Floats{11, 22}));
+
+  const Strings names{"a", "empty"};
+  std::vector<std::vector<int64_t>> values{{7}, {}};
+  kv.init(names, values);
+  values[0][0] = 0;
+  kv.pull(names, values);
+  CHECK(values[0][0] == 7);
+
+  THROWS(kv.pull<int32_t>(0), GW_ERR_ARGUMENT, "int32");
+  THROWS(kv.pull<float>("nobody"), GW_ERR_ARGUMENT, "ArgumentError: key \"nobody\"");
+  THROWS(kv.push({0, 1}, Floats{1, 2}), GW_ERR_ARGUMENT, "2 keys came with 1");
+  THROWS(kv.init(std::string("a\0b", 3), Floats{1}), GW_ERR_ARGUMENT, "NUL");
+  THROWS(ConstTensor(Floats{1}).as<double>(), GW_ERR_ARGUMENT, "type");
+  THROWS(KVStoreDist("dist_fast"), GW_ERR_ARGUMENT, "dist_fast");
+
+  KVStoreDist moved = std::move(kv);
+  THROWS(kv.barrier(), GW_ERR_ARGUMENT, "store");
+  CHECK(moved.num_workers() == 1 && moved.stats().back() == '}' && gradwire::build_info().back() == '}');
+  const gw_store replaced = moved.handle();
+  moved = KVStoreDist("local");
+  FAILS(gw_barrier(replaced, NULL), GW_ERR_ARGUMENT, "closed");
+  moved.close();
+  moved.close();
+}
+
+void optimizers_and_checkpoints(const std::string &folder) {
+  KVStoreDist kv("local");
+  Floats value{1};
+  kv.init({"a", "b"}, {Floats{10}, Floats{10}});
+  kv.set_optimizer("sgd", {{"lr", 2}}, "a");
+  kv.set_optimizer("adam", {}, Strings{});  // No keys is not every key.
+  CHECK(kv.optimizer("b") == "null" && kv.optimizer() == "null" && kv.optimizer("a") != "null");
+  kv.pushpull("a", value);
+  CHECK(value[0] == 8);
+  kv.save(folder + "/checkpoint");
+  kv.set_learning_rate(3, "a");
+  kv.pushpull("a", Floats{1}, value);
+  CHECK(value[0] == 5);
+  kv.clear_optimizer();
+  kv.load(folder + "/checkpoint");
+  kv.pushpull("a", Floats{1}, value);
+  CHECK(value[0] == 6);
+  THROWS(kv.set_optimizer("sgd", {{"speed", 1}}), GW_ERR_ARGUMENT, "speed");
+}
+
+void request_lifetimes(KVStoreDist &kv, KVStoreDist &peer) {
+  const size_t length = 1 << 20;
+  kv.init("w", Floats(length));
+  peer.init("w", Floats(length));
+  Floats out(length);
+  std::thread late;
+  {
+    Request request = kv.pushpull_async("w", Floats(length, 1), out);
+    CHECK(!request.wait_for(0.05) && !request.done());
+    late = std::thread([&] { peer.push("w", Floats(length, 2)); });
+  }
+  CHECK(out == Floats(length, 3));
+  late.join();
+
+  // Unwinding does not wait for the peer's push, which has not been made.
+  kv.push("w", Floats(length, 4));
+  try {
+    Floats doomed(length);
+    Request request = kv.pull_async("w", doomed);
+    throw std::logic_error("unwind");
+  } catch (const std::logic_error &) {
+  }
+  gradwire::CompletionQueue queue;
+  const Request pulled = kv.pull_async("w", out);
+  queue.watch(pulled);
+  CHECK(!queue.next(0.01));
+  peer.push("w", Floats(length, 5));
+  CHECK(queue.next() == pulled.handle() && pulled.done() && out == Floats(length, 9));
+
+  // Dropping a failed request does not hide its failure.
+  Floats two(2), three(3);
+  Request ours = kv.allreduce_async(two);
+  THROWS(peer.allreduce(three), GW_ERR_MISMATCH, "MismatchError");
+  ours = Request();
+  THROWS(kv.close(), GW_ERR_MISMATCH, "MismatchError");
+}
+
+void serve(gradwire::Options options, int rank) {
+  options.rank = rank;
+  const auto keep_largest = [](const gradwire::Update &update) {
+    CHECK(update.key == "largest");
+    for (size_t i = 0; i < update.value.size(); i++) {
+      update.value.as<float>()[i] = std::max(update.value.as<float>()[i], update.gradient.as<float>()[i]);
+    }
+  };
+  const auto echo = [rank](const gradwire::Command &command) {
+    if (command.head == 1) throw std::runtime_error("not today");
+    if (command.head == 2) return std::string(GW_MAX_COMMAND_BYTES + 1, 'x');
+    return std::to_string(rank) + std::to_string(command.sender) + std::string(command.body);
+  };
+  if (rank == 0) return gradwire::run_server(options, keep_largest, echo);
+  gradwire::Server(options, keep_largest, echo).run(3);
+}
+
+void work(gradwire::Options options, int rank) {
+  options.rank = rank;
+  KVStoreDist kv("dist_sync", options);
+  CHECK(kv.rank() == rank && kv.num_servers() == 2 && kv.num_dead_nodes() == 0);
+  Floats value(400000, 5);
+  kv.init("largest", value);
+  for (float pushed : {1.0f, 4.0f, 2.0f}) {
+    kv.push("largest", Floats(value.size(), pushed));
+    kv.send_barrier();
+  }
+  const Request pulled = kv.pull_async("largest", value);
+  kv.fetch_barrier();
+  CHECK(pulled.done() && value == Floats(value.size(), 8));
+
+  const std::string body(1000, '\0'), tail = std::to_string(rank) + body;
+  CHECK((kv.send_command(GW_ALL_SERVERS, 0, body) == Strings{"0" + tail, "1" + tail}));
+  THROWS(kv.send_command(1, 1), GW_ERR_ARGUMENT, "not today");
+  THROWS(kv.send_command(0, 2), GW_ERR_ARGUMENT, "limit");
+
+  Floats own{rank + 1.0f};
+  std::vector<Floats> all(2, Floats(1));
+  kv.allgather(own, all);
+  CHECK(all[0][0] == 1 && all[1][0] == 2);
+  kv.broadcast(own, 1);
+  kv.allreduce(own, GW_PROD, "square");
+  CHECK(own[0] == 4);
+  kv.barrier();
+  kv.close();
+}
+
+void job(gradwire::Options options) {
+  options.num_servers = 2;
+  const Request scheduler = gradwire::run_scheduler_async(options);
+  std::thread servers[] = {std::thread(serve, options, 0), std::thread(serve, options, 1)};
+  std::thread other(work, options, 1);
+  work(options, 0);
+  other.join();
+
+  Request joined[2];
+  options.rank = 0;
+  KVStoreDist kv("dist_sync", options, joined[0]);
+  options.rank = 1;
+  KVStoreDist peer("dist_sync", options, joined[1]);
+  for (const Request &request : joined) request.wait();
+  kv.abort("enough");
+  THROWS(peer.barrier(), GW_ERR_PEER_LOST, "enough");
+  gradwire::shutdown();
+  scheduler.wait();
+  for (std::thread &server : servers) server.join();
+}
+
+void two_ranks_on_one_thread(gradwire::Options options) {
+  Request joined[2];
+  options.num_servers = 0;
+  options.rank = 0;
+  KVStoreDist kv("dist_sync", options, joined[0]);
+  options.rank = 1;
+  KVStoreDist peer("dist_sync", options, joined[1]);
+  for (const Request &request : joined) request.wait();
+  request_lifetimes(kv, peer);
+  peer.close();
+  gradwire::shutdown();
+}
+
+void a_server_can_be_stopped(gradwire::Options options) {
+  options.num_servers = 1;
+  gradwire::Server server(options);
+  std::thread running([&] { server.run(2); });
+  CHECK(!server.rank());
+  server.stop();
+  running.join();
+}
+
+}  // namespace
+
+int main() {
+  char folder[] = "/tmp/gradwire-cpp-XXXXXX";
+  CHECK(mkdtemp(folder) != nullptr);
+  gradwire::Options options;
+  options.rendezvous = std::string("file://") + folder + "/job";
+  options.token = folder;
+  options.num_workers = 2;
+  options.timeout = 60;
+
+  keys_and_tensors();
+  two_ranks_on_one_thread(options);
+  optimizers_and_checkpoints(folder);
+  job(options);
+  a_server_can_be_stopped(options);
+  std::filesystem::remove_all(folder);
+  return 0;
+}
