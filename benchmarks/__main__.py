@@ -24,6 +24,7 @@ SECTIONS = {
     "allreduce": "all-reduce through torch.distributed, beside Gloo",
     "allreduce_c": "all-reduce from C, beside Open MPI",
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
+    "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 

@@ -48,14 +48,15 @@ class Job:
         return float(max(self.ask(*request)))
 
 
-def launched(workers: int, *command: str, transport: str = "auto") -> list[str]:
+def launched(workers: int, *command: str, transport: str = "auto", servers: int = 0) -> list[str]:
     """The command that runs another under `gradwire launch`. Gloo is kept to loopback, as gradwire is."""
     variables = [f"GRADWIRE_TRANSPORT={transport}", "GLOO_SOCKET_IFNAME=lo"]
-    return [sys.executable, "-m", "gradwire", "launch", "-n", str(workers), "--", "env", *variables, *command]
+    sizes = ["-n", str(workers), "-s", str(servers)]
+    return [sys.executable, "-m", "gradwire", "launch", *sizes, "--", "env", *variables, *command]
 
 
-def launched_module(workers: int, module: str, *arguments: str, transport: str = "auto") -> list[str]:
-    return launched(workers, sys.executable, "-m", module, *arguments, transport=transport)
+def launched_module(workers: int, module: str, *arguments: str, transport: str = "auto", servers: int = 0) -> list[str]:
+    return launched(workers, sys.executable, "-m", module, *arguments, transport=transport, servers=servers)
 
 
 @contextlib.contextmanager

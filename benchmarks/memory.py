@@ -40,9 +40,9 @@ def run(settings: Settings) -> Report:
     return Report(format_table(rows), records)
 
 
-def status_mib(field: str) -> float:
+def status_mib(field: str, process: int | str = "self") -> float:
     """Resident memory, shared segments included."""
-    match = re.search(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
+    match = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text(), re.MULTILINE)
     assert match
     return int(match[1]) * KIB / MIB
 
