@@ -2,11 +2,14 @@ package kvstore
 
 import (
 	"cmp"
+	"context"
 	"io"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
 )
@@ -53,7 +56,16 @@ func (e *errand) write(directory string) error {
 		}
 		contents.Keys = append(contents.Keys, saved)
 	}
-	return checkpoint.Save(e.ctx, directory, contents, func(index int, plane string, out io.Writer) error {
+	// Writing may take as long as it needs, but the wait for another job's save into the folder must end.
+	ctx, cancel := context.WithCancelCause(e.ctx)
+	defer cancel(nil)
+	timeout := e.Node.Config.Timeout
+	waiting := time.AfterFunc(timeout, func() {
+		cancel(status.Errorf(status.Timeout, "save timed out after %v; use another folder, or raise the timeout (GRADWIRE_TIMEOUT)", timeout))
+	})
+	defer waiting.Stop()
+	return checkpoint.Save(ctx, directory, contents, func(index int, plane string, out io.Writer) error {
+		waiting.Stop()
 		return e.readPlane(e.keys[keys[index]], planeNamed(plane, contents.Keys[index].StateClass), out)
 	})
 }

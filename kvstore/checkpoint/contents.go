@@ -5,6 +5,7 @@ package checkpoint
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 
@@ -96,6 +97,9 @@ func (k *Key) check() error {
 	}
 	if err := k.Optimizer.check(); err != nil {
 		return err
+	}
+	if k.Steps > math.MaxInt64 {
+		return fmt.Errorf("its step count of %d is out of range", k.Steps)
 	}
 	if k.StateClass != "" && optim.SlotNames(k.StateClass) == nil {
 		return fmt.Errorf("its state is of the unknown optimizer class %q", k.StateClass)

@@ -71,6 +71,7 @@ func TestManifestsWithAGoodChecksum(t *testing.T) {
 		{`"sections":[`, `"sections":[{"type":"dense"},`, "extra section"},
 		{`"steps":1`, `"steps":1,"residual":true`, `unknown field "residual"`},
 		{`"steps":1`, `"steps":-1`, "malformed"},
+		{`"steps":1`, `"steps":9223372036854775808`, "out of range"},
 		{weights, "../" + weights, "not a checkpoint's"},
 		{weights, directory.path(weights), "not a checkpoint's"},
 		{weights, weights + "/../" + weights, "not a checkpoint's"},

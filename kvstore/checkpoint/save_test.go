@@ -31,7 +31,7 @@ func wantTidy(t *testing.T, directory folder) {
 }
 
 func TestRoundTrip(t *testing.T) {
-	contents := sample(math.MaxUint64)
+	contents := sample(math.MaxInt64)
 	for dtype := tensor.Float32; dtype.Valid(); dtype++ {
 		contents.Keys = append(contents.Keys, plain(dtype.String(), spec(dtype, 3)), plain("0-d "+dtype.String(), spec(dtype)))
 	}
