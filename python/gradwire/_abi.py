@@ -16,6 +16,7 @@ from typing import Any
 from gradwire import errors
 
 LIBRARY_PATH = Path(__file__).parent / "lib" / "libgradwire.so"
+_SONAME = "libgradwire.so.0"
 
 OK = 0
 PENDING = 1
@@ -220,7 +221,7 @@ def _load() -> ctypes.CDLL:
             "make the call in the parent, or start this process with multiprocessing's 'spawn' method"
         )
     try:
-        loaded = ctypes.CDLL(str(LIBRARY_PATH))
+        loaded = _open_library()
         for name, parameters in SIGNATURES.items():
             getattr(loaded, name).argtypes = parameters
     except (OSError, AttributeError) as cause:
@@ -230,6 +231,14 @@ def _load() -> ctypes.CDLL:
     loaded.gw_last_error.restype = c_char_p
     _library = loaded
     return loaded
+
+
+def _open_library() -> ctypes.CDLL:
+    """A host program that links gradwire has a copy already, and a second Go runtime must not start."""
+    try:
+        return ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
+    except OSError:
+        return ctypes.CDLL(str(LIBRARY_PATH))
 
 
 def _forget_library() -> None:

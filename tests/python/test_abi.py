@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,15 @@ def test_import_loads_no_framework_and_no_library():
 def test_a_missing_library_is_explained(tmp_path):
     run = python(f"import gradwire; gradwire._abi.LIBRARY_PATH = {str(tmp_path / 'gone.so')!r}; gradwire.create()")
     assert re.search(r"ConfigError: .*gone\.so.*make lib", run.stderr)
+
+
+def test_a_library_that_the_host_has_loaded_is_shared(tmp_path):
+    linked = shutil.copy(_abi.LIBRARY_PATH, tmp_path)
+    run = python(
+        f"import ctypes, gradwire; ctypes.CDLL({linked!r}); gradwire.create().close()\n"
+        "print(*{line.split()[-1] for line in open('/proc/self/maps') if 'libgradwire' in line})"
+    )
+    assert run.stdout.split() == [linked], run.stderr
 
 
 def test_build_info_and_version_agree():
