@@ -656,7 +656,8 @@ class Server {
   std::string dispatch(const gw_event &event) {
     if (event.kind == GW_EVENT_UPDATE) {
       const auto view = [](const gw_tensor &t) { return Tensor(t.data, t.dtype, Shape(t.shape, t.shape + t.ndim)); };
-      updater_({event.customer_id, event.sender, Key(event.key), event.offset, view(event.gradient), view(event.value)});
+      const Key key(event.key);
+      updater_({event.customer_id, event.sender, key, event.offset, view(event.gradient), view(event.value)});
       return {};
     }
     const std::string_view body(static_cast<const char *>(event.body), event.body_size);
