@@ -126,7 +126,7 @@ func go_fetch_barrier(message *C.char, handle C.gw_store, request *C.gw_request)
 
 //export go_collective
 func go_collective(message *C.char, handle C.gw_store, args *C.gw_collective_args, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, func(store *kvstore.Store) (started *core.Request, err error) {
+	return begin(message, handle, request, func(store *kvstore.Store) (started core.Waitable, err error) {
 		if _, err := arrayOf("args", args, 1); err != nil {
 			return nil, err
 		}
@@ -145,6 +145,28 @@ func go_collective(message *C.char, handle C.gw_store, args *C.gw_collective_arg
 		if call.Outputs, err = readTensors("outputs", args.outputs, args.num_outputs); err != nil {
 			return nil, err
 		}
+		if call.Kind == collective.Send || call.Kind == collective.Receive {
+			return store.Message(&call)
+		}
 		return store.Collective(&call)
+	})
+}
+
+//export go_source
+func go_source(message *C.char, request C.gw_request, out *C.int32_t) C.gw_status {
+	return guard(message, func() error {
+		work, err := requests.get(uint64(request))
+		if err != nil {
+			return err
+		}
+		received, isMessage := work.(*collective.Message)
+		if !isMessage {
+			return status.Errorf(status.Argument, "request %d is not a receive", request)
+		}
+		source, err := received.Source()
+		if err != nil {
+			return err
+		}
+		return put("source", out, C.int32_t(source))
 	})
 }

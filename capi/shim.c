@@ -112,6 +112,7 @@ EXPORT(barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(send_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(fetch_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(collective, (gw_store store, const gw_collective_args *args, gw_request *request), store, args, request)
+EXPORT(source, (gw_request request, int32_t *source), request, source)
 
 EXPORT(set_optimizer, (gw_store store, const char *optimizer, const gw_setting *settings, size_t num_settings,
                        const gw_key *keys, size_t count),
@@ -119,6 +120,14 @@ EXPORT(set_optimizer, (gw_store store, const char *optimizer, const gw_setting *
 EXPORT(set_learning_rate, (gw_store store, double rate, const gw_key *keys, size_t count), store, rate, keys, count)
 EXPORT(get_optimizer, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
        store, key, text, capacity, length)
+EXPORT(state_info, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
+       store, key, text, capacity, length)
+EXPORT(read_state, (gw_store store, const gw_key *key, size_t count, const char *const *planes, const gw_tensor *outs,
+                    gw_request *request),
+       store, key, count, (char **)planes, outs, request)
+EXPORT(write_state, (gw_store store, const gw_key *key, const char *optimizer, int64_t steps, size_t count,
+                     const char *const *planes, const gw_tensor *values, gw_request *request),
+       store, key, optimizer, steps, count, (char **)planes, values, request)
 EXPORT(save, (gw_store store, const char *directory, gw_request *request), store, directory, request)
 EXPORT(load, (gw_store store, const char *directory, gw_request *request), store, directory, request)
 

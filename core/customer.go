@@ -25,7 +25,7 @@ type Options struct {
 	Ranks []int
 	// Terms are the settings that members must agree on, in words.
 	Terms string
-	// Keyed says that the group keeps state on servers.
+	// Keyed says that the group has keys, which its members serve if there are no dedicated servers.
 	Keyed   bool
 	Timeout time.Duration
 }
@@ -85,12 +85,8 @@ func (n *Node) open(options Options) (*Customer, error) {
 	if err := c.resolveLabel(options.Name); err != nil {
 		return nil, err
 	}
-	switch workers := n.Config.NumWorkers; {
-	case !options.Keyed:
-	case n.Config.NumServers == 0:
+	if c.Servers = span(n.Config.NumWorkers, n.Config.NumWorkers+n.Config.NumServers); c.Servers == nil && options.Keyed {
 		c.Servers = c.Members
-	default:
-		c.Servers = span(workers, workers+n.Config.NumServers)
 	}
 	identity := hashOf(c.Label, c.Members)
 	c.Group = hashOf(identity, n.generations[identity])

@@ -41,6 +41,9 @@ type Withdrawable interface {
 
 // Request is a customer's call. Operations embed it.
 type Request struct {
+	// Aside, if set before Begin, keeps AfterEarlier from waiting for this request.
+	Aside bool
+
 	customer  *Customer
 	operation Operation
 	event     engine.Event
@@ -66,7 +69,7 @@ func (c *Customer) Begin(request *Request, operation Operation) {
 
 // AfterEarlier runs next once every request begun before this one has completed. It needs the lock.
 func (r *Request) AfterEarlier(next func()) {
-	if r.older == nil {
+	if r.customer.oldestInLine() == r {
 		next()
 		return
 	}
@@ -82,11 +85,11 @@ func (r *Request) Complete(err error) {
 		return
 	}
 	c := r.customer
+	wasFirst := !r.Aside && c.oldestInLine() == r
 	if r.older != nil {
 		r.older.younger = r.younger
 	} else {
 		c.oldest = r.younger
-		c.promoteOldest()
 	}
 	if r.younger != nil {
 		r.younger.older = r.older
@@ -94,6 +97,9 @@ func (r *Request) Complete(err error) {
 		c.youngest = r.older
 	}
 	r.older, r.younger, r.err = nil, nil, err
+	if wasFirst {
+		c.promoteOldest()
+	}
 	if err != nil && status.CodeOf(err) != status.Cancelled {
 		c.failedRequests = append(slices.DeleteFunc(c.failedRequests, func(failed *Request) bool {
 			return failed.observed.Load() || failed.err == err //nolint:errorlint // the same failure, not a like one
@@ -105,8 +111,16 @@ func (r *Request) Complete(err error) {
 	}
 }
 
+func (c *Customer) oldestInLine() *Request {
+	oldest := c.oldest
+	for oldest != nil && oldest.Aside {
+		oldest = oldest.younger
+	}
+	return oldest
+}
+
 func (c *Customer) promoteOldest() {
-	if oldest := c.oldest; oldest != nil && oldest.whenOldest != nil {
+	if oldest := c.oldestInLine(); oldest != nil && oldest.whenOldest != nil {
 		c.Node.Engine.Defer(func() {
 			if !oldest.Completed() && !c.abandoned {
 				oldest.whenOldest()

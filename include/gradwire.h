@@ -292,6 +292,27 @@ gw_status gw_set_learning_rate(gw_store store, double rate, const gw_key *keys,
 gw_status gw_get_optimizer(gw_store store, const gw_key *key, char *text,
                            size_t capacity, size_t *length);
 
+/* The servers keep planes of a key's shape: "value", "master" (the float32
+ * weights of a 16-bit key) and the optimizer's state under torch.optim's names,
+ * which is float32 for a 16-bit key. One worker may call these three alone. They
+ * run after its earlier requests, and the store takes no other data call until
+ * they complete. They do not hold off other workers' updates. */
+
+/* Blocks. JSON: {"class": the optimizer that made the state or "", "steps": its
+ * number of updates, "planes": [names]}. */
+gw_status gw_state_info(gw_store store, const gw_key *key, char *text,
+                        size_t capacity, size_t *length);
+gw_status gw_read_state(gw_store store, const gw_key *key, size_t count,
+                        const char *const *planes, const gw_tensor *outs,
+                        gw_request *request);
+
+/* Drops every plane but "value", then writes the planes given. `optimizer`
+ * names the state's class, and is NULL if there is none. */
+gw_status gw_write_state(gw_store store, const gw_key *key,
+                         const char *optimizer, int64_t steps, size_t count,
+                         const char *const *planes, const gw_tensor *values,
+                         gw_request *request);
+
 /* ---- Checkpoints -------------------------------------------------------- */
 
 /* Every member calls these, and all get the same status. They are barriers, and
@@ -305,11 +326,24 @@ gw_status gw_load(gw_store store, const char *directory, gw_request *request);
 
 /* ---- Collectives -------------------------------------------------------- */
 
-/* With n members:        inputs              outputs                          */
+/* With n members. In place means that a member's output is exactly the input that
+ * it has for itself; no other overlap is allowed.
+ *                            inputs              outputs                      */
 enum {
-  GW_ALLREDUCE = 1, /*    1                   1, which may be the input        */
-  GW_BROADCAST = 2, /*    1 at root, else 0   1, which may be the input        */
-  GW_ALLGATHER = 3  /*    1                   n; its own may be the input      */
+  GW_ALLREDUCE = 1,      /*   1                   1                            */
+  GW_BROADCAST = 2,      /*   1 at root, else 0   1                            */
+  GW_ALLGATHER = 3,      /*   1                   n, which may differ in shape */
+  GW_REDUCE = 4,         /*   1                   1 at root, else 0            */
+  GW_REDUCE_SCATTER = 5, /*   n, which may differ 1                            */
+  GW_GATHER = 6,         /*   1                   n at root, else 0            */
+  GW_SCATTER = 7,        /*   n at root, else 0   1                            */
+  GW_ALLTOALL = 8,       /*   n of any sizes      n of the matching sizes      */
+
+  /* These two involve only the caller and `root`. They match by name, then by
+   * order, need the same dtype and number of elements, and complete only once
+   * matched. Barriers do not wait for them. */
+  GW_SEND = 9,           /*   1                   0                            */
+  GW_RECV = 10           /*   0                   1; root may be GW_UNSET: any */
 };
 
 enum {
@@ -336,11 +370,15 @@ typedef struct gw_collective_args {
   size_t num_outputs;
 } gw_collective_args;
 
-/* Every member calls it. Reductions run in rank order, so every member gets the
- * same bytes, in every run. If members disagree on anything but priority, all
- * get GW_ERR_MISMATCH, no output is written, and the store stays usable. */
+/* Every member calls it. Reductions run in a fixed order (on one host, rank
+ * order), so every member gets the same bytes, in every run on the same hosts.
+ * If members disagree on anything but priority, all get GW_ERR_MISMATCH, no
+ * output is written, and the store stays usable. */
 gw_status gw_collective(gw_store store, const gw_collective_args *args,
                         gw_request *request);
+
+/* The position of the member that a GW_RECV came from, once it has succeeded. */
+gw_status gw_source(gw_request request, int32_t *source);
 
 /* ---- Dedicated roles ---------------------------------------------------- */
 

@@ -99,8 +99,8 @@ func (e *errand) share(outcome error, message wire.Fields) (*wire.Reader, error)
 }
 
 func (e *errand) broadcast(data []byte) error {
-	// No caller's name has a NUL.
-	call := collective.Call{Kind: collective.Broadcast, Name: "\x00checkpoint", Outputs: []tensor.Tensor{
+	// The name is what a time-out prints.
+	call := collective.Call{Kind: collective.Broadcast, Name: "gradwire: save or load, which every worker must call", Outputs: []tensor.Tensor{
 		{Spec: tensor.Spec{DType: tensor.Uint8, Shape: []int64{int64(len(data))}}, Data: data},
 	}}
 	if e.Rank == 0 {

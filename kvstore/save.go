@@ -49,10 +49,7 @@ func (e *errand) write(directory string) error {
 		}
 		saved := checkpoint.Key{
 			Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.spec,
-			Optimizer: savedOptimizer(known.settings), StateClass: state.Class, Steps: state.Steps,
-		}
-		for _, plane := range state.Planes {
-			saved.Planes = append(saved.Planes, planeName(plane, state.Class))
+			Optimizer: savedOptimizer(known.settings), StateClass: state.Class, Steps: state.Steps, Planes: planeNames(state),
 		}
 		contents.Keys = append(contents.Keys, saved)
 	}

@@ -23,6 +23,13 @@ func planeName(plane protocol.Plane, class string) string {
 	return ""
 }
 
+func planeNames(state protocol.State) (names []string) {
+	for _, plane := range state.Planes {
+		names = append(names, planeName(plane, state.Class))
+	}
+	return names
+}
+
 func planeNamed(name, class string) (plane protocol.Plane) {
 	for plane < protocol.PlaneCount && planeName(plane, class) != name {
 		plane++

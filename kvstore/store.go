@@ -94,6 +94,15 @@ func (s *Store) Collective(call *collective.Call) (*core.Request, error) {
 	return s.submit(func() (*core.Request, error) { return s.collectives.Start(call) })
 }
 
+// Message begins a send or a receive.
+func (s *Store) Message(call *collective.Call) (message *collective.Message, err error) {
+	err = s.locked(func() (err error) {
+		message, err = s.collectives.StartMessage(call)
+		return err
+	})
+	return message, err
+}
+
 // Init stores member 0's values.
 func (s *Store) Init(keys []Key, values []tensor.Tensor) (*core.Request, error) {
 	return s.begin(&call{verb: verbInit}, keys, values, nil)

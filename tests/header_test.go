@@ -30,6 +30,8 @@ var goConstants = map[string]int{
 	"BAND": int(reduce.And), "BOR": int(reduce.Or), "BXOR": int(reduce.Xor),
 
 	"ALLREDUCE": int(collective.AllReduce), "BROADCAST": int(collective.Broadcast), "ALLGATHER": int(collective.AllGather),
+	"REDUCE": int(collective.Reduce), "REDUCE_SCATTER": int(collective.ReduceScatter), "GATHER": int(collective.Gather),
+	"SCATTER": int(collective.Scatter), "ALLTOALL": int(collective.AllToAll), "SEND": int(collective.Send), "RECV": int(collective.Receive),
 
 	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": kvstore.AllServers,
 	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),

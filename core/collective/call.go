@@ -1,14 +1,12 @@
 package collective
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/core/wire"
 )
 
 // Kind is a collective operation. The values are those of gradwire.h and of the wire.
@@ -20,11 +18,24 @@ const (
 	AllReduce
 	Broadcast
 	AllGather
+	Reduce
+	ReduceScatter
+	Gather
+	Scatter
+	AllToAll
+	Send
+	Receive
 	kindCount
 )
 
-// MaxNameBytes bounds a call's name.
-const MaxNameBytes = 1024
+const (
+	// MaxNameBytes bounds a call's name.
+	MaxNameBytes = 1024
+	// AnySource, as the Root of a Receive, takes a message from any member.
+	AnySource = -1
+	// maxUnevenMembers lets one offer list a size for each member.
+	maxUnevenMembers = 2048
+)
 
 // A share says how many tensors a member passes.
 type share uint8
@@ -33,14 +44,15 @@ const (
 	none share = iota
 	one
 	oneAtRoot
-	oneEach // for each member
+	each // one for each member
+	eachAtRoot
 )
 
 func (s share) count(members int, isRoot bool) int {
 	switch {
 	case s == one, s == oneAtRoot && isRoot:
 		return 1
-	case s == oneEach:
+	case s == each, s == eachAtRoot && isRoot:
 		return members
 	}
 	return 0
@@ -51,10 +63,17 @@ var kinds = [kindCount]struct {
 	inputs, outputs share
 	reduces, rooted bool
 }{
-	barrier:   {name: "barrier"},
-	AllReduce: {name: "allreduce", inputs: one, outputs: one, reduces: true},
-	Broadcast: {name: "broadcast", inputs: oneAtRoot, outputs: one, rooted: true},
-	AllGather: {name: "allgather", inputs: one, outputs: oneEach},
+	barrier:       {name: "barrier"},
+	AllReduce:     {name: "allreduce", inputs: one, outputs: one, reduces: true},
+	Broadcast:     {name: "broadcast", inputs: oneAtRoot, outputs: one, rooted: true},
+	AllGather:     {name: "allgather", inputs: one, outputs: each},
+	Reduce:        {name: "reduce", inputs: one, outputs: oneAtRoot, reduces: true, rooted: true},
+	ReduceScatter: {name: "reduce_scatter", inputs: each, outputs: one, reduces: true},
+	Gather:        {name: "gather", inputs: one, outputs: eachAtRoot, rooted: true},
+	Scatter:       {name: "scatter", inputs: eachAtRoot, outputs: one, rooted: true},
+	AllToAll:      {name: "alltoall", inputs: each, outputs: each},
+	Send:          {name: "send", inputs: one, rooted: true},
+	Receive:       {name: "recv", outputs: one, rooted: true},
 }
 
 // Call is one member's part in a collective.
@@ -74,12 +93,53 @@ func (c *Call) String() string {
 	return kinds[c.Kind].name + " " + strconv.Quote(c.Name)
 }
 
-// spec is that of every tensor of a call that has passed check.
-func (c *Call) spec() tensor.Spec {
-	if len(c.Outputs) == 0 {
-		return tensor.Spec{DType: tensor.Uint8}
+// sendsTo is what this member has for another, or for itself.
+func (c *Call) sendsTo(member int) []byte {
+	switch kind := &kinds[c.Kind]; {
+	case len(c.Inputs) == 0, member != c.Root && (kind.outputs == oneAtRoot || kind.outputs == eachAtRoot):
+		return nil
+	case kind.inputs >= each:
+		return c.Inputs[member].Data
 	}
-	return c.Outputs[0].Spec
+	return c.Inputs[0].Data
+}
+
+// receivesFrom is where a member's data goes or, if it is reduced, where the result does.
+func (c *Call) receivesFrom(member int) []byte {
+	switch kind := &kinds[c.Kind]; {
+	case len(c.Outputs) == 0, member != c.Root && (kind.inputs == oneAtRoot || kind.inputs == eachAtRoot):
+		return nil
+	case kind.outputs >= each:
+		return c.Outputs[member].Data
+	}
+	return c.Outputs[0].Data
+}
+
+// slots are the tensors that may differ from member to member, of a call in which every member passes them all.
+func (c *Call) slots() []tensor.Tensor {
+	switch c.Kind {
+	case AllGather:
+		return c.Outputs
+	case ReduceScatter:
+		return c.Inputs
+	}
+	return nil
+}
+
+// first is a tensor whose spec every member has, unless the kind is AllToAll.
+func (c *Call) first() tensor.Spec {
+	switch {
+	case c.Kind == ReduceScatter || len(c.Outputs) == 0 && len(c.Inputs) > 0:
+		return c.Inputs[0].Spec
+	case len(c.Outputs) > 0:
+		return c.Outputs[0].Spec
+	}
+	return tensor.Spec{DType: tensor.Uint8}
+}
+
+func (c *Call) uneven() bool {
+	slots := c.slots()
+	return c.Kind == AllToAll || slices.ContainsFunc(slots, func(slot tensor.Tensor) bool { return !slot.Equal(slots[0].Spec) })
 }
 
 // check also clears the fields that the kind ignores, so that members cannot disagree on them.
@@ -87,82 +147,58 @@ func (c *Call) check(rank, members int) error {
 	if c.Kind == barrier || c.Kind >= kindCount {
 		return status.Errorf(status.Argument, "unknown kind of collective")
 	}
-	kind := kinds[c.Kind]
+	kind := &kinds[c.Kind]
 	if !kind.rooted {
 		c.Root = 0
 	}
 	if !kind.reduces {
 		c.Op = reduce.Sum
 	}
-	if len(c.Name) > MaxNameBytes {
-		return status.Errorf(status.Argument, "a collective's name has %d bytes; the limit is %d", len(c.Name), MaxNameBytes)
-	}
-	if c.Root < 0 || c.Root >= members {
-		return status.Errorf(status.Argument, "%v has root %d; use a member's position, from 0 to %d", c, c.Root, members-1)
-	}
 	inputs, outputs := kind.inputs.count(members, rank == c.Root), kind.outputs.count(members, rank == c.Root)
-	if len(c.Inputs) != inputs || len(c.Outputs) != outputs {
+	switch {
+	case len(c.Name) > MaxNameBytes:
+		return status.Errorf(status.Argument, "a collective's name is longer than the limit of %d bytes", MaxNameBytes)
+	case (c.Root < 0 || c.Root >= members) && (c.Kind != Receive || c.Root != AnySource):
+		return status.Errorf(status.Argument, "%v has root %d; use a member's position, from 0 to %d", c, c.Root, members-1)
+	case len(c.Inputs) != inputs || len(c.Outputs) != outputs:
 		return status.Errorf(status.Argument, "%v takes %d input(s) and %d output(s) on this member, not %d and %d",
 			c, inputs, outputs, len(c.Inputs), len(c.Outputs))
+	case members > maxUnevenMembers && c.uneven():
+		return status.Errorf(status.Argument, "%v with a size for each member takes at most %d members", c, maxUnevenMembers)
 	}
-	if err := c.checkTensors(rank); err != nil {
+	if err := c.checkSpecs(rank); err != nil {
 		return err
 	}
-	return reduce.Check(c.Op, c.spec().DType)
+	if c.overlaps(rank) {
+		return status.Errorf(status.Argument, "%v has an output that overlaps an input; use this member's own part exactly, or other memory", c)
+	}
+	return reduce.Check(c.Op, c.first().DType)
 }
 
-func (c *Call) checkTensors(rank int) error {
-	spec := c.spec()
-	for _, tensors := range [][]tensor.Tensor{c.Inputs, c.Outputs} {
-		for _, given := range tensors {
-			if !given.Equal(spec) {
-				return status.Errorf(status.Argument, "%v has tensors of %v and of %v; they must be alike", c, spec, given.Spec)
-			}
-		}
+func (c *Call) checkSpecs(rank int) error {
+	common, own := c.first(), c.first()
+	if slots := c.slots(); slots != nil {
+		own = slots[rank].Spec
 	}
-	for i, output := range c.Outputs {
-		for _, input := range c.Inputs {
-			inPlace := tensor.Same(input.Data, output.Data) && (len(c.Outputs) == 1 || i == rank)
-			if !inPlace && tensor.Overlap(input.Data, output.Data) {
-				return status.Errorf(status.Argument, "%v has an output that overlaps an input; use the same memory exactly, or other memory", c)
+	for _, tensors := range [][]tensor.Tensor{c.Inputs, c.Outputs} {
+		varies := c.Kind == AllToAll || c.slots() != nil && len(tensors) > 1
+		for _, given := range tensors {
+			if given.DType != common.DType || !varies && !given.Equal(own) {
+				return status.Errorf(status.Argument, "%v has tensors of %v and of %v; they must be alike", c, own, given.Spec)
 			}
 		}
 	}
 	return nil
 }
 
-// terms are what members must agree on. They are compared as bytes.
-func (c *Call) terms(fields wire.Fields) wire.Fields {
-	return fields.Int(int(c.Kind)).Int(int(c.Op)).Int(c.Root).Spec(c.spec())
-}
-
-func describeTerms(terms []byte) string {
-	reader := wire.Read(terms)
-	id, op, root, spec := Kind(reader.Int(int(kindCount-1))), reduce.Op(reader.Int(255)), reader.Int(1<<31), reader.Spec()
-	kind := kinds[id]
-	text := kind.name
-	if kind.reduces {
-		text += fmt.Sprintf(" (%v)", op)
+func (c *Call) overlaps(rank int) bool {
+	for i, input := range c.Inputs {
+		for j, output := range c.Outputs {
+			ownPart := (len(c.Inputs) == 1 || i == rank) && (len(c.Outputs) == 1 || j == rank)
+			if tensor.Overlap(input.Data, output.Data) && (!ownPart || !tensor.Same(input.Data, output.Data)) {
+				return true
+			}
+		}
 	}
-	if id != barrier {
-		text += fmt.Sprintf(" of %v", spec)
-	}
-	if kind.rooted {
-		text += fmt.Sprintf(" with root %d", root)
-	}
-	return text
-}
-
-// disagreement is the same error on every member, or nil.
-func disagreement(call *Call, members []int, offers []offer) error {
-	odd := slices.IndexFunc(offers, func(other offer) bool { return string(other.terms) != string(offers[0].terms) })
-	if odd < 0 {
-		return nil
-	}
-	which := "an unnamed collective, which matches by call order"
-	if call.Name != "" {
-		which = "collective " + strconv.Quote(call.Name)
-	}
-	return status.Errorf(status.Mismatch, "workers disagree on %s: rank %d called %s, but rank %d called %s; "+
-		"make the same call on every worker", which, members[0], describeTerms(offers[0].terms), members[odd], describeTerms(offers[odd].terms))
+	return false
 }

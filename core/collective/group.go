@@ -6,55 +6,78 @@
 package collective
 
 import (
-	"slices"
-
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// The kinds of frame. All but an offer name their operation by the Ticket of its first member's offer.
+// The kinds of frame. Those that carry an agreed operation's data name it by the Ticket of its first member's offer.
 const (
 	kindOffer        = iota // Meta: name, then terms. Payload if flagInline.
-	kindBlock               // Chunk of what the sender copies to the receiver
-	kindContribution        // Chunk of the sender's input, for its owner to reduce
-	kindResult              // Chunk, reduced
+	kindBlock               // the next of what the sender copies to the receiver
+	kindContribution        // Chunk of segment Key, on its way to the owner
+	kindResult              // the same, reduced, on its way back
+	kindEnlist              // to a dedicated server. Meta: members, op, dtype, bytes.
+	kindQuit                // The sender is leaving in the middle of a large reduction.
+	kindLetter              // Meta: name, spec. Payload if flagInline.
+	kindAccept              // of a letter. Meta: a failure or none.
+	kindParcel              // the next block of an accepted letter's data
 )
 
 const flagInline = 1
 
 // Service is a node's collectives.
 type Service struct {
+	node   *core.Node
 	groups map[uint64]*Group
 }
 
 // Install adds the service to a node.
 func Install(node *core.Node) {
-	service := &Service{groups: map[uint64]*Group{}}
+	service := &Service{node: node, groups: map[uint64]*Group{}}
 	node.Serve(service)
 	node.Engine.Handle(wire.ServiceCollective, service.handle)
 }
 
 // Group is one customer's collectives. Its methods need the engine's lock.
 type Group struct {
-	// customer is nil until this node opens the group. Offers wait in early meanwhile.
+	node *core.Node
+	id   uint64
+	// customer is nil until this node opens the group, which a dedicated server never does. Offers wait in early meanwhile.
 	customer  *core.Customer
 	positions map[int]int // of each member's node ID
 	abandoned bool
 
-	venues  map[string]*venue // by name, while any call or offer waits there
-	spare   *venue
-	running map[uint64]*operation // by ticket, once agreed
-	early   []earlyFrame
+	venues   map[string]*venue // by name, while any call or offer waits there
+	spare    *venue
+	running  map[uint64]transfer     // by ticket
+	agreed   map[*operation]struct{} // and running
+	quitters map[int]bool            // by node ID
+	early    []earlyFrame
 	// unoffered holds a barrier that waits for earlier requests, and the unnamed calls that must not overtake it.
 	unoffered fifo.Queue[*operation]
+
+	mail
+
+	topology                 topology
+	localMembers             int
+	mergedPlan, unmergedPlan []tree
 
 	tickets     uint64
 	inlineBytes int // offered by operations that have not been agreed
 	scratch     wire.Fields
 	offers      []offer
 	sources     [][]byte
+}
+
+// transfer is the moving of an agreed operation's data.
+type transfer interface {
+	take(from *engine.Peer, frame *wire.Frame) error
+	// awaited lists the nodes that it is waiting for.
+	awaited() []int
+	// release frees the buffers of one that will not finish.
+	release()
 }
 
 // earlyFrame came before its group was opened here, or before the last offer of its operation.
@@ -86,7 +109,10 @@ func (o *offer) keep() {
 func (s *Service) group(id uint64) *Group {
 	group := s.groups[id]
 	if group == nil {
-		group = &Group{venues: map[string]*venue{}, running: map[uint64]*operation{}}
+		group = &Group{
+			node: s.node, id: id, venues: map[string]*venue{}, running: map[uint64]transfer{}, agreed: map[*operation]struct{}{},
+			quitters: map[int]bool{}, mail: mail{sends: map[uint64]*Message{}, moving: map[parcelKey]*Message{}},
+		}
 		s.groups[id] = group
 	}
 	return group
@@ -108,21 +134,37 @@ func (s *Service) handle(from *engine.Peer, frame *wire.Frame) error {
 	return s.group(frame.Group).handle(from, frame)
 }
 
+func (g *Group) header(kind uint8, ticket uint64) wire.Header {
+	return wire.Header{Service: wire.ServiceCollective, Kind: kind, Group: g.id, Ticket: ticket}
+}
+
 func (g *Group) handle(from *engine.Peer, frame *wire.Frame) error {
-	if g.abandoned {
-		return nil
-	}
-	member, isMember := g.positions[from.ID]
+	isData := frame.Kind >= kindBlock && frame.Kind <= kindResult
 	switch running := g.running[frame.Ticket]; {
-	case g.customer == nil, isMember && frame.Kind != kindOffer && running == nil:
+	case g.abandoned:
+		return nil
+	case isData && running != nil:
+		return running.take(from, frame)
+	case frame.Kind == kindEnlist:
+		return g.enlist(frame)
+	case isData || g.customer == nil:
 		g.early = append(g.early, earlyFrame{from, wire.Hold(frame)})
 		return nil
+	}
+	switch member, isMember := g.positions[from.ID]; {
 	case !isMember:
 		return wire.Malformed("a collective's frame came from outside its group")
 	case frame.Kind == kindOffer:
 		return g.takeOffer(member, frame)
+	case frame.Kind == kindQuit:
+		g.quitters[from.ID] = true
+		return nil
+	case frame.Kind == kindLetter:
+		return g.takeLetter(member, frame)
+	case frame.Kind == kindAccept:
+		return g.takeAcceptance(member, frame)
 	default:
-		return running.take(member, frame)
+		return g.takeParcel(member, from, frame)
 	}
 }
 
@@ -196,7 +238,7 @@ func (g *Group) match(name string, place *venue) bool {
 	return true
 }
 
-// Start begins a call on a usable customer.
+// Start begins any call but a Send or a Receive, on a usable customer.
 func (g *Group) Start(call *Call) (*core.Request, error) {
 	if err := call.check(g.customer.Rank, len(g.customer.Members)); err != nil {
 		return nil, err
@@ -240,14 +282,20 @@ func (s *Service) Departed(id uint64) {
 				(*place.calls.At(place.calls.Len() - 1)).checkDepartures()
 			}
 		}
-		for _, running := range g.running {
+		for running := range g.agreed {
 			running.checkDepartures()
 		}
+		g.checkDepartures()
 	}
 }
 
 // Dissolved implements core.Service.
-func (s *Service) Dissolved(id uint64) { delete(s.groups, id) }
+func (s *Service) Dissolved(id uint64) {
+	if g := s.groups[id]; g != nil {
+		g.release()
+		delete(s.groups, id)
+	}
+}
 
 // Flush implements core.Client. A collective does not outlive a close.
 func (g *Group) Flush(done func()) { done() }
@@ -257,16 +305,35 @@ func (g *Group) Unreported() error { return nil }
 
 // fail stops taking frames at once, for a failure that leaves an operation's state unsound.
 func (g *Group) fail(cause error) {
-	g.abandoned = true
+	if g.abandoned = true; g.customer == nil {
+		g.node.Stop(cause) // a dedicated server, whose loss is all that the members can be told
+		return
+	}
 	g.customer.Fail(cause)
 }
 
 // Abandon implements core.Client.
 func (g *Group) Abandon() {
-	for _, running := range g.running {
-		running.releaseBuffers()
+	quits := false
+	for running := range g.agreed {
+		quits = quits || running.streams()
 	}
-	g.abandoned, g.venues, g.running, g.early = true, nil, nil, nil
+	for _, place := range g.venues {
+		for i := range place.calls.Len() {
+			quits = quits || (*place.calls.At(i)).streams()
+		}
+	}
+	for member := 0; quits && member < len(g.customer.Members); member++ {
+		g.customer.Peer(member).Post(&wire.Frame{Header: g.header(kindQuit, 0)})
+	}
+	g.release()
+}
+
+func (g *Group) release() {
+	for _, running := range g.running {
+		running.release()
+	}
+	g.abandoned, g.venues, g.running, g.agreed, g.early, g.mail = true, nil, nil, nil, nil, mail{}
 }
 
 // position finds a waiting call's place in its venue's queues.
@@ -277,13 +344,4 @@ func (v *venue) position(call *operation) int {
 		}
 	}
 	return -1
-}
-
-// nodes turns members' positions into node IDs.
-func (g *Group) nodes(members []int) []int {
-	nodes := slices.Clone(members)
-	for i, member := range members {
-		nodes[i] = g.customer.Members[member]
-	}
-	return nodes
 }

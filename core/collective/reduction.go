@@ -1,133 +1,187 @@
 package collective
 
 import (
-	"github.com/gradwire/gradwire/core/buffer"
-	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
 const (
-	// A chunk is reduced and sent back while it is still in cache.
-	maxChunkBytes = 128 << 10
-	minChunkBytes = 16 << 10
+	// Within a host, a chunk is reduced and sent back while it is still in cache.
+	hostChunkBytes = 128 << 10
+	// Between hosts, the first and the last chunk cross the wire with nothing to overlap them.
+	networkChunkBytes = 64 << 10
+	minChunkBytes     = 16 << 10
+	segmentAlignment  = 64
 )
 
-// reduction is a large all-reduce. Each member owns a run of the chunks: the others send it theirs,
-// and it folds them in rank order, straight into its output, and sends that back.
+// reduction is one node's work in a large call that reduces. The data is cut into segments. Each flows a chunk
+// at a time up a tree to its owner, who folds it, and the result flows back down.
 type reduction struct {
-	*operation
-	input, output      []byte
-	chunkBytes, chunks int
-	// This member has folded its chunks up to folded, and owns those up to end.
-	folded, end int
+	group      *Group
+	ticket     uint64
+	op         reduce.Op
+	dtype      tensor.DType
+	members    int
+	priority   int32
+	chunkBytes int
+	// returns is false if only owners want the result. An empty frame then goes down in its place, as credit.
+	returns bool
+	// spread is the whole tensor's bytes over this host's members, or 0 if the reduction stays within a host.
+	spread int
+
+	segments []segment
+	routes   map[int]*route // by node ID
+	// unfinished counts the frames that have yet to arrive, to be sent, or to be given back by a link.
+	unfinished int
+	finished   func()
+	stopped    bool
 }
 
-// lanes are an exchange's places in the two runs of chunks that it carries.
-type lanes struct {
-	// In the other member's run: the next chunk to send, the next result to come, and the run's end.
-	contributed, answered, end int
-	// In this member's run: the next contribution to come, and the next result to send.
-	taken, returned int
-	held            fifo.Queue[*buffer.Buffer] // contributions that wait for another member's
+// route is a reduction's traffic with one other node.
+type route struct {
+	reduction *reduction
+	peer      *engine.Peer
+	stream    engine.Stream
+	ups       []*segment // of which the other node is this one's parent
+	downs     []*child
+	awaited   int // frames
 }
 
-func newReduction(o *operation) *reduction {
-	r := &reduction{operation: o, input: o.call.Inputs[0].Data, output: o.call.Outputs[0].Data, chunkBytes: maxChunkBytes}
-	// Smaller chunks give every member a share, and let a medium tensor's two hops overlap.
-	for r.chunkBytes > minChunkBytes && len(r.input) < 4*len(o.exchanges)*r.chunkBytes {
+// divide cuts an all-reduce of the given size by its plan. A server has no input or output.
+func (r *reduction) divide(where topology, bytes int, input, output []byte) {
+	// An integer mean is exact only if one node sees every member's value.
+	trees := r.group.plan(where, r.op != reduce.Mean || r.dtype.IsFloat())
+	r.returns, r.chunkBytes = true, hostChunkBytes
+	if len(where.workerHosts) > 1 {
+		r.chunkBytes, r.spread = networkChunkBytes, bytes/max(1, r.group.localMembers)
+	}
+	r.shrinkChunks(bytes / len(trees))
+	total, sum, start := 0, 0, 0
+	for _, place := range trees {
+		total += place.weight
+	}
+	r.segments = make([]segment, len(trees))
+	for i, place := range trees {
+		sum += place.weight
+		end := min(bytes, int(float64(bytes)*float64(sum)/float64(total)+segmentAlignment-1)&-segmentAlignment)
+		if input == nil {
+			r.open(i, place, end-start, nil, nil)
+		} else {
+			r.open(i, place, end-start, input[start:end], output[start:end])
+		}
+		start = end
+	}
+}
+
+// shrinkChunks lets the hops of a medium segment overlap.
+func (r *reduction) shrinkChunks(segmentBytes int) {
+	for r.chunkBytes > minChunkBytes && segmentBytes < 4*r.chunkBytes {
 		r.chunkBytes /= 2
 	}
-	r.chunks = (len(r.input) + r.chunkBytes - 1) / r.chunkBytes
-	r.folded, r.end = r.run(o.group.customer.Rank)
-	return r
 }
 
-func (r *reduction) run(owner int) (first, end int) {
-	return r.chunks * owner / len(r.exchanges), r.chunks * (owner + 1) / len(r.exchanges)
+func (r *reduction) open(index int, place tree, bytes int, input, output []byte) {
+	s := &r.segments[index]
+	*s = segment{reduction: r, index: index, input: input, output: output, bytes: bytes, chunks: (bytes + r.chunkBytes - 1) / r.chunkBytes}
+	if s.chunks == 0 {
+		return
+	}
+	connect := func(node int) *route {
+		way := r.route(node)
+		way.awaited += s.chunks
+		r.unfinished += 2 * s.chunks
+		return way
+	}
+	if place.parent != noParent {
+		s.parent = connect(place.parent)
+		s.parent.ups = append(s.parent.ups, s)
+	}
+	s.children = make([]child, len(place.sources))
+	for i, from := range place.sources {
+		c := &s.children[i]
+		if c.segment, c.merged = s, from.merged; from.node != r.group.node.ID {
+			c.route = connect(from.node)
+			c.route.downs = append(c.route.downs, c)
+		}
+	}
 }
 
-func (r *reduction) chunk(of []byte, index int) []byte {
-	return of[index*r.chunkBytes : min((index+1)*r.chunkBytes, len(of))]
+func (r *reduction) route(node int) *route {
+	way := r.routes[node]
+	if way == nil {
+		way = &route{reduction: r, peer: r.group.node.Engine.Peer(node)}
+		way.stream.Open(way.peer, way, r.priority)
+		way.stream.Wake()
+		r.routes[node] = way
+	}
+	return way
 }
 
-func (r *reduction) openLanes(x *exchange) {
-	first, end := r.run(x.member)
-	x.lanes = lanes{contributed: first, answered: first, end: end, taken: r.folded, returned: r.folded}
-	x.awaited = end - first + r.end - r.folded
-	r.unfinished += 2 * x.awaited
+// Next implements engine.Source. Results go first: they are hot in cache, and they are the other node's credit.
+func (w *route) Next(frame *wire.Frame) (transport.Lender, bool) {
+	if w.reduction.stopped || w.reduction.group.abandoned {
+		return nil, false
+	}
+	for _, down := range w.downs {
+		if down.returned < down.segment.resolved {
+			return down.sendResult(frame), true
+		}
+	}
+	var behind *segment
+	for _, up := range w.ups {
+		if up.mayContribute() && (behind == nil || up.sent < behind.sent) {
+			behind = up
+		}
+	}
+	if behind == nil {
+		return nil, false
+	}
+	return behind.contribute(frame), true
 }
 
-// next sends results first: they are hot in cache, and each is the other member's credit for one more chunk.
-// The window bounds what a member has sent to one owner and not had back, and so what the owner holds.
-func (r *reduction) next(x *exchange, frame *wire.Frame) bool {
+// Release implements transport.Lender.
+func (r *reduction) Release() { r.progress(1) }
+
+func (r *reduction) progress(frames int) {
+	if r.unfinished -= frames; r.unfinished == 0 && !r.stopped && !r.group.abandoned {
+		r.stopped = true
+		delete(r.group.running, r.ticket)
+		r.finished()
+	}
+}
+
+func (r *reduction) take(from *engine.Peer, frame *wire.Frame) (err error) {
+	way := r.routes[from.ID]
 	switch {
-	case x.returned < r.folded:
-		frame.Header, frame.Payload = r.header(kindResult, x.returned), r.chunk(r.output, x.returned)
-		x.returned++
-	case x.contributed < x.end && (x.contributed-x.answered)*r.chunkBytes < x.stream.WindowBytes():
-		frame.Header, frame.Payload = r.header(kindContribution, x.contributed), r.chunk(r.input, x.contributed)
-		x.contributed++
+	case way == nil || int(frame.Key) >= len(r.segments):
+		err = errOutOfTurn
+	case frame.Kind == kindResult:
+		err = r.segments[frame.Key].takeResult(way, frame)
 	default:
-		return false
+		err = r.segments[frame.Key].takeContribution(way, frame)
 	}
-	return true
+	if err == nil {
+		way.awaited--
+		r.progress(1)
+	}
+	return err
 }
 
-func (r *reduction) take(x *exchange, frame *wire.Frame) error {
-	index := int(frame.Chunk)
-	isResult := frame.Kind == kindResult && index == x.answered && index < x.contributed
-	isContribution := frame.Kind == kindContribution && index == x.taken && index < r.end
-	if !isResult && !isContribution || len(frame.Payload) != len(r.chunk(r.input, index)) {
-		return wire.Malformed("%v got chunk %d out of turn", &r.call, index)
+func (r *reduction) awaited() (nodes []int) {
+	for node, way := range r.routes {
+		if way.awaited > 0 {
+			nodes = append(nodes, node)
+		}
 	}
-	if isResult {
-		copy(r.chunk(r.output, index), frame.Payload)
-		x.answered++
-		x.stream.Wake()
-		return nil
-	}
-	x.taken++
-	if r.allHave(index) {
-		r.foldNext(x, frame.Payload)
-		return nil
-	}
-	held, err := r.group.customer.Node.Engine.Pool.Copy(frame.Payload)
-	if err != nil {
-		r.group.fail(err)
-		return nil
-	}
-	x.held.Push(held)
-	return nil
+	return nodes
 }
 
-func (r *reduction) allHave(index int) bool {
-	for member := range r.exchanges {
-		if member != r.group.customer.Rank && r.exchanges[member].taken <= index {
-			return false
-		}
-	}
-	return true
-}
-
-// foldNext reads the last contribution where it arrived. Each member's come in order, so chunks fill in order.
-func (r *reduction) foldNext(last *exchange, payload []byte) {
-	rank := r.group.customer.Rank
-	r.fold(r.chunk(r.output, r.folded), func(member int) []byte {
-		switch member {
-		case rank:
-			return r.chunk(r.input, r.folded)
-		case last.member:
-			return payload
-		}
-		return (*r.exchanges[member].held.At(0)).Data
-	})
-	r.folded++
-	for member := range r.exchanges {
-		if x := &r.exchanges[member]; member != rank {
-			if x != last {
-				x.held.Pop().Release()
-			}
-			x.stream.Wake()
-		}
+func (r *reduction) release() {
+	r.stopped = true
+	for i := range r.segments {
+		r.segments[i].release()
 	}
 }

@@ -90,3 +90,6 @@ func (h *streamHeap) Pop() any {
 	*h = (*h)[:last]
 	return stream
 }
+
+// NetworkWindowBytes is the sum of the windows of the links that leave this host.
+func (e *Engine) NetworkWindowBytes() int { return max(1, e.unpolled) * (256 << 10) }

@@ -84,10 +84,8 @@ func (set *kernelSet) foldBlocks(op Op, dtype tensor.DType, dst []byte, sources 
 		}
 		result := dst[start:end]
 		set.combine(op, dtype, result, partial, sources[last][start:end])
-		if op == Mean && dtype == tensor.Float32 {
-			divide(tensor.View[float32](result), len(sources))
-		} else if op == Mean {
-			divide(tensor.View[float64](result), len(sources))
+		if op == Mean {
+			Divide(dtype, result, len(sources))
 		}
 	}
 }

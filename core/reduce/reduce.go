@@ -73,3 +73,12 @@ func requireLength(data []byte, bytes int) {
 		panic("reduce: the buffers differ in length")
 	}
 }
+
+// Divide turns a sum of count float32 or float64 tensors into their mean.
+func Divide(dtype tensor.DType, sum []byte, count int) {
+	if dtype == tensor.Float32 {
+		divide(tensor.View[float32](sum), count)
+	} else {
+		divide(tensor.View[float64](sum), count)
+	}
+}

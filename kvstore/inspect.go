@@ -1,0 +1,107 @@
+package kvstore
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+// StateInfo says what the servers keep for a key.
+type StateInfo struct {
+	Class  string   `json:"class"`
+	Steps  uint64   `json:"steps"`
+	Planes []string `json:"planes"`
+}
+
+// Planes are named arrays of a key's shape.
+type Planes struct {
+	Names   []string
+	Tensors []tensor.Tensor
+}
+
+// visit is an errand on one key that needs no other member. It runs after this worker's earlier requests.
+func (s *Store) visit(verb string, key Key, work func(*errand, *entry) error) (*core.Task, error) {
+	var known *entry
+	if err := s.locked(func() (err error) { known, err = s.entry(key); return err }); err != nil {
+		return nil, err
+	}
+	return s.runErrand(verb, func(e *errand) error {
+		err := e.do(func() (*core.Request, error) {
+			earlier := &milestone{name: verb}
+			s.Begin(&earlier.Request, earlier)
+			earlier.AfterEarlier(func() { earlier.Complete(nil) })
+			return &earlier.Request, nil
+		})
+		if err != nil {
+			return err
+		}
+		return work(e, known)
+	})
+}
+
+// StateInfo fills in info by the time that the task completes.
+func (s *Store) StateInfo(key Key, info *StateInfo) (*core.Task, error) {
+	return s.visit("read of state", key, func(e *errand, known *entry) error {
+		state, err := e.describe(known)
+		*info = StateInfo{Class: state.Class, Steps: state.Steps, Planes: planeNames(state)}
+		return err
+	})
+}
+
+// resolve holds planes against a key, and the class that names its slots.
+func (p Planes) resolve(key *entry, class string) (resolved []protocol.Plane, err error) {
+	for i, name := range p.Names {
+		plane := planeNamed(name, class)
+		if name == "" || !plane.Valid(key.spec.DType) || slices.Contains(resolved, plane) {
+			return nil, status.Errorf(status.Argument, "key %s with optimizer %q has no plane %q, or that is listed twice", key.name, class, name)
+		}
+		if wanted := (tensor.Spec{DType: plane.DType(key.spec.DType), Shape: key.spec.Shape}); !p.Tensors[i].Equal(wanted) {
+			return nil, status.Errorf(status.Argument, "plane %q of key %s is %v, not %v", name, key.name, wanted, p.Tensors[i].Spec)
+		}
+		resolved = append(resolved, plane)
+	}
+	return resolved, nil
+}
+
+// ReadState copies planes from the servers.
+func (s *Store) ReadState(key Key, into Planes) (*core.Task, error) {
+	return s.visit("read of state", key, func(e *errand, known *entry) error {
+		state, err := e.describe(known)
+		if err != nil {
+			return err
+		}
+		planes, err := into.resolve(known, state.Class)
+		for i := 0; err == nil && i < len(planes); i++ {
+			err = e.readPlane(known, planes[i], bytes.NewBuffer(into.Tensors[i].Data[:0]))
+		}
+		return err
+	})
+}
+
+// WriteState replaces a key's optimizer state and master weights, and its value if that is among the planes.
+func (s *Store) WriteState(key Key, class string, steps uint64, from Planes) (*core.Task, error) {
+	if class != "" && optim.SlotNames(class) == nil {
+		return nil, status.Errorf(status.Argument, "there is no optimizer %q", class)
+	}
+	return s.visit("write of state", key, func(e *errand, known *entry) error {
+		planes, err := from.resolve(known, class)
+		if err == nil {
+			err = e.do(func() (*core.Request, error) {
+				e.resetState(known, class, steps)
+				reset := &milestone{name: e.verb, servers: s.Servers}
+				s.Begin(&reset.Request, reset)
+				s.FenceServers(func() { reset.Complete(nil) })
+				return &reset.Request, nil
+			})
+		}
+		for i := 0; err == nil && i < len(planes); i++ {
+			err = e.writePlane(known, planes[i], bytes.NewReader(from.Tensors[i].Data))
+		}
+		return err
+	})
+}
