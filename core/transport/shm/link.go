@@ -35,6 +35,7 @@ type Link struct {
 	written, consumed         uint64
 	peerWritten, peerConsumed uint64
 
+	copier    copier
 	lentBytes uint64
 	news      uint32 // what the peer may be waiting for, since the last Flush
 	armed     bool
@@ -72,7 +73,7 @@ func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
 	slot := l.outgoing[l.written&(l.ringBytes-1):]
 	frame.PutHeader(slot)
 	copy(slot[wire.HeaderBytes:], frame.Meta)
-	copy(slot[extent.PayloadStart:], frame.Payload)
+	l.copier.copy(slot[extent.PayloadStart:], frame.Payload)
 	l.written += uint64(extent.End)
 	l.own.written.Store(l.written)
 	l.news |= awaitsFrame
