@@ -1,6 +1,10 @@
 package shm
 
-import "time"
+import (
+	"time"
+
+	"github.com/gradwire/gradwire/core/buffer"
+)
 
 const (
 	// Smaller payloads are bound by latency, and too quick to time.
@@ -41,7 +45,7 @@ func (c *copier) copy(to, from []byte) {
 	c.copies++
 	trial, started := c.copies%trialPeriod >= trialPeriod-trialCopies, time.Since(epoch)
 	if streams := c.streamed > 0 && c.cached > streamingMargin*c.streamed; streams != trial {
-		streamCopy(to, from)
+		buffer.Stream(to, from)
 		c.streamed.note(time.Since(epoch)-started, len(from))
 	} else {
 		copy(to, from)

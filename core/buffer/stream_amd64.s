@@ -20,6 +20,6 @@ line:
 	DECQ   CX
 	JNZ    line
 
-	// These stores are not ordered before the one that publishes the frame.
+	// These stores are not ordered before later ones, such as one that publishes the data.
 	SFENCE
 	RET

@@ -1,5 +1,0 @@
-//go:build !amd64
-
-package shm
-
-func streamCopy(to, from []byte) { copy(to, from) }
