@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -143,6 +144,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 		connection.Close()
 		return err
 	}
+	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	connection.Send(cluster.Message{Kind: cluster.Join, Application: &cluster.Application{
 		Server: j.Config.Role == config.Server, Rank: j.Config.Rank, Contact: links.Contact,
 		Size: cluster.Size{Workers: j.Config.NumWorkers, Servers: j.Config.NumServers},

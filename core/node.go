@@ -44,6 +44,7 @@ type Node struct {
 	Roster *cluster.Roster
 
 	private  bool // it ends with its last customer
+	hostID   string
 	services []Service
 	mesh     *mesh.Mesh
 	channel  *control.Channel

@@ -17,6 +17,8 @@ import (
 type Process struct {
 	// Install adds the services to a node that has yet to start.
 	Install func(*Node)
+	// HostID, if set, stands in for the real one, which lets one program lay out a job of several hosts.
+	HostID string
 
 	mutex sync.Mutex
 	nodes map[*Node]struct{}
@@ -86,6 +88,7 @@ func (p *Process) add(settings config.Config, private bool) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	node.hostID = p.HostID
 	node.Engine.Do(func() { p.Install(node) })
 	if p.nodes == nil {
 		p.nodes = map[*Node]struct{}{}

@@ -64,14 +64,22 @@ func onLayouts(t *testing.T, layouts []layout, test func(*testing.T, *job)) {
 }
 
 // startJob starts the dedicated roles. Workers join when they first open a store.
-func startJob(t reporter, shape layout) *job {
+// hosts, if given, names the host of each worker and then of each server.
+func startJob(t reporter, shape layout, hosts ...string) *job {
+	newProcess := func(node int) *core.Process {
+		process := kvstore.NewProcess()
+		if hosts != nil {
+			process.HostID = hosts[node]
+		}
+		return process
+	}
 	folder, err := os.MkdirTemp("", "gradwire")
 	check(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(folder) })
 	j := &job{layout: shape, t: t, timeout: 3 * patience, rendezvous: "file://" + filepath.Join(folder, "job")}
 	t.Cleanup(j.stop)
-	for range shape.workers {
-		j.processes = append(j.processes, kvstore.NewProcess())
+	for rank := range shape.workers {
+		j.processes = append(j.processes, newProcess(rank))
 	}
 	if shape.servers > 0 {
 		scheduler, err := core.RunScheduler(j.settings(config.Scheduler, 0))
@@ -79,7 +87,7 @@ func startJob(t reporter, shape layout) *job {
 		j.roles = append(j.roles, scheduler)
 	}
 	for rank := range shape.servers {
-		node, err := kvstore.NewProcess().RunServer(j.settings(config.Server, rank))
+		node, err := newProcess(shape.workers + rank).RunServer(j.settings(config.Server, rank))
 		check(t, err)
 		j.dedicated, j.roles = append(j.dedicated, node), append(j.roles, node.Done)
 	}
