@@ -62,6 +62,13 @@ class Kind(enum.IntEnum):
     ALLREDUCE = 1
     BROADCAST = 2
     ALLGATHER = 3
+    REDUCE = 4
+    REDUCE_SCATTER = 5
+    GATHER = 6
+    SCATTER = 7
+    ALLTOALL = 8
+    SEND = 9
+    RECV = 10
 
 
 class Options(ctypes.Structure):
@@ -175,9 +182,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_set_optimizer": (_HANDLE, c_char_p, POINTER(Setting), c_size_t, c_char_p, c_size_t),
     "gw_set_learning_rate": (_HANDLE, c_double, c_char_p, c_size_t),
     "gw_get_optimizer": (_HANDLE, c_char_p, *_TEXT),
+    "gw_state_info": (_HANDLE, c_char_p, *_TEXT),
+    "gw_read_state": (_HANDLE, c_char_p, c_size_t, POINTER(c_char_p), c_char_p, _NEW_HANDLE),
+    "gw_write_state": (_HANDLE, c_char_p, c_char_p, c_int64, c_size_t, POINTER(c_char_p), c_char_p, _NEW_HANDLE),
     "gw_save": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_load": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_collective": (_HANDLE, POINTER(CollectiveArgs), _NEW_HANDLE),
+    "gw_source": (_HANDLE, POINTER(c_int32)),
     "gw_role": (POINTER(c_int32),),
     "gw_num_dead_nodes": (_HANDLE, c_int32, POINTER(c_int32)),
     "gw_run_scheduler": (POINTER(Options), _NEW_HANDLE),
