@@ -7,12 +7,12 @@ import json
 import numbers
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import c_int32, c_int64, c_uint64
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
-from gradwire import _abi, _requests, optim
+from gradwire import _abi, _requests, _state, optim
 from gradwire._batch import Batch, Key
 from gradwire._customer import Customer
 from gradwire._memory import UPDATE, Loan
@@ -219,6 +219,18 @@ class Store:
         text = _abi.read_text(_abi.library().gw_get_optimizer, self._customer.handle, batch.keys()[0] or None)
         found = json.loads(text)
         return None if found is None else optim.from_settings(found["class"], found["settings"])
+
+    def optimizer_state(self, key: Key) -> dict[str, Any]:
+        """A copy of the key's state on the servers, as of this worker's last pull or later. One worker may call it.
+
+        "class" is the optimizer that made it, or "", and "steps" counts its updates. "planes" maps torch.optim's
+        names to NumPy arrays. For a 16-bit key they are float32, and "master" holds its weights.
+        """
+        return _state.read(self._customer, key)
+
+    def set_optimizer_state(self, key: Key, state: Mapping[str, Any], value: Any = None) -> None:
+        """Replaces the key's state, and its value if one is given. One worker may call it, while no other pushes."""
+        _state.write(self._customer, key, state, value)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Atomically writes values, optimizer settings and state. Every worker calls it, and rank 0 writes."""

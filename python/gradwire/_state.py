@@ -1,0 +1,58 @@
+"""Copies a key's optimizer state from the servers, and back."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire import _abi
+from gradwire._batch import Batch, Key
+from gradwire._customer import Customer
+from gradwire._memory import READ, WRITE, Loan, new_array
+from gradwire.errors import ArgumentError
+
+_VALUE = "value"
+_FIELDS = ("class", "steps", "planes")
+
+
+def read(customer: Customer, key: Key) -> dict[str, Any]:
+    library, batch = _abi.library(), Batch([key])
+    packed, _ = batch.keys()
+
+    def fill(planes: Mapping[str, Any]) -> None:
+        loan = Loan()
+        customer.ledger.run(loan, library.gw_read_state, customer.handle, packed, *_lend(loan, key, planes, WRITE))
+
+    # Reading nothing waits for this worker's earlier calls where Ctrl-C can end the wait. gw_state_info's cannot be.
+    fill({})
+    state: dict[str, Any] = json.loads(_abi.read_text(library.gw_state_info, customer.handle, packed))
+    dtype, shape = _abi.key_info(customer.handle, packed)
+    plane_dtype = "float64" if dtype == "float64" else "float32"
+    state["planes"] = {name: new_array(plane_dtype, shape) for name in state["planes"] or () if name != _VALUE}
+    fill(state["planes"])
+    return state
+
+
+def write(customer: Customer, key: Key, state: Mapping[str, Any], value: Any) -> None:
+    if not (isinstance(state, Mapping) and set(_FIELDS) <= state.keys() and isinstance(state["planes"], Mapping)):
+        raise ArgumentError(f"the state of key {key!r} must be a dict of {_FIELDS}, as optimizer_state returns")
+    name = _abi.c_string(state["class"], "a state's class") if state["class"] else None
+    steps = _abi.c_integer(state["steps"], "a state's steps", range(2**63))
+    planes = state["planes"] if value is None else {**state["planes"], _VALUE: value}
+    batch = Batch([key])
+    arguments = batch.keys()[0], name, steps, *_lend(batch.loan, key, planes, READ)
+    customer.ledger.run(batch.loan, _abi.library().gw_write_state, customer.handle, *arguments)
+
+
+def _lend(loan: Loan, key: Key, planes: Mapping[str, Any], access: int) -> tuple[int, object, bytes]:
+    """A count, names and tensors."""
+    names = (ctypes.c_char_p * len(planes))(*(_abi.c_string(name, "a plane's name") for name in planes))
+    views = []
+    for name, plane in planes.items():
+        try:
+            views.append(loan.view(plane, access))
+        except ArgumentError as refusal:
+            raise ArgumentError(f"plane {name!r} of key {key!r} {refusal}") from refusal.__cause__
+    return len(views), names, loan.pack(views)
