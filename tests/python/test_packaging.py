@@ -62,7 +62,7 @@ def test_one_wheel_serves_every_python(dist):
     modules = {str(module.relative_to(ROOT / "python")) for module in (ROOT / "python/gradwire").rglob("*.py")}
     headers = {f"gradwire/include/{header.name}" for header in (ROOT / "include").iterdir()}
     libraries = {"gradwire/lib/libgradwire.so", "gradwire/lib/libgradwire.so.0"}
-    assert names == modules | headers | libraries | {"gradwire/py.typed"}
+    assert names == modules | headers | libraries | {"gradwire/py.typed", "_gradwire_torch_backend.py"}
 
 
 @pytest.fixture(scope="module")

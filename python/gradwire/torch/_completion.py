@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from ctypes import c_uint64
 
@@ -58,7 +60,8 @@ def _release_wakeup(ours: int) -> None:
 class Completions:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._watched: dict[int, tuple[Request, Callable[[], None]]] = {}
+        self._watched: dict[int, tuple[Request, list[Callable[[], None]]]] = {}
+        self._deadlines: dict[Request, float] = {}
         self._interrupts = _Interrupts()
         self._thread: threading.Thread | None = None
         self._queue = 0
@@ -67,8 +70,8 @@ class Completions:
     def on_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def watch(self, request: Request, callback: Callable[[], None]) -> None:
-        """Calls `callback`, which must not raise, once the request has settled."""
+    def watch(self, request: Request, callback: Callable[[], None], deadline: float = math.inf) -> None:
+        """Calls `callback`, which must not raise, once the request has settled. It is cancelled at `deadline`."""
         library = _abi.library()
         # A future's callback may start a collective and wait for it, as PowerSGD does. Nobody else could complete it.
         if not self.on_own_thread():
@@ -79,23 +82,28 @@ class Completions:
                         self._thread = threading.Thread(target=self._run, name="gradwire-futures", daemon=True)
                         self._thread.start()
                     if self._enqueue(request, callback):
+                        if deadline < math.inf:
+                            self._deadlines[request] = deadline
                         return
-        self.await_request(request)
+        self.await_request(request, deadline)
         callback()
 
-    def await_request(self, request: Request) -> None:
+    def await_request(self, request: Request, deadline: float = math.inf) -> None:
         """Waits on a thread that a KeyboardInterrupt would not reach."""
         while not request.poll(SLICE_SECONDS):
-            if self._cancel_if_interrupted():
+            if self._cancel_if_interrupted() or time.monotonic() >= deadline:
                 request.cancel()
 
     def _enqueue(self, request: Request, callback: Callable[[], None]) -> bool:
+        if (watched := self._watched.get(request.handle.value)) is not None:
+            watched[1].append(callback)
+            return True
         if not self._watched:
             self._interrupts.listen()
             self._interrupts.take()  # Python has already dealt with these.
         if not request.watch(self._queue):
             return False
-        self._watched[request.handle.value] = request, callback
+        self._watched[request.handle.value] = request, [callback]
         self._changed.notify()
         return True
 
@@ -106,6 +114,8 @@ class Completions:
                 self._complete(handle.value)
             else:
                 self._cancel_if_interrupted()
+            if self._deadlines:
+                self._cancel_overdue()
 
     def _await_work(self) -> bool:
         with self._changed:
@@ -114,9 +124,18 @@ class Completions:
 
     def _complete(self, handle: int) -> None:
         with self._changed:
-            request, callback = self._watched.pop(handle)
+            request, callbacks = self._watched.pop(handle)
+            self._deadlines.pop(request, None)
         request.poll()
-        callback()
+        for callback in callbacks:
+            callback()
+
+    def _cancel_overdue(self) -> None:
+        now = time.monotonic()
+        with self._changed:
+            for request, deadline in self._deadlines.items():
+                if now >= deadline:
+                    request.cancel()
 
     def _cancel_if_interrupted(self) -> bool:
         with self._changed:

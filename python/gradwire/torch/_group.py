@@ -1,122 +1,230 @@
-"""The torch.distributed process group: each method is one collective of the core."""
+"""The torch.distributed process group: each method is one collective of the core, or one for each coalesced tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import math
+import sys
+import traceback
+from collections.abc import Sequence
+from ctypes import c_int32, c_uint64
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
+from _gradwire_torch_backend import BACKEND as BACKEND
 from gradwire import _abi
-from gradwire._abi import Kind
 from gradwire._customer import Customer
-from gradwire._memory import READ, UPDATE, WRITE, Layout, Loan, View
-from gradwire.errors import ArgumentError
-from gradwire.torch import _job
-from gradwire.torch._work import Tensors, Work
+from gradwire._requests import Request
+from gradwire.errors import ArgumentError, ConfigError
+from gradwire.torch import _calls, _job, _monitor
+from gradwire.torch._calls import Call, reduction
+from gradwire.torch._work import Pending, Tensors, Work
 
-BACKEND = "gradwire"
-
-_OPS = {
-    dist.ReduceOp.SUM: _abi.OPS["sum"],
-    dist.ReduceOp.AVG: _abi.OPS["mean"],
-    dist.ReduceOp.MIN: _abi.OPS["min"],
-    dist.ReduceOp.MAX: _abi.OPS["max"],
-    dist.ReduceOp.PRODUCT: _abi.OPS["prod"],
-    dist.ReduceOp.BAND: _abi.OPS["band"],
-    dist.ReduceOp.BOR: _abi.OPS["bor"],
-    dist.ReduceOp.BXOR: _abi.OPS["bxor"],
-}
-_NATIVE_DTYPES = frozenset(getattr(torch, name) for name in _abi.DTYPES)
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_TIME = timedelta(0)
 
 
 def create_group(description: Any, backend_options: object) -> ProcessGroupGradwire:
+    _refuse_mixed_backends()
     default = dist.group.WORLD
     is_subgroup = bool(description.global_ranks_in_group)
     parent = default._customer if is_subgroup and isinstance(default, ProcessGroupGradwire) else None
-    customer = _job.join(description, parent)
-    return ProcessGroupGradwire(description.group_rank, description.group_size, description.group_id, customer)
+    return ProcessGroupGradwire(description, _job.join(description, parent))
 
 
-def _unsupported(call: str) -> Callable[..., NoReturn]:
-    """Left undefined, a method would fail with torch's misleading "No backend type associated"."""
-
-    def refuse(*arguments: object, **keywords: object) -> NoReturn:
-        raise NotImplementedError(
-            f"the gradwire backend does not support {call}; it has all_reduce, broadcast, all_gather and barrier. "
-            'Make this call on a group from new_group(backend="gloo")'
-        )
-
-    return refuse
+def _refuse_mixed_backends() -> None:
+    """torch would give this group every device's tensors in silence. Only its own frame knows what was asked for."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        config = frame.f_locals.get("backend_config") if frame.f_globals is vars(distributed_c10d) else None
+        if isinstance(config, distributed_c10d.BackendConfig):
+            if others := sorted(set(config.get_device_backend_map().values()) - {BACKEND}):
+                raise ConfigError(
+                    f'gradwire cannot share a process group with another backend, as "{config}" asks; use "gradwire" '
+                    f'alone, which takes CPU and CUDA tensors, or "{others[0]}" with new_group(backend="gradwire")'
+                )
+            return
 
 
 class ProcessGroupGradwire(dist.ProcessGroup):
-    """What init_process_group("gradwire") and new_group(backend="gradwire") make."""
+    """What init_process_group("gradwire") and new_group(backend="gradwire") make.
 
-    def __init__(self, rank: int, size: int, name: str, customer: Customer) -> None:
-        super().__init__(rank, size)
+    Where a method has two names, the second is the one in older releases of torch.
+    """
+
+    def __init__(self, description: Any, customer: Customer) -> None:
+        super().__init__(description.group_rank, description.group_size)
         self._customer = customer
-        self._rank = rank
-        self._size = size
-        self._name = name
+        self._member = _calls.Member(description.group_rank, description.group_size)
+        self._store: dist.Store = description.store
+        self._name: str = description.group_id
         self._description = ""
+        self._first_timeout: timedelta = description.timeout
+        self._limit = math.inf  # Seconds, if set_timeout has shortened the core's deadline.
+        self._coalescing: list[Request] | None = None
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        tensor, loan = _single(tensors), Loan()
-        packed = loan.pack([_view(loan, tensor, UPDATE, "all_reduce")])
-        return self._run(loan, _abi.collective_args(Kind.ALLREDUCE, packed, packed, _reduction(opts)), [tensor], opts)
+        tensor = _single(tensors)
+        return self._run([_calls.all_reduce(tensor, reduction(opts))], [tensor], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        how = reduction(opts)
+        return self._run([_calls.all_reduce(tensor, how) for tensor in tensors], tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
-        tensor, loan = _single(tensors), Loan()
-        root = _abi.c_integer(getattr(opts, "rootRank", opts), "the source of a broadcast", range(self._size))
-        is_root = root == self._rank
-        packed = loan.pack([_view(loan, _as_bits(tensor), READ if is_root else WRITE, "broadcast")])
-        arguments = _abi.collective_args(Kind.BROADCAST, packed if is_root else b"", packed, root=root)
-        return self._run(loan, arguments, [tensor], opts)
+        tensor = _single(tensors)
+        return self._run([self._member.broadcast(tensor, self._root(opts))], [tensor], opts)
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
-        outputs = list(output_tensors if isinstance(input_tensors, torch.Tensor) else _single(output_tensors))
-        if len(outputs) != self._size:
-            raise ArgumentError(f"all_gather needs {self._size} output tensors, one a rank, but got {len(outputs)}")
-        loan = Loan()
-        source = _view(loan, _as_bits(_single(input_tensors)), READ, "all_gather")
-        targets = [_view(loan, _as_bits(output), WRITE, "all_gather") for output in outputs]
-        return self._gather(loan, source, targets, outputs, opts)
+    def reduce(self, tensors: Any, opts: Any = 0, op: Any = None) -> Work:  # type: ignore[override]
+        tensor, how = _single(tensors), reduction(op if isinstance(opts, int) else opts)
+        return self._run([self._member.reduce(tensor, how, self._root(opts))], [tensor], opts)
+
+    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        outputs = _single_list(output_tensors)
+        return self._run([self._member.all_gather(outputs, _single(input_tensors))], outputs, opts)
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Work:
-        if output.dtype != input.dtype or output.numel() != self._size * input.numel():
-            raise ArgumentError(
-                f"all_gather needs an output of {self._size} x {input.numel()} elements of {input.dtype}, "
-                f"but got {output.numel()} of {output.dtype}"
+        return self._run([self._member.all_gather(output, input)], [output], opts)
+
+    _allgather_base = all_gather_single
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._run([self._member.all_gather(*pair) for pair in _pairs(outputs, inputs)], outputs, opts)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
+    def allgather_coalesced(self, output_lists: list[Tensors], input_list: Tensors, opts: Any = None) -> Work:
+        by_rank = [_pairs(outputs, input_list) for outputs in output_lists]
+        calls = [self._member.all_gather([row[i][0] for row in by_rank], input) for i, input in enumerate(input_list)]
+        return self._run(calls, [output for outputs in output_lists for output in outputs], opts)
+
+    def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
+        outputs = _single_list(output_tensors)
+        return self._run([self._member.gather(outputs, _single(input_tensors), self._root(opts))], outputs, opts)
+
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = 0) -> Work:
+        return self._run([self._member.gather(output, input, self._root(opts))], [output], opts)
+
+    gather_into_tensor = gather_single
+
+    def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
+        output = _single(output_tensors)
+        return self._run([self._member.scatter(output, _single_list(input_tensors), self._root(opts))], [output], opts)
+
+    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        output, inputs = _single(output_tensors), _single_list(input_tensors)
+        return self._run([self._member.reduce_scatter(output, inputs, reduction(opts))], [output], opts)
+
+    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Work:
+        return self._run([self._member.reduce_scatter(output, input, reduction(opts))], [output], opts)
+
+    _reduce_scatter_base = reduce_scatter_single
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        how = reduction(opts)
+        return self._run([self._member.reduce_scatter(*pair, how) for pair in _pairs(outputs, inputs)], outputs, opts)
+
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        return self._run([self._member.all_to_all(outputs, inputs)], outputs, opts)
+
+    def all_to_all_single(  # type: ignore[override]
+        self, output: torch.Tensor, input: torch.Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
+    ) -> Work:
+        return self._run([self._member.all_to_all_single(output, input, output_rows, input_rows)], [output], opts)
+
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        call = _calls.send(_single(tensors), self._member.peer(peer, "the destination of a send"), _tag_name(tag))
+        return self._run([call], [], None)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._receive(_single(tensors), self._member.peer(peer, "the source of a recv"), tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._receive(_single(tensors), _abi.UNSET, tag)
+
+    recvAnysource = recv_anysource  # What C++ looks for.
+
+    def _receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        loan, arguments = _calls.receive(tensor, peer, _tag_name(tag))
+        library, source = _abi.library(), list[int]()
+
+        def start(handle: c_uint64) -> int:
+            # Copy-backs run after a success and before the handle is released, which is when the source is known.
+            loan.copy_backs.append(lambda: source.append(_abi.read_number(library.gw_source, c_int32, handle)))
+            return int(library.gw_collective(self._customer.handle, arguments, handle))
+
+        if peer == _abi.UNSET:
+            request = self._customer.ledger.start(loan, start)
+        else:
+            source.append(peer)
+            request = self._customer.ledger.start(loan, library.gw_collective, self._customer.handle, arguments)
+        return Work(self._pending([request], self._limit), [tensor], source)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
+        limit, customer = self._limit_for(timeout or opts), self._customer
+        if not _is_async(opts) and limit == math.inf:
+            customer.barrier()
+            return Work(None, [])
+        return self._begun([customer.ledger.start(None, _abi.library().gw_barrier, customer.handle)], [], opts, limit)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        seconds = min(self._limit, self._first_timeout.total_seconds()) if timeout is None else timeout.total_seconds()
+        _monitor.monitored_barrier(self._customer, self._member, seconds, wait_all_ranks)
+
+    def _run(self, calls: list[Call], outputs: Tensors, opts: Any) -> Work:
+        start, customer, limit = _abi.library().gw_collective, self._customer, self._limit_for(opts)
+        if len(calls) == 1 and limit == math.inf and not _is_async(opts):
+            loan, arguments = calls[0]
+            customer.ledger.run(loan, start, customer.handle, arguments)
+            return Work(None, outputs)
+        requests = [customer.ledger.start(loan, start, customer.handle, arguments) for loan, arguments in calls]
+        return self._begun(requests, outputs, opts, limit)
+
+    def _begun(self, requests: list[Request], outputs: Tensors, opts: Any, limit: float) -> Work:
+        work = Work(self._pending(requests, limit), outputs)
+        if not _is_async(opts):
+            try:
+                work.wait()
+            finally:
+                # After an interrupt, the caller has no handle by which to learn when its tensors are free.
+                for request in requests:
+                    request.cancel()
+        return work
+
+    def _pending(self, requests: list[Request], limit: float) -> Pending:
+        if self._coalescing is not None:
+            self._coalescing += requests
+        return Pending(requests, limit)
+
+    def _root(self, opts: Any) -> int:
+        """torch's own methods take a bare rank in place of their options."""
+        return self._member.peer(getattr(opts, "rootRank", opts), "the root of a collective")
+
+    def _limit_for(self, opts: Any) -> float:
+        timeout = getattr(opts, "timeout", opts)
+        return timeout.total_seconds() if type(timeout) is timedelta and timeout > _NO_TIME else self._limit
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalescing = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        requests, self._coalescing = self._coalescing or [], None
+        return Work(Pending(requests, self._limit), [])
+
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing  # What C++ looks for.
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout > self._first_timeout:
+            raise NotImplementedError(
+                f"the gradwire backend does not support a timeout above the {self._first_timeout} that this group was "
+                "made with; make it with the longest that it will need"
             )
-        loan = Loan()
-        address, shaped = _view(loan, _as_bits(input), READ, "all_gather")
-        start, _ = _view(loan, _as_bits(output), WRITE, "all_gather")
-        # This form matches by element count alone.
-        flat = Layout(shaped.dtype, shaped.itemsize, (shaped.nbytes // shaped.itemsize,))
-        targets = [(start + rank * flat.nbytes, flat) for rank in range(self._size)]
-        return self._gather(loan, (address, flat), targets, [output], opts)
-
-    _allgather_base = all_gather_single  # The name in older releases of torch.
-
-    def barrier(self, opts: Any = None) -> Work:
-        if _is_async(opts):
-            return Work(self._customer.ledger.start(None, _abi.library().gw_barrier, self._customer.handle), [])
-        self._customer.barrier()
-        return Work(None, [])
-
-    def _gather(self, loan: Loan, source: View, targets: list[View], outputs: Tensors, opts: Any) -> Work:
-        arguments = _abi.collective_args(Kind.ALLGATHER, loan.pack([source]), loan.pack(targets))
-        return self._run(loan, arguments, outputs, opts)
-
-    def _run(self, loan: Loan, arguments: _abi.CollectiveArgs, outputs: Tensors, opts: Any) -> Work:
-        start, customer = _abi.library().gw_collective, self._customer
-        if _is_async(opts):
-            return Work(customer.ledger.start(loan, start, customer.handle, arguments), outputs)
-        customer.ledger.run(loan, start, customer.handle, arguments)
-        return Work(None, outputs)
+        self._limit = timeout.total_seconds()
 
     def shutdown(self) -> None:
         # An exception would leave destroy_process_group half done.
@@ -127,7 +235,22 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         self._customer.abort("its process group was aborted")
         self.shutdown()
 
-    # torch keeps the rest on a group's backends, and a group written in Python has none.
+    # torch keeps the rest on a group's backends. A group written in Python has none, so it stands in for them.
+
+    supports_splitting = supports_coalescing = _supports_time_estimate = False
+
+    def get_backend(self, device: torch.device) -> Any:
+        return self
+
+    _get_backend = get_backend
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While torch makes a group, it attaches its flight recorder to any that has devices, and that needs a backend.
+        return [torch.device("cpu"), torch.device("cuda")] if self in distributed_c10d._world.pg_map else []
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -144,31 +267,13 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    reduce = _unsupported("reduce")
-    gather = gather_single = gather_into_tensor = _unsupported("gather")
-    scatter = _unsupported("scatter")
-    reduce_scatter = reduce_scatter_single = _reduce_scatter_base = _unsupported("reduce_scatter")
-    alltoall = alltoall_base = all_to_all_single = _unsupported("all_to_all")
-    send = _unsupported("send")
-    recv = recv_anysource = _unsupported("recv")
-    monitored_barrier = _unsupported("monitored_barrier")
-    allreduce_coalesced = allgather_coalesced = _start_coalescing = _unsupported("coalesced calls")
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _unsupported("coalesced calls")
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _unsupported("coalesced calls")
-
 
 def _is_async(opts: Any) -> bool:
     return getattr(opts, "asyncOp", True)
 
 
-def _reduction(opts: Any) -> int:
-    """torch's own methods take a bare operation in place of their options."""
-    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    op = getattr(op, "op", op)
-    code = _OPS.get(op)
-    if code is None:
-        raise NotImplementedError(f"the gradwire backend does not support {op}; scale the tensor, then use SUM")
-    return code
+def _tag_name(tag: int) -> bytes:
+    return b"%d" % _abi.c_integer(tag, "a tag", range(-(2**31), 2**31))
 
 
 def _single(items: torch.Tensor | Sequence[Any]) -> Any:
@@ -179,17 +284,12 @@ def _single(items: torch.Tensor | Sequence[Any]) -> Any:
     return items[0]
 
 
-def _view(loan: Loan, tensor: torch.Tensor, access: int, call: str) -> View:
-    try:
-        return loan.view_tensor(tensor, access)
-    except ArgumentError as refusal:
-        raise ArgumentError(f"a tensor given to gradwire's {call} {refusal}") from None
+def _single_list(items: Sequence[Any]) -> Tensors:
+    """torch passes a list of tensors bare or inside another list, and a rank that needs none passes an empty one."""
+    return list(items if not items or isinstance(items[0], torch.Tensor) else _single(items))
 
 
-def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A collective that only moves data can carry any dtype, as another of the same size."""
-    if tensor.dtype in _NATIVE_DTYPES or tensor.is_quantized or tensor.layout != torch.strided:
-        return tensor
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.detach())
-    return tensor.detach().view(_INTEGERS_BY_SIZE[tensor.element_size()])
+def _pairs(outputs: Tensors, inputs: Tensors) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    if len(outputs) != len(inputs):
+        raise ArgumentError(f"a coalesced call needs an output for each input, not {len(outputs)} for {len(inputs)}")
+    return list(zip(outputs, inputs, strict=True))

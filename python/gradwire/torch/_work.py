@@ -3,66 +3,126 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradwire._requests import Request
-from gradwire.errors import Error
+from gradwire import errors
+from gradwire._requests import SLICE_SECONDS, Request
 from gradwire.torch._completion import completions
 
 Tensors = list[torch.Tensor]
 
 
-class Work(dist.Work):
-    """A collective. With no request, it is one that has already succeeded."""
+class Pending:
+    """The requests of one call, which are cancelled if they run for `limit` seconds."""
 
-    def __init__(self, request: Request | None, outputs: Tensors) -> None:
+    __slots__ = ("_limit", "deadline", "requests")
+
+    def __init__(self, requests: Sequence[Request], limit: float = math.inf) -> None:
+        self.requests = requests
+        self._limit = limit
+        self.deadline = time.monotonic() + limit
+
+    def poll(self, seconds: float = 0) -> bool:
+        for request in self.requests:
+            if request.poll(min(seconds, self.deadline - time.monotonic())):
+                continue
+            if time.monotonic() < self.deadline:
+                return False
+            request.cancel()
+            if not request.poll(SLICE_SECONDS):
+                return False
+        return True
+
+    def failure(self) -> errors.Error | None:
+        """The first failure of requests that have all completed. The others count as reported too."""
+        failures = []
+        for request in self.requests:
+            try:
+                request.wait()
+            except errors.Error as failure:
+                failures.append(failure.with_traceback(None))
+        if failures and isinstance(failures[0], errors.CancelledError) and time.monotonic() >= self.deadline:
+            return errors.TimeoutError(
+                f"a call did not complete within its timeout of {self._limit:g} s; every rank must make it in time"
+            )
+        return failures[0] if failures else None
+
+
+class Work(dist.Work):
+    """A collective. With nothing pending, it is one that has already succeeded."""
+
+    def __init__(self, pending: Pending | None, outputs: Tensors, source: Sequence[int] = ()) -> None:
+        """`source` holds the rank that a receive came from, once it has succeeded."""
         super().__init__()
-        self._request = request
+        self.pending = pending
         self._outputs = outputs
+        self._source = source
         self._future: Future[Tensors] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._request is not None:
-            # To torch, zero means no limit.
-            self._request.wait(timeout.total_seconds() if timeout else None)
-            if self._future is not None and not completions.on_own_thread():
-                self._future.wait()
+        if self.pending is None:
+            return True
+        # To torch, zero means no limit.
+        limit = timeout.total_seconds() if timeout else math.inf
+        give_up = time.monotonic() + limit
+        while not self.pending.poll(min(SLICE_SECONDS, give_up - time.monotonic())):
+            if time.monotonic() >= give_up:
+                raise errors.TimeoutError(f"the call is still running after {limit:g} s; it can be awaited again")
+        if (failure := self.pending.failure()) is not None:
+            raise failure
+        if self._future is not None and not completions.on_own_thread():
+            self._future.wait()
         return True
 
     def is_completed(self) -> bool:
-        return self._request is None or self._request.poll()
+        return self.pending is None or self.pending.poll()
 
     def is_success(self) -> bool:
         return self.is_completed() and self.exception() is None
 
-    def exception(self) -> Error | None:
-        return self._request.error if self._request is not None and self._request.poll() else None
+    def exception(self) -> errors.Error | None:
+        return self.pending.failure() if self.pending is not None and self.pending.poll() else None
 
     def result(self) -> Tensors:
         self.wait()
         return self._outputs
 
+    def source_rank(self) -> int:
+        self.wait()
+        if not self._source:
+            raise errors.ArgumentError("only a receive has a source rank")
+        return self._source[0]
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future[Tensors]:
         if self._future is None:
             inner: Future[Tensors] = Future()
-            if self._request is None:
+            if self.pending is None or not self.pending.requests:
                 inner.set_result(self._outputs)
             else:
-                completions.watch(self._request, functools.partial(_resolve, inner, self._request, self._outputs))
+                resolve = functools.partial(_resolve, inner, self.pending, self._outputs, itertools.count(1))
+                for request in self.pending.requests:
+                    completions.watch(request, resolve, self.pending.deadline)
             # C++ takes a future completed by set_exception for a success whose value is the exception, and DDP then
             # crashes. A callback that raises makes a future that has truly failed.
             self._future = inner.then(Future.wait)
         return self._future
 
 
-def _resolve(future: Future[Tensors], request: Request, outputs: Tensors) -> None:
-    try:
-        request.wait()
-    except Error as failure:
+def _resolve(future: Future[Tensors], pending: Pending, outputs: Tensors, settled: Iterator[int]) -> None:
+    """Runs once for each request, on any thread."""
+    if next(settled) < len(pending.requests):
+        return
+    if (failure := pending.failure()) is not None:
         future.set_exception(failure)  # type: ignore[arg-type]
     else:
         future.set_result(outputs)
