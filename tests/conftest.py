@@ -46,26 +46,27 @@ def run_workers(new_job):
 
 @pytest.fixture
 def run_threads(tmp_path):
-    """run_threads(function, workers=2, servers=0) calls function(create) on a thread for each rank.
+    """run_threads(function, workers=2, servers=0, **program) calls function(create) on a thread for each rank.
 
-    `create(**options)` makes a "dist_sync" store of that rank, and `create.rank` is the rank.
+    `create(type="dist_sync", **options)` makes a store of that rank, and `create.rank` is the rank.
+    `program` goes to gw.run_server.
     """
 
-    def run(function, workers=2, servers=0):
+    def run(function, workers=2, servers=0, **program):
         settings = job_settings(tmp_path, workers, servers)
         # Dropping a store closes it, and a rank that returned early would then fail the others.
         stores = []
 
         def work(rank):
-            def create(**options):
-                store = gw.create("dist_sync", **{**settings, "rank": rank, **options})
+            def create(type="dist_sync", **options):
+                store = gw.create(type, **{**settings, "rank": rank, **options})
                 stores.append(store)
                 return store
 
             create.rank = rank
             return function(create)
 
-        dedicated = [in_thread(roles.run_server, rank=rank, **settings) for rank in range(servers)]
+        dedicated = [in_thread(roles.run_server, rank=rank, **settings, **program) for rank in range(servers)]
         dedicated += [in_thread(roles.run_scheduler, **settings)] if servers else []
         try:
             results = gather([in_thread(work, rank) for rank in range(workers)])
@@ -76,6 +77,12 @@ def run_threads(tmp_path):
         return results
 
     return run
+
+
+@pytest.fixture
+def run_job(run_threads):
+    """Another name for run_threads."""
+    return run_threads
 
 
 @pytest.fixture(params=["shm", "tcp"])

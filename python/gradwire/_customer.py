@@ -20,8 +20,8 @@ class Customer:
         """Joins the job. `on_open` gets the rendezvous address before the wait for the other processes."""
         library = _abi.library()
         encoded_type = _abi.c_string(store_type, "the store's type", errors.ConfigError)
-        self.ledger = Ledger()
         self._handle = handle = c_uint64()
+        self.ledger = Ledger(handle)
         try:
             joined = self.ledger.start(None, library.gw_store_open, encoded_type, options, handle)
             if on_open is not None:
@@ -52,6 +52,7 @@ class Customer:
         self._wait_and_report(_abi.library().gw_fetch_barrier)
 
     def _wait_and_report(self, barrier: _requests.Start) -> None:
+        self.ledger.flush()
         try:
             _requests.run(barrier, self.handle)
         except errors.ForkError:
@@ -66,9 +67,11 @@ class Customer:
     def abort(self, reason: str) -> None:
         """Fails the store and its requests at once. Peers that need this worker are told the reason."""
         _abi.library().gw_store_abort(self._handle, reason.encode(errors="replace"))
+        self.ledger.cancel_held()
 
     def close(self) -> None:
         library = _abi.library()
+        self.ledger.flush()
         if not _open.pop(self, False):
             return
         try:
@@ -89,7 +92,7 @@ class Customer:
 
     def finalize(self) -> None:
         """Closes a store that nothing refers to. A busy one is left to the exit: garbage collection must not block."""
-        if _abi.in_use() and self.ledger.sweep():
+        if _abi.in_use() and not self.closed and self.ledger.sweep():
             self.close_or_warn()
 
 
@@ -125,4 +128,6 @@ def _quiesce() -> None:
         for customer in [] if crashed else list(_open):
             customer.close_or_warn()
     finally:
+        for customer in list(_open):
+            customer.ledger.cancel_held()
         _abi.library().gw_quiesce(False)

@@ -68,7 +68,10 @@ def as_array(value: Any) -> tuple[NDArray[Any], str]:
     """An array of same-sized integers over the value's memory, and the name of its true dtype."""
     capsule, tensor, read_only = _export(value)
     if tensor.device_type not in _HOST_DEVICES:
-        raise ArgumentError(f"is on a device of DLPack type {tensor.device_type}, which is unsupported; use the CPU")
+        raise ArgumentError(
+            f"is on a device of DLPack type {tensor.device_type}, which is unsupported; "
+            "use the CPU, or wrap a CUDA array with torch.from_dlpack"
+        )
     kind = _TYPE_NAMES.get(tensor.code)
     if kind is None or tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64):
         raise ArgumentError(f"has the unsupported DLPack dtype {(tensor.code, tensor.bits, tensor.lanes)}; convert it")

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire import _abi, _dlpack
+from gradwire._cuda import Staging
 from gradwire.errors import ArgumentError
 
 # What the library does to a value. Plain ints, since enum flags cost a microsecond to test.
@@ -67,11 +68,12 @@ class Loan:
     An ArgumentError from here is a predicate, such as "is read-only", and the caller adds the subject.
     """
 
-    __slots__ = ("_owners", "copy_backs")
+    __slots__ = ("_owners", "copy_backs", "staging")
 
     def __init__(self) -> None:
         self._owners: list[object] = []
         self.copy_backs: list[Callable[[], object]] = []
+        self.staging: Staging | None = None
 
     def view(self, value: Any, access: int) -> View:
         if type(value) is np.ndarray:
@@ -104,8 +106,9 @@ class Loan:
             return array.ctypes.data, layout
 
     def view_tensor(self, tensor: Any, access: int) -> View:
-        if not tensor.is_cpu:
-            raise ArgumentError(f"is on the device {tensor.device}, which is unsupported; move it to the CPU")
+        on_host = tensor.is_cpu
+        if not on_host and not tensor.is_cuda:
+            raise ArgumentError(f"is on the device {tensor.device}, which is unsupported; move it to the CPU or CUDA")
         try:
             address = tensor.data_ptr()
             layout = _torch_layout(tensor.dtype, tensor.shape)
@@ -115,6 +118,8 @@ class Loan:
             raise _not_dense(tensor) from None
         if not address and layout.nbytes:
             raise _not_dense(tensor)
+        if not on_host:
+            return self._stage_cuda(tensor, layout, access), layout
         if not tensor.is_contiguous() or address % layout.itemsize or tensor.is_neg():
             tensor = self._stage_tensor(tensor.detach(), access)
             address = tensor.data_ptr()
@@ -130,6 +135,15 @@ class Loan:
             _refuse_overlap(tensor.shape, tensor.stride())
             self.copy_backs.append(functools.partial(_copy_tensor, tensor, staged))
         return staged
+
+    def _stage_cuda(self, tensor: Any, layout: Layout, access: int) -> int:
+        """An input's address holds its data only once the staging has been downloaded."""
+        if access & WRITE:
+            _refuse_overlap(tensor.shape, tensor.stride())
+        if self.staging is None:
+            self.staging = Staging()
+            self.copy_backs.append(self.staging.upload)
+        return self.staging.add(tensor, layout.nbytes, bool(access & READ), bool(access & WRITE))
 
     def mirror(self, source: View, target: View) -> None:
         """Fills `target` from the output `source`, before either is copied back."""

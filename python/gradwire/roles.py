@@ -2,16 +2,53 @@
 
 from __future__ import annotations
 
-from ctypes import c_int32
+from contextvars import ContextVar
+from ctypes import byref, c_int32
+from dataclasses import dataclass
 
 from gradwire import _abi, _requests
 from gradwire._options import make_options
 from gradwire._program import CommandHandler, ServerProgram, Updater
 from gradwire.errors import ArgumentError
 
-__all__ = ["role", "run_scheduler", "run_server"]
+__all__ = ["ServerEvent", "current_event", "role", "run_scheduler", "run_server"]
 
 _THREAD_COUNTS = range(1, 1025)
+
+
+@dataclass(frozen=True)
+class ServerEvent:
+    """Where an update or a command came from. `sender` is a worker's rank in the job, or None for a round's sum."""
+
+    customer_id: int
+    sender: int | None
+    server_rank: int
+
+
+_event: ContextVar[ServerEvent] = ContextVar("gradwire_event")
+
+
+def current_event() -> ServerEvent:
+    """The event that the calling updater or command handler is running for."""
+    event = _event.get(None)
+    if event is None:
+        raise ArgumentError("there is no current event; call current_event inside an updater or a command handler")
+    return event
+
+
+class _Program(ServerProgram):
+    """Sets the current event around each callback."""
+
+    def _handle_event(self, event: _abi.Event) -> None:
+        rank = c_int32()
+        # The job has formed, so this fails only once the server has stopped, and then no callback runs.
+        self._library.gw_server_rank(self._handle, byref(rank))
+        sender = None if event.sender == _abi.UNSET else event.sender
+        token = _event.set(ServerEvent(event.customer_id, sender, rank.value))
+        try:
+            super()._handle_event(event)
+        finally:
+            _event.reset(token)
 
 
 def role() -> str:
@@ -37,6 +74,7 @@ def run_server(
     `updater(key, offset, gradient, value)` changes `value` in place, for keys that have no optimizer. Both are 1-D
     slices of the flattened key, from element `offset`. `command_handler(head, body, sender)` returns bytes or None.
     An exception in either goes to the workers. Up to `threads` callbacks run at once, and may keep their arguments.
+    Either may call current_event to learn the store, the sender and this server's rank.
     """
     for name, callback in (("updater", updater), ("command_handler", command_handler)):
         if callback is not None and not callable(callback):
@@ -48,7 +86,7 @@ def run_server(
     if updater is None and command_handler is None:
         _requests.run(_abi.library().gw_run_server, options)
     else:
-        ServerProgram(updater, command_handler).run(options, threads)
+        _Program(updater, command_handler).run(options, threads)
 
 
 def run_scheduler(
