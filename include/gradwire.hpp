@@ -301,6 +301,12 @@ class [[nodiscard]] Request {
     return detail::get_text(gw_command_reply, handle(), server);
   }
 
+  // Waits for a receive, and returns the member that it came from.
+  int32_t source() const {
+    wait();
+    return detail::get<int32_t>(gw_source, handle());
+  }
+
   gw_request handle() const noexcept { return handle_.get(); }
 
  private:
@@ -366,6 +372,7 @@ struct Options {
 };
 
 using Settings = std::map<std::string, double>;
+using Planes = std::vector<std::string>;
 
 struct KeyInfo {
   gw_dtype dtype;
@@ -499,7 +506,36 @@ class KVStoreDist {
     return detail::get_text(gw_get_optimizer, handle(), &given);
   }
 
-  // Collectives.
+  // A key's planes on the servers. One worker may call these alone.
+
+  std::string state_info(const Key &key) const {
+    const gw_key given = key.c();
+    return detail::get_text(gw_state_info, handle(), &given);
+  }
+  Request read_state_async(const Key &key, const Planes &planes, const Outputs &outs) {
+    const gw_key given = key.c();
+    const auto names = plane_names(planes, outs.items.size());
+    return detail::start(gw_read_state, handle(), &given, names.size(), names.data(), outs.c().data());
+  }
+  Request write_state_async(const Key &key, const std::optional<std::string> &optimizer, int64_t steps,
+                            const Planes &planes, Inputs values) {
+    const gw_key given = key.c();
+    const auto names = plane_names(planes, values.items.size());
+    const char *name = detail::c_string(optimizer, "the optimizer's name");
+    const auto request = detail::get<gw_request>(gw_write_state, handle(), &given, name, steps, names.size(),
+                                                 names.data(), values.c().data());
+    return Request(request, std::move(values));
+  }
+
+  void read_state(const Key &key, const Planes &planes, const Outputs &outs) {
+    read_state_async(key, planes, outs).wait();
+  }
+  void write_state(const Key &key, const std::optional<std::string> &optimizer, int64_t steps, const Planes &planes,
+                   Inputs values) {
+    write_state_async(key, optimizer, steps, planes, std::move(values)).wait();
+  }
+
+  // Collectives. What only the root needs is ignored on other members.
 
   Request collective_async(const Collective &call, Inputs inputs, const Outputs &outputs) {
     const auto ins = inputs.c(), outs = outputs.c();
@@ -520,6 +556,37 @@ class KVStoreDist {
   }
   void allgather(const ConstTensor &value, const Outputs &outs) {
     collective_async({GW_ALLGATHER}, value, outs).wait();
+  }
+  // Writes over the root's value.
+  void reduce(const Tensor &value, int32_t root = 0, int32_t op = GW_SUM) {
+    collective_async({GW_REDUCE, op, root}, value, root == rank() ? Outputs(value) : Outputs()).wait();
+  }
+  void reduce_scatter(Inputs values, const Tensor &out, int32_t op = GW_SUM) {
+    collective_async({GW_REDUCE_SCATTER, op}, std::move(values), out).wait();
+  }
+  void gather(const ConstTensor &value, const Outputs &outs, int32_t root = 0) {
+    collective_async({GW_GATHER, GW_SUM, root}, value, root == rank() ? outs : Outputs()).wait();
+  }
+  void scatter(Inputs values, const Tensor &out, int32_t root = 0) {
+    collective_async({GW_SCATTER, GW_SUM, root}, root == rank() ? std::move(values) : Inputs(), out).wait();
+  }
+  void alltoall(Inputs values, const Outputs &outs) { collective_async({GW_ALLTOALL}, std::move(values), outs).wait(); }
+
+  // Between two members. A `source` of GW_UNSET is any member.
+
+  Request send_async(const ConstTensor &value, int32_t destination, std::optional<std::string> name = std::nullopt) {
+    return collective_async({GW_SEND, GW_SUM, destination, 0, std::move(name)}, value, Outputs());
+  }
+  Request recv_async(const Tensor &out, int32_t source = GW_UNSET, std::optional<std::string> name = std::nullopt) {
+    return collective_async({GW_RECV, GW_SUM, source, 0, std::move(name)}, Inputs(), out);
+  }
+
+  void send(const ConstTensor &value, int32_t destination, std::optional<std::string> name = std::nullopt) {
+    send_async(value, destination, std::move(name)).wait();
+  }
+  // Returns the member that sent it.
+  int32_t recv(const Tensor &out, int32_t source = GW_UNSET, std::optional<std::string> name = std::nullopt) {
+    return recv_async(out, source, std::move(name)).source();
   }
 
   // Commands to server programs.
@@ -545,6 +612,16 @@ class KVStoreDist {
     if (keys.items.size() == tensors.items.size()) return tensors.c();
     throw Error(GW_ERR_ARGUMENT, std::to_string(keys.items.size()) + " keys came with " +
                                      std::to_string(tensors.items.size()) + " tensors; give one tensor for each key");
+  }
+
+  static std::vector<const char *> plane_names(const Planes &planes, size_t tensors) {
+    if (planes.size() != tensors) {
+      throw Error(GW_ERR_ARGUMENT, std::to_string(planes.size()) + " planes came with " + std::to_string(tensors) +
+                                       " tensors; give one tensor for each plane");
+    }
+    std::vector<const char *> names;
+    for (const std::string &plane : planes) names.push_back(detail::c_string(plane, "a plane's name"));
+    return names;
   }
 
   template <class Function, class... Arguments>
