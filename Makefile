@@ -1,5 +1,6 @@
 # make demo    train a network with 2 workers; DATA=DIR uses Fashion-MNIST, ARGS=... goes to the script
-# make test    run every test, or one kind: test-go, test-c, test-python
+# make test    run the tests, or one kind: test-go, test-c, test-python
+# make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
 # make lib     build libgradwire.so alone, which needs no Python
@@ -23,10 +24,10 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib install venv demo bench test test-go test-c test-python lint lint-go lint-python clean check-go
+.PHONY: lib install venv demo bench test test-go test-c test-python test-frameworks lint lint-go lint-python clean check-go
 
 # Paths reach recipes through the environment, so that any character may be in them.
-export VENV TOOLS DATA PREFIX LIBDIR DESTDIR
+export VENV TOOLS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
 VENV_PYTHON := "$$VENV/bin/python"
 
 # ---- Build. setup.py runs `make lib`, so this is the only recipe. ----
@@ -121,6 +122,13 @@ test-python: venv
 	$(VENV_PYTHON) -m pytest --junitxml=build/pytest.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest.xml
+endif
+
+test-frameworks: venv
+	@test -z "$$OLDER_TORCH" || PYTHON=$(PYTHON) .ci/prepare_older_torch.sh "$$OLDER_TORCH"
+	$(VENV_PYTHON) -m pytest tests/frameworks --junitxml=build/pytest-frameworks.xml $(ARGS)
+ifeq ($(CI),true)
+	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
 endif
 
 # ---- Lint ----

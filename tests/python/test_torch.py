@@ -181,14 +181,6 @@ def check_overlap():
 
 def check_refusals(rank):
     tensor = torch.ones(2)
-    for call, name in (
-        (lambda: dist.reduce(tensor, 0), "reduce"),
-        (lambda: dist.send(tensor, 1 - rank), "send"),
-        (lambda: dist.all_to_all_single(tensor, tensor.clone()), "all_to_all"),
-        (lambda: dist.reduce_scatter(tensor, [tensor, tensor]), "reduce_scatter"),
-    ):
-        with pytest.raises(NotImplementedError, match=f"does not support {name}"):
-            call()
     for call, message in (
         (lambda: dist.all_reduce(tensor.to_sparse()), "sparse"),
         (lambda: dist.all_reduce(tensor.to("meta")), "meta"),

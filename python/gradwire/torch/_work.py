@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradwire import errors
+from gradwire import _cuda, errors
+from gradwire._completion import completions
 from gradwire._requests import SLICE_SECONDS, Request
-from gradwire.torch._completion import completions
 
 Tensors = list[torch.Tensor]
 
@@ -105,7 +105,7 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[Tensors]:
         if self._future is None:
-            inner: Future[Tensors] = Future()
+            inner: Future[Tensors] = Future(devices=_cuda.devices_of(self._outputs))
             if self.pending is None or not self.pending.requests:
                 inner.set_result(self._outputs)
             else:

@@ -70,11 +70,19 @@ class Completions:
     def on_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def listen(self) -> None:
+        """Starts to notice Ctrl-C, if this is the main thread. For callers that will watch from other threads."""
+        self._interrupts.listen()
+
     def watch(self, request: Request, callback: Callable[[], None], deadline: float = math.inf) -> None:
         """Calls `callback`, which must not raise, once the request has settled. It is cancelled at `deadline`."""
         library = _abi.library()
         # A future's callback may start a collective and wait for it, as PowerSGD does. Nobody else could complete it.
         if not self.on_own_thread():
+            self.listen()
+            # Until its CUDA inputs have reached the host, a request has no handle to watch.
+            if request.when_started(lambda: self.watch(request, callback, deadline)):
+                return
             with self._changed:
                 if not self._stopping:
                     if self._thread is None:
@@ -99,7 +107,6 @@ class Completions:
             watched[1].append(callback)
             return True
         if not self._watched:
-            self._interrupts.listen()
             self._interrupts.take()  # Python has already dealt with these.
         if not request.watch(self._queue):
             return False
