@@ -1,0 +1,148 @@
+"""The collectives beneath Horovod's and BytePS's calls. Each returns a handle at once."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import enum
+import itertools
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradwire import _abi
+from gradwire._abi import Kind
+from gradwire._completion import completions
+from gradwire._requests import Request
+from gradwire.errors import ArgumentError
+from gradwire.torch._session import Session
+
+T = TypeVar("T")
+
+_gather_numbers = itertools.count()
+
+
+class ReduceOp(enum.Enum):
+    Average = "mean"
+    Sum = "sum"
+    Min = "min"
+    Max = "max"
+    Product = "prod"
+    Adasum = "adasum"
+
+
+class Handle(Generic[T]):
+    """A call in progress, for poll and synchronize."""
+
+    def __init__(self, done: Callable[[], bool], wait: Callable[[], T]) -> None:
+        self.done = done
+        self._wait = wait
+        self._results: list[T] = []
+
+    @staticmethod
+    def of(request: Request, finish: Callable[[], T]) -> Handle[T]:
+        def wait() -> T:
+            request.wait()
+            return finish()
+
+        return Handle(request.poll, wait)
+
+    def wait(self) -> T:
+        if not self._results:
+            self._results.append(self._wait())
+        return self._results[0]
+
+
+def choose_op(average: bool | None, op: ReduceOp | None) -> ReduceOp:
+    if op is None:
+        if isinstance(average, ReduceOp):
+            raise ArgumentError(f"average must be True or False; pass op={average.name}")
+        return ReduceOp.Average if average is None or average else ReduceOp.Sum
+    if average is not None:
+        raise ArgumentError("op replaces average; pass only one of them")
+    if op is ReduceOp.Adasum:
+        raise NotImplementedError("gradwire does not support Adasum; use op=Average")
+    if not isinstance(op, ReduceOp):
+        raise ArgumentError(f"op must be gradwire.torch's Average, Sum, Min, Max or Product, not {op!r}")
+    return op
+
+
+def plain(tensor: object) -> Tensor:
+    """The tensor's memory, apart from autograd and its count of changes."""
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"expected a torch tensor, not {type(tensor).__name__}; convert it with torch.as_tensor")
+    if tensor.layout != torch.strided:
+        raise NotImplementedError(f"gradwire does not support {tensor.layout} tensors here; call to_dense() first")
+    return tensor.data
+
+
+def reduce(
+    session: Session,
+    tensor: Tensor,
+    name: str | None,
+    op: ReduceOp,
+    *,
+    in_place: bool,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    priority: int = 0,
+) -> Handle[Tensor]:
+    source = plain(tensor)
+    if source.is_complex() and op not in (ReduceOp.Sum, ReduceOp.Average):
+        raise ArgumentError(f"complex tensors can be summed or averaged, but have no {op.name}")
+    target = source if in_place else source.new_empty(source.shape)
+    if prescale != 1:
+        source = target.copy_(source * prescale)
+    inputs = [source]
+    outputs = inputs if source is target else [target]
+    request = session.start(Kind.ALLREDUCE, inputs, outputs, name, op=_abi.OPS[op.value], priority=priority)
+
+    def finish() -> Tensor:
+        if postscale != 1:
+            target.copy_(target * postscale)
+        return tensor if in_place else target
+
+    return Handle.of(request, finish)
+
+
+def spread(session: Session, tensor: Tensor, root: int, name: str | None, *, in_place: bool) -> Handle[Tensor]:
+    root = _abi.c_integer(root, "root_rank", range(session.size))
+    outputs = [plain(tensor) if in_place else plain(tensor).clone(memory_format=torch.contiguous_format)]
+    request = session.start(Kind.BROADCAST, outputs if session.rank == root else [], outputs, name, root=root)
+
+    def finish() -> Tensor:
+        if not in_place:
+            return outputs[0]
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+        return tensor
+
+    return Handle.of(request, finish)
+
+
+def gather(session: Session, tensor: Tensor, name: str | None) -> Handle[tuple[Tensor, list[int]]]:
+    """The ranks' tensors joined along the first dimension, and how many rows each gave."""
+    source = torch.atleast_1d(plain(tensor))
+    headers = torch.empty(session.size, 2, dtype=torch.int64, device="cpu")
+    header = torch.tensor([next(_gather_numbers), len(source)], device="cpu")
+    counted = session.start(Kind.ALLGATHER, [header], headers.unbind(), name)
+    rows: concurrent.futures.Future[Handle[tuple[Tensor, list[int]]]] = concurrent.futures.Future()
+
+    def send_rows() -> None:
+        try:
+            counted.wait()
+            counts = headers[:, 1].tolist()
+            output = source.new_empty(sum(counts), *source.shape[1:])
+            # Ranks reach this point in any order, so rank 0's number for the call is what matches them.
+            second_name = f"{name or 'allgather'} (rows, call {int(headers[0, 0])})"
+            request = session.start(Kind.ALLGATHER, [source], output.split_with_sizes(counts), second_name)
+            rows.set_result(Handle.of(request, lambda: (output, counts)))
+        except Exception as failure:
+            rows.set_exception(failure)
+
+    # Not left to the wait: ranks may wait for their handles in different orders.
+    completions.watch(counted, send_rows)
+    return Handle(
+        lambda: rows.done() and (rows.exception() is not None or rows.result().done()), lambda: rows.result().wait()
+    )

@@ -1,0 +1,167 @@
+"""The job that Horovod's and BytePS's calls share, from init to shutdown."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import c_int32
+from typing import Any
+
+import torch
+
+from gradwire import _abi
+from gradwire._abi import Kind
+from gradwire._customer import Customer
+from gradwire._memory import READ, UPDATE, WRITE, Loan
+from gradwire._options import make_options
+from gradwire._requests import Request
+from gradwire.errors import ArgumentError
+from gradwire.torch._job import _host_identity
+
+_PRIORITIES = range(-(2**31), 2**31)
+
+
+class _EveryRank:
+    """Horovod's global process set, which is the only one here."""
+
+    def rank(self) -> int:
+        return rank()
+
+    def size(self) -> int:
+        return size()
+
+    def included(self) -> bool:
+        return True
+
+
+global_process_set = _EveryRank()
+
+
+class Session:
+    def __init__(self, options: _abi.Options) -> None:
+        library = _abi.library()
+        self.customer = Customer("dist_sync", options)
+        self.rank = _abi.read_number(library.gw_rank, c_int32, self.customer.handle)
+        self.size = _abi.read_number(library.gw_num_workers, c_int32, self.customer.handle)
+        self.optimizer_numbers = itertools.count()
+        # Optimizers whose step returned early. Peers need their exchanges, which leaving would cancel.
+        self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+        # Asking the ranks where they are works under any launcher, and under none.
+        here = int.from_bytes(hashlib.sha256(_host_identity().encode()).digest()[:7], "big")
+        table = torch.empty(self.size, dtype=torch.int64, device="cpu")
+        self.start(Kind.ALLGATHER, [torch.tensor(here, device="cpu")], table.unbind(), "hosts").wait()
+        hosts = table.tolist()
+        local_ranks = [hosts[:other].count(host) for other, host in enumerate(hosts)]
+        self.local_rank, self.local_size = local_ranks[self.rank], hosts.count(here)
+        self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
+        self.cross_size = local_ranks.count(self.local_rank)
+
+    def start(
+        self,
+        kind: Kind,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        name: str | None,
+        *,
+        op: int = 0,
+        root: int = 0,
+        priority: int = 0,
+    ) -> Request:
+        """Starts a collective. It is in place if `outputs` is `inputs`."""
+        start, loan = _abi.library().gw_collective, Loan()
+
+        def lend(tensors: Sequence[torch.Tensor], access: int) -> bytes:
+            try:
+                return loan.pack([loan.view_tensor(_as_real(tensor), access) for tensor in tensors])
+            except ArgumentError as refusal:
+                called = "" if name is None else f" {name!r}"
+                raise ArgumentError(f"the tensor of {kind.name.lower()}{called} {refusal}") from None
+
+        encoded = None if name is None else _abi.c_string(name, "a tensor's name")
+        priority = _abi.c_integer(priority, "priority", _PRIORITIES)
+        sources = lend(inputs, UPDATE if outputs is inputs else READ)
+        targets = sources if outputs is inputs else lend(outputs, WRITE)
+        arguments = _abi.collective_args(kind, sources, targets, op, root, priority, encoded)
+        return self.customer.ledger.start(loan, start, self.customer.handle, arguments)
+
+    def finish(self) -> None:
+        for optimizer, wait in list(self.unfinished.items()):
+            wait(optimizer)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+_session: Session | None = None
+
+
+def current(process_set: object = global_process_set) -> Session:
+    if process_set is not global_process_set:
+        raise NotImplementedError("gradwire does not support process sets; use torch.distributed.new_group")
+    if _session is None or not is_initialized():
+        raise ArgumentError("gradwire.torch has not been initialized; call its init() first")
+    return _session
+
+
+def init(comm: object = None, process_sets: object = None, *, lazy: bool = True, **settings: Any) -> None:
+    """Joins the job that the environment describes, or `settings`, which are gradwire.create's keywords.
+
+    Calling it again does nothing. BytePS's `lazy` is accepted and ignored.
+    """
+    global _session
+    if comm is not None or process_sets:
+        raise NotImplementedError("gradwire does not support init's comm or process_sets; for a subset, pass ranks=")
+    if not is_initialized():
+        _session = Session(make_options(group_name="horovod", **settings))
+
+
+def shutdown() -> None:
+    """Leaves the job. A normal exit does this by itself, and init may be called again."""
+    if is_initialized():
+        session = current()
+        try:
+            session.finish()
+        finally:
+            session.customer.close()
+
+
+def is_initialized() -> bool:
+    return _session is not None and not _session.customer.closed
+
+
+def rank() -> int:
+    return current().rank
+
+
+def size() -> int:
+    return current().size
+
+
+def local_rank() -> int:
+    """This process's position among the workers on its host."""
+    return current().local_rank
+
+
+def local_size() -> int:
+    return current().local_size
+
+
+def cross_rank() -> int:
+    """This process's position among those with its local rank."""
+    return current().cross_rank
+
+
+def cross_size() -> int:
+    return current().cross_size
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    if _abi.in_use() and is_initialized() and not hasattr(sys, "last_value"):
+        current().finish()

@@ -1,0 +1,244 @@
+"""Horovod's and BytePS's calls on tensors, with their signatures.
+
+Named calls match across ranks by name, and unnamed ones by order. The blocking forms that return a new tensor are
+differentiable. Leave a tensor alone until its handle has been synchronized.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradwire.errors import ArgumentError
+from gradwire.torch._collectives import Handle, ReduceOp, choose_op, gather, plain, reduce, spread
+from gradwire.torch._session import current, global_process_set
+from gradwire.torch.compression import Compression, Compressor
+
+T = TypeVar("T")
+_Step = Callable[[Tensor], Tensor]
+
+Average, Sum, Adasum = ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum
+Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
+
+
+def poll(handle: Handle[Any]) -> bool:
+    """Whether synchronize would return, or raise, at once."""
+    return _checked(handle).done()
+
+
+def synchronize(handle: Handle[T]) -> T:
+    """Waits for a call, and returns its output."""
+    return _checked(handle).wait()
+
+
+def barrier(process_set: object = global_process_set) -> None:
+    current(process_set).customer.barrier()
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: object = global_process_set,
+    *,
+    priority: int = 0,
+) -> Tensor:
+    """The ranks' mean, or what `op` makes of their tensors."""
+    session, chosen = current(process_set), choose_op(average, op)
+
+    def forward(value: Tensor) -> Tensor:
+        scales: dict[str, Any] = {"prescale": prescale_factor, "postscale": postscale_factor}
+        return reduce(session, value, name, chosen, in_place=False, priority=priority, **scales).wait()
+
+    def backward(gradient: Tensor) -> Tensor:
+        if chosen not in (Average, Sum):
+            raise NotImplementedError(f"gradwire does not support the gradient of an allreduce with op={chosen.name}")
+        scale = prescale_factor * postscale_factor
+        return allreduce(gradient, name=_gradient_name(name), op=chosen, postscale_factor=scale, priority=priority)
+
+    plain(tensor)
+    compressed, context = compression.compress(tensor)
+    return compression.decompress(_differentiable(compressed, forward, backward), context)
+
+
+def _reducer(*, in_place: bool) -> Callable[..., Handle[Tensor]]:
+    def start(
+        tensor: Tensor,
+        average: bool | None = None,
+        name: str | None = None,
+        op: ReduceOp | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: object = global_process_set,
+        *,
+        priority: int = 0,
+    ) -> Handle[Tensor]:
+        """Starts an allreduce. The form whose name ends in an underscore writes over `tensor`."""
+        return reduce(
+            current(process_set),
+            tensor,
+            name,
+            choose_op(average, op),
+            in_place=in_place,
+            prescale=prescale_factor,
+            postscale=postscale_factor,
+            priority=priority,
+        )
+
+    return start
+
+
+allreduce_async = _reducer(in_place=False)
+allreduce_async_ = _reducer(in_place=True)
+
+
+def allreduce_(tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """allreduce_async_, then synchronize."""
+    return allreduce_async_(tensor, *arguments, **keywords).wait()
+
+
+def _grouped(start: Callable[..., Handle[Tensor]]) -> Callable[..., Handle[list[Tensor]]]:
+    def start_all(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> Handle[list[Tensor]]:
+        """Starts an allreduce of each tensor. Calls that share a name match by order."""
+        for tensor in tensors:
+            plain(tensor)
+        handles = [start(tensor, *arguments, **keywords) for tensor in tensors]
+        return Handle(lambda: all(map(poll, handles)), lambda: list(map(synchronize, handles)))
+
+    return start_all
+
+
+grouped_allreduce_async = _grouped(allreduce_async)
+grouped_allreduce_async_ = _grouped(allreduce_async_)
+
+
+def grouped_allreduce(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> list[Tensor]:
+    return [allreduce(tensor, *arguments, **keywords) for tensor in tensors]
+
+
+def grouped_allreduce_(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> list[Tensor]:
+    return grouped_allreduce_async_(tensors, *arguments, **keywords).wait()
+
+
+def push_pull(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Compressor = Compression.none,
+) -> Tensor:
+    """BytePS's name for allreduce. `version` is accepted and ignored."""
+    return allreduce(tensor, average, name, compression, priority=priority)
+
+
+def push_pull_async(
+    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+) -> Handle[Tensor]:
+    return allreduce_async(tensor, average, name, priority=priority)
+
+
+def push_pull_async_inplace(
+    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+) -> Handle[Tensor]:
+    return allreduce_async_(tensor, average, name, priority=priority)
+
+
+def push_pull_inplace(
+    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+) -> Tensor:
+    return allreduce_(tensor, average, name, priority=priority)
+
+
+byteps_push_pull = push_pull_async_inplace
+
+
+def declare(name: str) -> None:
+    """Does nothing. BytePS needs names declared in one order, and gradwire matches them by value."""
+
+
+def allgather(tensor: Tensor, name: str | None = None, process_set: object = global_process_set) -> Tensor:
+    """The ranks' tensors joined along the first dimension, in which they may differ."""
+    session = current(process_set)
+    counts: list[int] = []
+
+    def forward(value: Tensor) -> Tensor:
+        output, counts[:] = gather(session, value, name).wait()
+        return output
+
+    def backward(gradient: Tensor) -> Tensor:
+        mean = allreduce(gradient, name=_gradient_name(name))
+        return mean.split_with_sizes(counts)[session.rank].reshape(tensor.shape)
+
+    return _differentiable(tensor, forward, backward)
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: object = global_process_set
+) -> Handle[Tensor]:
+    handle = gather(current(process_set), tensor, name)
+    return Handle(handle.done, lambda: handle.wait()[0])
+
+
+def broadcast(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: object = global_process_set
+) -> Tensor:
+    """A copy of the root's tensor."""
+    is_root = current(process_set).rank == root_rank
+
+    def backward(gradient: Tensor) -> Tensor:
+        mean = allreduce(gradient, name=_gradient_name(name))
+        return mean if is_root else torch.zeros_like(mean)
+
+    return _differentiable(tensor, lambda value: broadcast_async(value, root_rank, name).wait(), backward)
+
+
+def broadcast_async(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: object = global_process_set
+) -> Handle[Tensor]:
+    return spread(current(process_set), tensor, root_rank, name, in_place=False)
+
+
+def broadcast_async_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: object = global_process_set
+) -> Handle[Tensor]:
+    return spread(current(process_set), tensor, root_rank, name, in_place=True)
+
+
+def broadcast_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: object = global_process_set
+) -> Tensor:
+    return broadcast_async_(tensor, root_rank, name, process_set).wait()
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, forward: _Step, backward: _Step) -> Tensor:
+        context.reverse = backward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.reverse(gradient), None, None
+
+
+def _differentiable(tensor: Tensor, forward: _Step, backward: _Step) -> Tensor:
+    output: Tensor = _Collective.apply(tensor, forward, backward)  # type: ignore[no-untyped-call]
+    return output
+
+
+def _gradient_name(name: str | None) -> str | None:
+    return None if name is None else f"{name} (backward)"
+
+
+def _checked(handle: Handle[T]) -> Handle[T]:
+    if not isinstance(handle, Handle):
+        raise ArgumentError(f"expected the handle that an async call returned, not {type(handle).__name__}")
+    return handle
