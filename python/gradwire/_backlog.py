@@ -34,7 +34,7 @@ class Backlog:
 
     def add(self, request: Request, start: Start, arguments: tuple[object, ...]) -> None:
         with self._changed:
-            self.calls[request] = _Call(start, arguments, request.loan and request.loan.staging, [])
+            self.calls[request] = _Call(start, arguments, request.loan.staging if request.loan else None, [])
             if self._thread is not None:
                 return
             # Not a daemon: killing a thread inside torch's C++ at exit would abort the process.

@@ -12,6 +12,11 @@ COPY_SECONDS = 0.03
 
 
 class RealGpu:
+    def __init__(self):
+        # Pinning new memory may wait for the device, so torch's cache gets some before any stream is stalled.
+        spare = [torch.empty(32768, dtype=torch.uint8, pin_memory=True) for _ in range(8)]
+        spare.clear()
+
     def tensor(self, values):
         return values.to(DEVICE)
 
