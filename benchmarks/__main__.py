@@ -25,6 +25,8 @@ SECTIONS = {
     "allreduce_c": "all-reduce from C, beside Open MPI",
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
+    "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
+    "scale": "start-up and barrier times from 8 workers to 64",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 

@@ -62,12 +62,19 @@ def launched_module(workers: int, module: str, *arguments: str, transport: str =
 @contextlib.contextmanager
 def start(commands: Mapping[str, Sequence[str]], workers: int) -> Iterator[dict[str, Job]]:
     """Yields the jobs once all are ready, so that none is timed while another is starting."""
-    with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(_start(name, command, workers)) for name, command in commands.items()}
+    with start_by_hand({name: [command] for name, command in commands.items()}, workers) as started:
+        yield started
 
 
 @contextlib.contextmanager
-def _start(name: str, command: Sequence[str], workers: int) -> Iterator[Job]:
+def start_by_hand(commands: Mapping[str, Sequence[Sequence[str]]], workers: int) -> Iterator[dict[str, Job]]:
+    """The same, for jobs that have no launcher: each has a list of commands, one for each process."""
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(_start(name, each, workers)) for name, each in commands.items()}
+
+
+@contextlib.contextmanager
+def _start(name: str, commands: Sequence[Sequence[str]], workers: int) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="gradwire-") as folder, socket.socket(socket.AF_UNIX) as listener:
         address = f"{folder}/driver"
         listener.bind(address)
@@ -75,27 +82,29 @@ def _start(name: str, command: Sequence[str], workers: int) -> Iterator[Job]:
         environment = {**os.environ, _SOCKET_VARIABLE: address}
         # The jobs run side by side, so they cannot share a place to meet.
         environment.pop("GRADWIRE_RENDEZVOUS", None)
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL)
+        processes = [subprocess.Popen(each, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL) for each in commands]
         streams: list[TextIO] = []
         try:
             while len(streams) < workers:
-                streams.append(_accept(listener, process, name))
-            yield Job(name, process, streams)
+                streams.append(_accept(listener, processes, name))
+            yield Job(name, processes[0], streams)
             _close(streams)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
-            if process.returncode != 0:
-                raise BenchmarkError(f"{name!r} did not exit cleanly")
+            for process in processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_EXIT_SECONDS)
+                if process.returncode != 0:
+                    raise BenchmarkError(f"{name!r} did not exit cleanly")
         finally:
-            process.terminate()
-            process.wait()
+            for process in processes:
+                process.terminate()
+                process.wait()
             _close(streams)
 
 
-def _accept(listener: socket.socket, process: subprocess.Popen[bytes], name: str) -> TextIO:
+def _accept(listener: socket.socket, processes: Sequence[subprocess.Popen[bytes]], name: str) -> TextIO:
     listener.settimeout(1)
     for _ in range(_ANSWER_SECONDS):
-        if process.poll() is not None:
+        if any(process.poll() is not None for process in processes):
             break
         with contextlib.suppress(TimeoutError), listener.accept()[0] as connection:
             connection.settimeout(_ANSWER_SECONDS)

@@ -31,7 +31,7 @@ type reporter interface {
 	Cleanup(func())
 }
 
-// layout is a job's shape. Transport "auto" is shared memory here.
+// layout is a job's shape. Transport "auto" is shared memory here, and "tcpx3" has 3 connections to a peer.
 type layout struct {
 	workers, servers int
 	transport        string
@@ -40,7 +40,7 @@ type layout struct {
 func (l layout) String() string { return fmt.Sprintf("%dw%ds-%s", l.workers, l.servers, l.transport) }
 
 var (
-	everyLayout = []layout{{1, 0, "auto"}, {2, 0, "auto"}, {2, 1, "tcp"}, {3, 0, "tcp"}, {3, 2, "auto"}, {5, 3, "auto"}}
+	everyLayout = []layout{{1, 0, "auto"}, {2, 0, "auto"}, {2, 1, "tcp"}, {3, 0, "tcpx3"}, {3, 2, "auto"}, {5, 3, "auto"}}
 	trios       = []layout{{3, 0, "auto"}, {3, 2, "tcp"}}
 	pairs       = []layout{{2, 0, "tcp"}, {2, 2, "auto"}}
 )
@@ -95,7 +95,8 @@ func startJob(t reporter, shape layout, hosts ...string) *job {
 }
 
 func (j *job) getenv(name string) string {
-	return map[string]string{"GRADWIRE_TRANSPORT": j.transport, "GRADWIRE_LOG": "error"}[name]
+	transport, connections, _ := strings.Cut(j.transport, "x")
+	return map[string]string{"GRADWIRE_TRANSPORT": transport, "GRADWIRE_CONNECTIONS": connections, "GRADWIRE_LOG": "error"}[name]
 }
 
 func (j *job) arguments(role config.Role, rank int) config.Arguments {

@@ -28,7 +28,7 @@ func TestEverySizeAndType(t *testing.T) {
 			})
 		}
 		for peer, transport := range stores[0].Stats().Links {
-			if want := map[string]string{"auto": "shm", "tcp": "tcp"}[j.transport]; transport != want {
+			if want := map[string]string{"auto": "shm", "tcp": "tcp", "tcpx3": "tcp"}[j.transport]; transport != want {
 				t.Errorf("the link to %s is %s, not %s", peer, transport, want)
 			}
 		}

@@ -34,6 +34,7 @@ type reduction struct {
 
 	segments []segment
 	routes   map[int]*route // by node ID
+	distant  []*engine.Peer // those of the routes to other hosts
 	// unfinished counts the frames that have yet to arrive, to be sent, or to be given back by a link.
 	unfinished int
 	finished   func()
@@ -116,6 +117,9 @@ func (r *reduction) route(node int) *route {
 		way.stream.Open(way.peer, way, r.priority)
 		way.stream.Wake()
 		r.routes[node] = way
+		if contacts := r.group.node.Roster.Contacts; contacts[node].HostID != contacts[r.group.node.ID].HostID {
+			r.distant = append(r.distant, way.peer)
+		}
 	}
 	return way
 }
@@ -168,6 +172,14 @@ func (r *reduction) take(from *engine.Peer, frame *wire.Frame) (err error) {
 		r.progress(1)
 	}
 	return err
+}
+
+// networkWindowBytes is twice that of the links to other hosts, since a chunk crosses one there and one back.
+func (r *reduction) networkWindowBytes() (bytes int) {
+	for _, peer := range r.distant {
+		bytes += 2 * peer.WindowBytes()
+	}
+	return bytes
 }
 
 func (r *reduction) awaited() (nodes []int) {

@@ -10,8 +10,13 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// minWindowChunks keeps a link busy while the answer to one chunk is on its way.
-const minWindowChunks = 2
+const (
+	// minWindowChunks keeps a link busy while the answer to one chunk is on its way.
+	minWindowChunks = 2
+	// Between cores that both poll, a result comes soon enough to find the memory that it overwrites still in cache.
+	nearWindowBytes = 256 << 10
+	hostWindowBytes = 2 << 20
+)
 
 var errOutOfTurn = wire.Malformed("a collective got a chunk out of turn, or of the wrong size")
 
@@ -68,9 +73,11 @@ func (s *segment) mayContribute() bool {
 	if !s.isLeaf() || s.sent == s.chunks {
 		return s.partials.Len() > 0
 	}
-	r, window := s.reduction, s.parent.stream.WindowBytes()
+	r, window := s.reduction, hostWindowBytes
 	if r.spread > 0 {
-		window = int(float64(r.group.node.Engine.NetworkWindowBytes()) * float64(s.bytes) / float64(r.spread))
+		window = int(float64(r.networkWindowBytes()) * float64(s.bytes) / float64(r.spread))
+	} else if s.parent.peer.Near() {
+		window = nearWindowBytes
 	}
 	return s.sent-s.resolved < max(minWindowChunks, (window+r.chunkBytes/2)/r.chunkBytes)
 }

@@ -57,6 +57,8 @@ type Config struct {
 	SpansHosts bool
 	Transport  Transport
 	Interface  string
+	// Connections is how many TCP connections this node opens to a peer.
+	Connections int
 	// Token is empty only for a job of one, which opens no socket.
 	Token                string
 	Timeout, PeerTimeout time.Duration

@@ -14,6 +14,9 @@ import (
 // MaxNodes bounds a job's workers and servers together.
 const MaxNodes = 65536
 
+// MaxConnections bounds the TCP connections between two nodes.
+const MaxConnections = 16
+
 const (
 	defaultTimeout     = 1800 * time.Second
 	defaultPeerTimeout = 30 * time.Second
@@ -132,6 +135,9 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 		return err
 	}
 	if c.Transport, err = parseTransport(env.first("GRADWIRE_TRANSPORT")); err != nil {
+		return err
+	}
+	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(1, 1, MaxConnections); err != nil {
 		return err
 	}
 	c.LogLevel, err = parseLogLevel(env.first("GRADWIRE_LOG"))

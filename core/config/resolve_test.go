@@ -140,6 +140,7 @@ func TestTuning(t *testing.T) {
 	alone := Config{Role: Worker, NumWorkers: 1, EmbedsScheduler: true}
 	defaults, tuned := alone, alone
 	defaults.Transport, defaults.Timeout, defaults.PeerTimeout, defaults.LogLevel = Auto, 30*time.Minute, 30*time.Second, slog.LevelWarn
+	defaults.Connections, tuned.Connections = 1, 1
 	tuned.Transport, tuned.Timeout, tuned.PeerTimeout, tuned.LogLevel = TCP, longestTimeout, 500*time.Millisecond, slog.LevelDebug
 	tuned.Interface = "eth1"
 	for variables, want := range map[string]Config{

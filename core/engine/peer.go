@@ -160,3 +160,14 @@ func (p *Peer) flush() {
 		p.Break(err)
 	}
 }
+
+// WindowBytes is the link's window, or 0 until there is a link.
+func (p *Peer) WindowBytes() int {
+	if p.link == nil {
+		return 0
+	}
+	return p.link.WindowBytes()
+}
+
+// Near reports whether the peer shares memory with this node, and each has a core to poll with.
+func (p *Peer) Near() bool { return p.link != nil && p.link.Polled() && p.engine.Spin }

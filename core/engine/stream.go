@@ -7,12 +7,6 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-const (
-	// Between cores that both poll, an answer comes soon enough to find the memory that it overwrites still in cache.
-	cacheWindowBytes   = 256 << 10
-	networkWindowBytes = 2 << 20
-)
-
 // Source yields frames one at a time, when the link has credit, so that a transfer is
 // never staged and a more urgent one can overtake it after any chunk.
 type Source interface {
@@ -43,14 +37,6 @@ func (s *Stream) Requeue(priority int32) {
 	if s.position >= 0 && s.peer.failure == nil {
 		heap.Fix(&s.peer.streams, s.position)
 	}
-}
-
-// WindowBytes is how much a source should send ahead of the answers to it. Call it from Next.
-func (s *Stream) WindowBytes() int {
-	if s.peer.link.Polled() && s.peer.engine.Spin {
-		return cacheWindowBytes
-	}
-	return networkWindowBytes
 }
 
 // Wake says that the source may have frames.
@@ -90,6 +76,3 @@ func (h *streamHeap) Pop() any {
 	*h = (*h)[:last]
 	return stream
 }
-
-// NetworkWindowBytes is the sum of the windows of the links that leave this host.
-func (e *Engine) NetworkWindowBytes() int { return max(1, e.unpolled) * (256 << 10) }

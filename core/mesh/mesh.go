@@ -2,18 +2,16 @@
 //
 // Either end may dial. After the handshake the dialer sends its node ID and the listener answers one byte: 1 to
 // go on, or 0 if it is dialing too and has the lower ID, in which case its own connection becomes the link.
+// A TCP link of several connections then dials the others, one at a time.
 package mesh
 
 import (
 	"context"
 	"crypto/rand"
-	"encoding/binary"
-	"io"
 	"log/slog"
 	"net"
 	"os"
 	"sync"
-	"time"
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/config"
@@ -21,12 +19,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/handshake"
-	"github.com/gradwire/gradwire/core/transport/shm"
-	"github.com/gradwire/gradwire/core/transport/tcp"
 )
-
-// With more nodes than this on a host, rings take their smaller size: their number grows as the square.
-const crowdedHostNodes = 16
 
 // Hooks run on the mesh's goroutines.
 type Hooks struct {
@@ -55,7 +48,8 @@ type Mesh struct {
 	schedulerHost string
 
 	mutex    sync.Mutex
-	claimed  map[int]bool // peers whose link is being made, or was
+	claimed  map[int]bool                   // peers whose link is being made, or was
+	joining  map[int]chan *transport.Socket // takes a peer's further connections while its link is being made
 	fallback sync.Once
 }
 
@@ -63,7 +57,7 @@ type Mesh struct {
 func Listen(settings config.Config, job handshake.JobID, localHost string, log *slog.Logger, hooks Hooks) (*Mesh, error) {
 	m := &Mesh{
 		Contact: cluster.Contact{HostName: host.Name(), HostID: host.ID(), PID: os.Getpid()},
-		config:  settings, log: log, hooks: hooks, claimed: map[int]bool{},
+		config:  settings, log: log, hooks: hooks, claimed: map[int]bool{}, joining: map[int]chan *transport.Socket{},
 		gate: handshake.Gate{Token: settings.Token, Job: job, Timeout: settings.PeerTimeout},
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
@@ -130,109 +124,6 @@ func (m *Mesh) claim(peer int) bool {
 	first := !m.claimed[peer]
 	m.claimed[peer] = true
 	return first
-}
-
-// Connect leads to Hooks.Linked for the peer. It does not block.
-func (m *Mesh) Connect(peer int) {
-	if m.claim(peer) {
-		status.Go(m.hooks.Failed, func() {
-			if link, err := m.dial(peer); link != nil || err != nil {
-				m.hooks.Linked(peer, link, err)
-			}
-		})
-	}
-}
-
-// dial returns neither a link nor an error if the peer's own dial prevails.
-func (m *Mesh) dial(peer int) (transport.Link, error) {
-	contact := m.roster.Contacts[peer]
-	if segment := m.reserve(contact); segment != nil {
-		socket, err := m.introduce("unix", contact.Unix)
-		if socket == nil {
-			segment.Close()
-			return nil, err
-		}
-		return asLink(shm.Offer(socket, segment))
-	}
-	name, port, _ := net.SplitHostPort(contact.TCP)
-	if name == "" {
-		name = m.schedulerHost
-	}
-	socket, err := m.introduce("tcp", net.JoinHostPort(name, port))
-	if socket == nil {
-		return nil, err
-	}
-	return asLink(tcp.New(socket, m.config.PeerTimeout))
-}
-
-func (m *Mesh) reserve(peer cluster.Contact) *shm.Segment {
-	if m.Contact.Unix == "" || peer.Unix == "" || peer.HostID != m.Contact.HostID {
-		return nil
-	}
-	ringBytes := shm.MaxRingBytes
-	if m.LocalNodes() > crowdedHostNodes {
-		ringBytes = shm.MinRingBytes
-	}
-	segment, err := shm.Reserve(ringBytes)
-	if err != nil {
-		m.fallBack(err)
-	}
-	return segment
-}
-
-func (m *Mesh) introduce(network, address string) (*transport.Socket, error) {
-	ctx, cancel := context.WithTimeout(m.ctx, m.config.PeerTimeout)
-	defer cancel()
-	socket, err := transport.Dial(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
-	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
-	var verdict [1]byte
-	if _, err = handshake.Dial(socket, m.config.Token, m.gate.Job); err == nil {
-		if err = binary.Write(socket, binary.LittleEndian, uint32(m.self)); err == nil {
-			_, err = io.ReadFull(socket, verdict[:])
-		}
-	}
-	if verdict[0] != 1 {
-		_ = socket.Close()
-		return nil, err
-	}
-	return socket, nil
-}
-
-func (m *Mesh) accept(socket *transport.Socket) {
-	if err := m.gate.Admit(socket); err != nil {
-		m.log.Info("refused a data connection", "from", socket.RemoteAddr(), "cause", err)
-		return
-	}
-	defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
-	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
-	var claimant uint32
-	err := binary.Read(socket, binary.LittleEndian, &claimant)
-	peer := int(claimant)
-	if err != nil || peer >= len(m.roster.Contacts) || peer == m.self || !m.claim(peer) && peer > m.self {
-		_, _ = socket.Write([]byte{0})
-		_ = socket.Close()
-		return
-	}
-	_, _ = socket.Write([]byte{1}) // a failure shows in the link
-	var link transport.Link
-	if _, shared := socket.Conn.(*net.UnixConn); shared {
-		link, err = asLink(shm.Accept(socket))
-	} else {
-		link, err = asLink(tcp.New(socket, m.config.PeerTimeout))
-	}
-	m.hooks.Linked(peer, link, err)
-}
-
-// asLink keeps a nil pointer from becoming an interface that is not nil.
-func asLink[L transport.Link](link L, err error) (transport.Link, error) {
-	if err != nil {
-		return nil, err
-	}
-	return link, nil
 }
 
 // Close stops listening and dialing. Links that were handed over stay open.

@@ -16,6 +16,8 @@ type Lender interface {
 type Link interface {
 	// Ready reports whether the credit window has room for a frame of any legal size.
 	Ready() bool
+	// WindowBytes is the size of that window, which may follow the link's rate.
+	WindowBytes() int
 	// Send takes a frame, after Ready. It copies Meta. It borrows Payload from lender, or copies it if lender is nil.
 	// The frame's Service is not wire.ServiceLink, and its Sequence and Acknowledged are the link's to overwrite.
 	Send(frame *wire.Frame, lender Lender)

@@ -21,6 +21,7 @@ var transports = []struct {
 }{
 	{"tcp", connectTCP(0), true},
 	{"tcp with small socket buffers", connectTCP(70 << 10), true},
+	{"tcp over 3 connections", connectBundle, true},
 	{"shm", connectShared(shm.MaxRingBytes), true},
 	{"shm with small rings", connectShared(shm.MinRingBytes), true},
 	{"loopback", func(*testing.T) (a, b transport.Link) { link := new(loopback.Link); return link, link }, false},
@@ -62,6 +63,19 @@ func connectTCP(sendBufferBytes int) func(*testing.T) (a, b transport.Link) {
 		dialed, accepted := sockets(t, "tcp")
 		return open(dialed), open(accepted)
 	}
+}
+
+func connectBundle(t *testing.T) (a, b transport.Link) {
+	var near, far []*transport.Socket
+	for range 3 {
+		dialed, accepted := sockets(t, "tcp")
+		near, far = append(near, dialed), append(far, accepted)
+	}
+	a, err := tcp.Join(near, time.Minute)
+	must(t, err)
+	b, err = tcp.Join(far, time.Minute)
+	must(t, err)
+	return a, b
 }
 
 func connectShared(ringBytes int) func(*testing.T) (a, b transport.Link) {

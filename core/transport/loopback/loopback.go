@@ -111,3 +111,6 @@ func (l *Link) Disarm() {}
 
 // Name implements transport.Link.
 func (l *Link) Name() string { return "loopback" }
+
+// WindowBytes implements transport.Link.
+func (l *Link) WindowBytes() int { return windowBytes }

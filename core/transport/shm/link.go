@@ -172,3 +172,6 @@ func (l *Link) WantsWrite() bool { return false }
 
 // Name implements transport.Link.
 func (l *Link) Name() string { return "shm" }
+
+// WindowBytes implements transport.Link.
+func (l *Link) WindowBytes() int { return int(l.ringBytes) }

@@ -18,8 +18,6 @@ import (
 
 const (
 	alignment = 8
-	// windowBytes bounds what is sent and not yet acknowledged.
-	windowBytes = 4 << 20
 	// A payload under borrowBytes is copied: that costs less than the acknowledgement that would free it.
 	borrowBytes = 16 << 10
 	// Copied frames are acknowledged by the next frame going back, or after this many bytes.
@@ -33,7 +31,8 @@ type Link struct {
 	outgoing     fifo.Queue[segment] // unacknowledged, oldest first
 	unwritten    int                 // index in outgoing of the first segment that is not wholly written
 	partialBytes int                 // written of that segment
-	inFlight     int
+	inFlight     int                 // bytes that are sent and not yet acknowledged
+	gauge        gauge
 	sent         uint32
 	acknowledged uint32
 	blocked      bool
@@ -62,7 +61,7 @@ func New(socket *transport.Socket, peerTimeout time.Duration) (*Link, error) {
 		forkguard.Close(descriptor)
 		return nil, err
 	}
-	return &Link{socket: descriptor, incoming: incoming, readable: true}, nil
+	return &Link{socket: descriptor, incoming: incoming, readable: true, gauge: gauge{windowBytes: firstWindowBytes}}, nil
 }
 
 // Close implements transport.Link.

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/valyala/bytebufferpool"
@@ -37,12 +38,13 @@ func (s *segment) parts() [3][]byte {
 func (s *segment) size() int { return len(s.copied.B) + len(s.borrowed) + s.paddingBytes }
 
 // Ready implements transport.Link.
-func (l *Link) Ready() bool { return l.inFlight < windowBytes && !l.blocked }
+func (l *Link) Ready() bool { return l.inFlight < l.gauge.windowBytes && !l.blocked }
 
 // Send implements transport.Link.
 func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
 	l.sent++
 	l.enqueue(frame, lender)
+	l.gauge.sent(l.inFlight, time.Now)
 }
 
 // enqueue adds a frame to the byte stream. Small frames share a segment, and so one write.
@@ -129,10 +131,14 @@ func (l *Link) advance(written int) {
 
 // acknowledge retires the segments whose frames, up to sequence, the peer has all consumed.
 func (l *Link) acknowledge(sequence uint32) {
+	before := l.inFlight
 	l.acknowledged = sequence
 	for l.unwritten > 0 && int32(sequence-l.outgoing.At(0).lastSequence) >= 0 {
 		l.unwritten--
 		l.retire()
+	}
+	if l.gauge.acknowledged(before-l.inFlight, l.inFlight, time.Now) {
+		l.gauge.resize(l.leastRoundTrip())
 	}
 }
 
