@@ -12,7 +12,7 @@ const (
 	// Within a host, a chunk is reduced and sent back while it is still in cache.
 	hostChunkBytes = 128 << 10
 	// Between hosts, the first and the last chunk cross the wire with nothing to overlap them.
-	networkChunkBytes = 64 << 10
+	networkChunkBytes = 32 << 10
 	minChunkBytes     = 16 << 10
 	segmentAlignment  = 64
 )
