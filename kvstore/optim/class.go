@@ -15,11 +15,16 @@ type class struct {
 	settings []setting
 	// slotNames are part of the checkpoint format.
 	slotNames []string
+	// coasts says that momentum goes on moving the weights at a rate of 0.
+	coasts bool
 	// newRule is given every setting, each within its domain.
 	newRule func(values map[string]float64) (rule, error)
 }
 
-var classes = []*class{sgdClass, adamClass, adamWClass, adagradClass, rmspropClass, ftrlClass}
+var classes = []*class{
+	sgdClass, adamClass, adamWClass, adagradClass, rmspropClass, ftrlClass,
+	mxnetSGDClass, mxnetNAGClass, mxnetAdamClass, mxnetAdagradClass, mxnetRMSpropClass, mxnetFTRLClass,
+}
 
 // A rule is a class's formula with its hyperparameters bound.
 type rule interface {

@@ -40,7 +40,7 @@ func New(class string, values map[string]float64) (*Settings, error) {
 	}
 	settings := &Settings{
 		class: found, values: filled, encoded: encode(found, filled), rule: rule,
-		scale: filled["rescale_grad"], average: filled["average"] != 0, frozen: filled["lr"] == 0,
+		scale: filled["rescale_grad"], average: filled["average"] != 0, frozen: filled["lr"] == 0 && !found.coasts,
 	}
 	if filled["maximize"] != 0 {
 		settings.scale = -settings.scale
@@ -48,7 +48,7 @@ func New(class string, values map[string]float64) (*Settings, error) {
 	return settings, nil
 }
 
-// WithLearningRate returns a copy with another lr. A rate of 0 leaves weights as they are.
+// WithLearningRate returns a copy with another lr. A rate of 0 leaves weights as they are, unless the class coasts.
 func (s *Settings) WithLearningRate(rate float64) (*Settings, error) {
 	values := s.Values()
 	values["lr"] = rate
