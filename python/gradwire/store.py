@@ -194,6 +194,7 @@ class Store:
 
     def send_barrier(self) -> None:
         """Ends this worker's step, once the servers have its pushes. Keys that it did not push count it as zeros."""
+        self._ledger.flush()
         _requests.run(_abi.library().gw_send_barrier, self._customer.handle)
 
     def fetch_barrier(self) -> None:
@@ -258,6 +259,7 @@ class Store:
             replies.extend(_abi.command_reply(request, rank) for rank in ranks)
 
         start, handle = _abi.library().gw_send_command, self._customer.handle
+        self._ledger.flush()
         _requests.run(start, handle, target, head, body, len(body), on_success=read_replies)
         return replies if server is None else replies[0]
 
@@ -300,10 +302,12 @@ class Store:
         )
 
     def _configure(self, function: Callable[..., int], keys: Keys | None, *arguments: object) -> None:
+        self._ledger.flush()
         batch = None if keys is None else Batch(keys)
         _abi.check(function(self._customer.handle, *arguments, *((None, 0) if batch is None else batch.keys())))
 
     def _checkpoint(self, start: _requests.Start, directory: str | os.PathLike[str]) -> None:
+        self._ledger.flush()
         _requests.run(start, self._customer.handle, _abi.c_path(directory))
         # As at any barrier, staged outputs of earlier calls must now be in place.
         self._ledger.sweep()

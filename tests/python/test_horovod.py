@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 import gradwire.torch as hvd
+from gradwire.torch.parallel import DistributedDataParallel
 
 
 class Network(nn.Module):
@@ -143,6 +144,18 @@ def check_training(rank):
     assert model.unused.weight.grad is None and model.rare.weight.grad.any()
 
 
+def check_data_parallel(rank):
+    reference, model = Network(), DistributedDataParallel(Network(seed=rank))
+    with model.no_sync():
+        model(rank, 1).backward()
+    model(rank, 2).backward()
+    (sum(reference(other, step) for other in (0, 1) for step in (1, 2)) / 2).backward()
+    assert_close([weight.grad for weight in model.parameters()], [weight.grad for weight in reference.parameters()])
+    model.zero_grad()
+    train(model, sgd(model.parameters()), [rank])
+    assert_close(model.module.state_dict(), alone(sgd))
+
+
 def check_closures(rank):
     def fit(ranks, wrap):
         model = Network()
@@ -223,7 +236,8 @@ def check_crossing(rank):
     assert_close(output, reference(inputs))
     model(inputs).sum().backward()
     optimizer.step()
-    assert optimizer.state_dict()["state"][0]["step"] == 2
+    assert type(copy.deepcopy(model[0]).weight) is nn.Parameter
+    assert optimizer.state_dict()["state"][2]["step"] == 2
 
 
 def check_refusals(rank):
@@ -283,7 +297,7 @@ def whole_api():
     assert (hvd.size(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (2, rank, 2, 0, 1)
     for check in (check_reductions, check_gradients, check_broadcasts, check_training, check_closures):
         check(rank)
-    for check in (check_scaling_and_clipping, check_crossing, check_refusals):
+    for check in (check_data_parallel, check_scaling_and_clipping, check_crossing, check_refusals):
         check(rank)
     check_one_exchange_a_step()
 

@@ -13,7 +13,7 @@ from gradwire import _abi
 from gradwire.errors import ArgumentError
 
 # A parameter reports to its newest optimizer alone: one that was replaced may not have been collected yet.
-_hooks = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_hooks = WeakIdKeyDictionary()
 
 
 class GradientWatch:

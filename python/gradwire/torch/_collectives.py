@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import enum
 import itertools
 from collections.abc import Callable
@@ -123,20 +124,23 @@ def spread(session: Session, tensor: Tensor, root: int, name: str | None, *, in_
 
 def gather(session: Session, tensor: Tensor, name: str | None) -> Handle[tuple[Tensor, list[int]]]:
     """The ranks' tensors joined along the first dimension, and how many rows each gave."""
-    source = torch.atleast_1d(plain(tensor))
+    source = plain(tensor).reshape(tensor.shape or (1,))
     headers = torch.empty(session.size, 2, dtype=torch.int64, device="cpu")
     header = torch.tensor([next(_gather_numbers), len(source)], device="cpu")
     counted = session.start(Kind.ALLGATHER, [header], headers.unbind(), name)
     rows: concurrent.futures.Future[Handle[tuple[Tensor, list[int]]]] = concurrent.futures.Future()
+    # The rows are sent from another thread, and must follow the caller's work on the device.
+    stream = torch.cuda.stream(torch.cuda.current_stream(source.device)) if source.is_cuda else contextlib.nullcontext()
 
     def send_rows() -> None:
         try:
             counted.wait()
             counts = headers[:, 1].tolist()
-            output = source.new_empty(sum(counts), *source.shape[1:])
             # Ranks reach this point in any order, so rank 0's number for the call is what matches them.
             second_name = f"{name or 'allgather'} (rows, call {int(headers[0, 0])})"
-            request = session.start(Kind.ALLGATHER, [source], output.split_with_sizes(counts), second_name)
+            with stream:
+                output = source.new_empty(sum(counts), *source.shape[1:])
+                request = session.start(Kind.ALLGATHER, [source], output.split_with_sizes(counts), second_name)
             rows.set_result(Handle.of(request, lambda: (output, counts)))
         except Exception as failure:
             rows.set_exception(failure)

@@ -74,6 +74,11 @@ class GradientExchange:
             )
         return handles
 
+    def synchronize(self, parameters: list[Tensor]) -> None:
+        for parameter, handle in self.end_step(parameters).items():
+            parameter.grad = handle.wait()
+        self.await_census()
+
     def await_census(self) -> None:
         """Peers may need it, so it must complete before this rank can leave."""
         if self._census is not None:

@@ -21,7 +21,10 @@ class HookState:
             raise ArgumentError("HookState needs a process group; call torch.distributed.init_process_group first")
         ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
         is_subset = len(ranks) < dist.get_world_size()
-        self.group = dist.new_group(ranks, backend=BACKEND, use_local_synchronization=is_subset)
+        group = dist.new_group(ranks, backend=BACKEND, use_local_synchronization=is_subset)
+        if not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError("this rank is not in the process group; only its members make a HookState")
+        self.group = group
         self.compression = compression
 
 

@@ -76,6 +76,7 @@ def measure_ddp(
     if isinstance(model, DistributedDataParallel):
         raise ArgumentError("measure_ddp wraps the model itself; pass model.module")
     gloo, ours = dist.new_group(backend="gloo"), dist.new_group(backend=BACKEND)
+    assert isinstance(gloo, dist.ProcessGroup) and isinstance(ours, dist.ProcessGroup)
     try:
         copies = [
             DistributedDataParallel(copy.deepcopy(model), process_group=group, **ddp_options)

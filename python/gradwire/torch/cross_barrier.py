@@ -17,11 +17,28 @@ from torch.utils._pytree import tree_leaves
 from gradwire.errors import ArgumentError
 from gradwire.torch._collectives import Handle
 from gradwire.torch._gradients import NamedParameters
-from gradwire.torch._session import current
+from gradwire.torch._session import current, init, local_rank, local_size, rank, shutdown, size
 from gradwire.torch.compression import Compression, Compressor
+from gradwire.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from gradwire.torch.ops import byteps_push_pull, poll, synchronize
 from gradwire.torch.optimizer import Closure, Distributed, DistributedOptimizer, mix, parameters_of
 
-__all__ = ["CrossBarrier"]
+# BytePS's scripts import this module in place of the package.
+__all__ = [
+    "Compression",
+    "CrossBarrier",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "byteps_push_pull",
+    "init",
+    "local_rank",
+    "local_size",
+    "poll",
+    "rank",
+    "shutdown",
+    "size",
+    "synchronize",
+]
 
 # Who owes each parameter an update. It keeps that optimizer alive until then.
 _debtors: dict[Tensor, Crossing] = {}
@@ -33,10 +50,13 @@ _DESCRIPTORS = [getattr(Tensor, name) for name in ("grad", "requires_grad", "sha
 class _Stale(nn.Parameter):
     """A parameter whose update is still to come."""
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+        # Updated first, or the copy would get this class.
+        _bring_up_to_date([self])
+        return nn.Parameter.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]
+
     @classmethod
-    def __torch_function__(  # type: ignore[override]
-        cls, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         if not any(getattr(function, "__self__", None) is descriptor for descriptor in _DESCRIPTORS):
             _bring_up_to_date(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Stale))
         with torch._C.DisableTorchFunctionSubclass():

@@ -230,7 +230,7 @@ class _Collective(torch.autograd.Function):
 
 
 def _differentiable(tensor: Tensor, forward: _Step, backward: _Step) -> Tensor:
-    output: Tensor = _Collective.apply(tensor, forward, backward)  # type: ignore[no-untyped-call]
+    output: Tensor = _Collective.apply(tensor, forward, backward)
     return output
 
 

@@ -40,9 +40,7 @@ class Distributed(Optimizer):
 
     def synchronize(self) -> None:
         """Leaves the combined gradient in each parameter. One that no rank has used keeps none."""
-        for parameter, handle in self._exchange.end_step(parameters_of(self)).items():
-            parameter.grad = handle.wait()
-        self._exchange.await_census()
+        self._exchange.synchronize(parameters_of(self))
         self._synchronized = True
 
     @contextlib.contextmanager
