@@ -1,0 +1,180 @@
+"""The API of byteps.mxnet. Optimizers stay on the workers, and only gradients are exchanged."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import socket
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from gradwire import _abi
+from gradwire._memory import UPDATE, Loan
+from gradwire.errors import ArgumentError
+from gradwire.mxnet._engine import Lane, Operand, new_turn, unsupported
+from gradwire.mxnet._store import KVStore
+from gradwire.store import Handle, create
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.store = create("dist_sync")
+        self.lane = Lane(self.store)
+        self._turns: defaultdict[str, Any] = defaultdict(new_turn)
+        self._unnamed = itertools.count()
+        hosts = np.zeros(self.store.num_workers, np.int64)
+        hosts[self.store.rank] = int.from_bytes(hashlib.sha256(socket.gethostname().encode()).digest()[:7], "little")
+        self.store.allreduce(hosts)
+        self.neighbors: list[int] = np.flatnonzero(hosts == hosts[self.store.rank]).tolist()
+
+    def submit(self, begin: Callable[[str], Handle[Any]], operand: Operand, name: str | None, priority: int) -> None:
+        """The engine starts operations in any order, so every collective gets a name."""
+        label, turns = (f"call {next(self._unnamed)}", []) if name is None else (f"tensor {name}", [self._turns[name]])
+        self.lane.submit(lambda: begin(label), [], [operand], turns, priority)
+
+    def broadcast(self, tensor: Any, root: int, what: str) -> None:
+        self.lane.admit()
+        operand, store = Operand(tensor, what), self.store
+
+        def begin(label: str) -> Handle[None]:
+            loan = Loan()
+            out = loan.pack([loan.view(operand.view(), UPDATE)])
+            source = out if store.rank == root else b""
+            arguments = _abi.collective_args(_abi.Kind.BROADCAST, source, out, root=root, name=label.encode())
+            start = _abi.library().gw_collective
+            return Handle(store, store._ledger.start(loan, start, store._customer.handle, arguments), None)
+
+        self.submit(begin, operand, None, 0)
+
+
+_job: _Job | None = None
+
+
+def _joined() -> _Job:
+    if _job is None:
+        raise ArgumentError("this worker has not joined its job; call gradwire.mxnet.init() first")
+    return _job
+
+
+def init(lazy: bool = True) -> None:
+    """Joins the job that the environment describes. Calling it again does nothing."""
+    global _job
+    _job = _job or _Job()
+
+
+def shutdown() -> None:
+    global _job
+    job, _job = _job, None
+    if job is not None:
+        with job.store:
+            job.lane.flush()
+
+
+def rank() -> int:
+    return _joined().store.rank
+
+
+def size() -> int:
+    return _joined().store.num_workers
+
+
+def local_rank() -> int:
+    return _joined().neighbors.index(rank())
+
+
+def local_size() -> int:
+    return len(_joined().neighbors)
+
+
+def byteps_declare_tensor(name: str, **compression: Any) -> None:
+    """Names need no declaring here, so this only checks its arguments."""
+    _abi.c_string(name, "a tensor's name")
+    if any(option.startswith("byteps_") for option in compression):
+        raise unsupported("gradient compression is", "leave out the byteps_* options")
+
+
+def byteps_push_pull(
+    tensor: Any, version: int = 0, priority: int = 0, name: str | None = None, is_average: bool = True
+) -> None:
+    """Replaces `tensor` with the workers' mean or sum. Calls match by name, or else by call order."""
+    job = _joined()
+    priority, operand, op = job.lane.admit(priority), Operand(tensor, "the tensor"), "mean" if is_average else "sum"
+    if name is not None:
+        byteps_declare_tensor(name)
+    job.submit(lambda label: job.store.allreduce_async(operand.view(), op, label, priority), operand, name, priority)
+
+
+def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
+    """Gives every worker the root's values. `params` is a ParameterDict, or a dict of arrays or of Parameters."""
+    job, root = _joined(), _abi.c_integer(root_rank, "root_rank", range(size()))
+    if not isinstance(params, Mapping | mx.gluon.ParameterDict):
+        raise ArgumentError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")
+    # Gathered first, so that a parameter whose initialization is deferred raises before anything is sent.
+    arrays = {name: one.list_data() if isinstance(one, mx.gluon.Parameter) else [one] for name, one in params.items()}
+    for name in sorted(arrays):
+        for array in arrays[name]:
+            job.broadcast(array, root, f"parameter {name!r}")
+    job.lane.flush()
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
+    """Averages each gradient over the workers, and then lets `optimizer` apply it. Attributes are that optimizer's."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.__dict__["_optimizer"] = optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._optimizer, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._optimizer,)
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        _average(index, grad)
+        self._optimizer.update(index, weight, grad, state)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        _average(index, grad)
+        self._optimizer.update_multi_precision(index, weight, grad, state)
+
+
+def _average(index: Any, grad: Any) -> None:
+    for one, gradient in zip(index, grad, strict=True) if isinstance(index, list | tuple) else [(index, grad)]:
+        byteps_push_pull(gradient, name=f"gradient {one}", priority=-one if isinstance(one, int) else 0)
+
+
+class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
+    """A Trainer that starts from the root's weights and averages gradients. `step` takes one worker's batch size."""
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: Mapping[str, Any] | None = None,
+        root_rank: int = 0,
+        compression_params: Mapping[str, Any] | None = None,
+    ) -> None:
+        if compression_params:
+            raise unsupported("gradient compression is", "leave out compression_params")
+        if isinstance(optimizer, DistributedOptimizer):
+            warnings.warn("DistributedTrainer averages gradients itself, so its optimizer was unwrapped", stacklevel=2)
+            optimizer = optimizer._optimizer
+        self.root_rank = _abi.c_integer(root_rank, "root_rank", range(size()))
+        # A store broadcasts from its first member.
+        store = KVStore(ranks=sorted(range(size()), key=lambda member: member != self.root_rank))
+        super().__init__(params, optimizer, optimizer_params, kvstore=store, update_on_kvstore=False)
+        self._scale /= size()

@@ -1,0 +1,191 @@
+"""Runs gradwire's requests as operations of MXNet's engine, so that calls return at once and overlap.
+
+An operation starts when the arrays that it names are ready, and holds them until its request completes.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import copy
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwire import _abi
+from gradwire._completion import completions
+from gradwire.errors import ArgumentError
+from gradwire.mxnet import _native
+from gradwire.store import Handle, Store
+
+_INT32 = range(-(2**31), 2**31)
+
+
+def unsupported(what: str, instead: str) -> ArgumentError:
+    return ArgumentError(f"{what} not supported yet by gradwire.mxnet; {instead}")
+
+
+def sparse_refusal(what: str) -> ArgumentError:
+    return unsupported(f"{what}, and sparse arrays are", "use dense ones (tostype('default'), sparse_grad=False)")
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+class Operand:
+    """A dense array that has been checked. One on a GPU goes through a copy in host memory."""
+
+    __slots__ = ("array", "form", "host")
+
+    def __init__(self, array: Any, what: str) -> None:
+        if not isinstance(array, mx.nd.NDArray):
+            raise ArgumentError(f"{what} is of type {type(array).__name__}; pass an MXNet NDArray")
+        if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
+            raise sparse_refusal(f"{what} is {array.stype}")
+        self.array = self.host = array
+        self.form = Form(array.shape, np.dtype(array.dtype))
+        if self.form.dtype.names:
+            raise unsupported(f"{what} is bfloat16, which is", "convert it to float32 or float16")
+
+    def stage(self) -> None:
+        if self.array.context.device_type == "gpu":
+            self.host = self.array.copyto(mx.cpu_pinned())
+        elif len(self.form.shape) > 1:
+            _native.make_row_major(self.array)
+
+    def view(self) -> NDArray[Any]:
+        return _native.view(self.host, *self.form)
+
+
+def new_turn() -> Any:
+    """An array that stands for a key or a name. Operations that write it run in call order."""
+    return mx.nd.empty(1, mx.cpu())
+
+
+class _Operation(NamedTuple):
+    lane: Lane
+    begin: Callable[[], Handle[Any]]
+    turns: Sequence[Any]
+    # The engine orders arrays but does not own them.
+    operands: Sequence[Operand]
+
+
+class Lane:
+    """One store's operations. A failure is thrown by the arrays that it spoiled, and raised by the next call."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._failures: list[tuple[BaseException, Sequence[Any]]] = []
+        _lanes.add(self)
+
+    def submit(
+        self,
+        begin: Callable[[], Handle[Any]],
+        reads: Sequence[Operand],
+        writes: Sequence[Operand],
+        turns: Sequence[Any],
+        priority: int,
+    ) -> None:
+        """`begin` starts the request on another thread, where it may take the operands' views."""
+        operands = list(dict.fromkeys((*reads, *writes)))
+        for operand in operands:
+            operand.stage()
+        completions.listen()  # Ctrl-C must end a wait inside MXNet, such as asnumpy.
+        ticket = next(_tickets)
+        _pushing.add(ticket)
+        _pending[ticket] = _Operation(self, begin, turns, operands)
+        _pusher.push(ticket, [one.host for one in reads], [*turns, *(one.host for one in writes)], priority)
+        _pushing.remove(ticket)
+        for operand in writes:
+            if operand.host is not operand.array:
+                operand.host.copyto(operand.array)
+
+    def admit(self, priority: int = 0) -> int:
+        """Raises what should stop a call before it changes anything. Returns the priority as an int."""
+        _abi.library()
+        self.store._customer.handle  # noqa: B018 (raises once closed)
+        if self._failures:
+            failures, self._failures = self._failures, []
+            for _, turns in failures:
+                for turn in turns:
+                    # The engine skips every operation on an array until its exception has been thrown.
+                    with contextlib.suppress(mx.MXNetError):
+                        turn.wait_to_read()
+            self.store._ledger.take_failure()  # Or the next barrier would report them again.
+            raise copy.copy(failures[0][0])
+        return _abi.c_integer(priority, "priority", _INT32)
+
+    def flush(self) -> None:
+        """Waits for every operation so far."""
+        self.admit()
+        try:
+            _drain()
+        finally:
+            self.admit()
+
+    def record(self, failure: BaseException, turns: Sequence[Any]) -> None:
+        self._failures.append((failure, turns))
+
+
+def _start(ticket: int, completion: _native.Completion) -> None:
+    try:
+        request = _pending[ticket].begin()._request
+    except BaseException as failure:
+        _finish(ticket, completion, failure.with_traceback(None))
+    else:
+        completions.watch(request, lambda: _finish(ticket, completion, request.error))
+
+
+def _finish(ticket: int, completion: _native.Completion, failure: BaseException | None) -> None:
+    operation = _pending.pop(ticket)
+    if failure is not None:
+        operation.lane.record(failure, operation.turns)
+    completion(None if failure is None else f"gradwire.{type(failure).__name__}: {failure}")
+
+
+def _drain() -> None:
+    pushed = [ticket for ticket in list(_pending) if ticket not in _pushing]
+    try:
+        mx.nd.waitall()
+    finally:
+        # The engine never starts an operation whose input has failed.
+        for ticket in pushed:
+            _pending.pop(ticket, None)
+
+
+def _drain_quietly() -> None:
+    if _lanes and _abi.in_use():
+        with contextlib.suppress(mx.MXNetError):
+            _drain()
+
+
+# Registered after the hooks of MXNet and of gradwire, so it runs before them, while operations can still complete.
+@atexit.register
+def _finish_at_exit() -> None:
+    if _abi.in_use() and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        for lane in list(_lanes):
+            lane.store._customer.abort("its program failed")
+    _drain_quietly()
+
+
+_tickets = itertools.count(1)
+_pending: dict[int, _Operation] = {}
+# Pending, but perhaps not yet known to the engine.
+_pushing: set[int] = set()
+_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+_pusher = _native.Pusher(_start)
+
+# MXNet's own fork handler waits for the engine while it holds the GIL, which our operations need.
+os.register_at_fork(before=_drain_quietly)

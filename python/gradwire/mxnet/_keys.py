@@ -1,0 +1,86 @@
+"""A store's keys: what the worker knows of each, and the operations that move their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradwire._batch import Batch, Key
+from gradwire.errors import ArgumentError
+from gradwire.mxnet import _optimizers
+from gradwire.mxnet._engine import Form, Lane, Operand, new_turn
+from gradwire.store import Handle
+
+# For each key of a call, one array for each device.
+Groups = list[list[Operand]]
+
+
+@dataclass(eq=False)
+class Entry:
+    key: Key
+    form: Form
+    turn: Any = field(default_factory=new_turn)
+    # What the key's next call to push will name, and what the library was last told. Only operations use the second.
+    settings: _optimizers.Settings | None = None
+    applied: _optimizers.Settings | None = None
+    # The weights, while an optimizer runs on the workers. The servers then hold the last sum of gradients.
+    replica: Any = None
+
+
+def parse_keys(key: Any) -> list[Key]:
+    Batch(key)  # Refuses what is not a key.
+    keys = key if isinstance(key, list | tuple | range) else [key]
+    return [one if isinstance(one, str) else int(one) for one in keys]
+
+
+def parse_arrays(key: Any, given: Any, role: str) -> Groups:
+    if not isinstance(key, list | tuple | range):
+        key, given = [key], [given]
+    elif not isinstance(given, list | tuple) or len(given) != len(key):
+        raise ArgumentError(f"{len(key)} keys need a list of as many, as {role}")
+    groups = []
+    for one, arrays in zip(key, given, strict=True):
+        what = f"the {role} of key {one!r}"
+        group = [Operand(array, what) for array in (arrays if isinstance(arrays, list | tuple) else [arrays])]
+        if not group:
+            raise ArgumentError(f"{what} is an empty list; pass at least one array")
+        if len(forms := {operand.form for operand in group}) > 1:
+            raise ArgumentError(f"{what} is a list of {', '.join(sorted(map(str, forms)))}; make them alike")
+        groups.append(group)
+    return groups
+
+
+def check_outs(entries: Sequence[Entry], outs: Groups, values: Groups | None = None) -> None:
+    """An output that is like a value of the wrong shape is part of that mismatch, which peers must hear of."""
+    for index, (entry, (out, *_)) in enumerate(zip(entries, outs, strict=True)):
+        if out.form != entry.form and not (values and out.form == values[index][0].form):
+            raise ArgumentError(f"the out of key {entry.key!r} is {out.form}, but the key holds {entry.form}")
+
+
+def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: Groups | None, priority: int) -> None:
+    """Queues one request: a push, a pull or both. A push names the entries' settings as they are now."""
+    store, keys = lane.store, [entry.key for entry in entries]
+    settings = [entry.settings for entry in entries]
+
+    def begin() -> Handle[Any]:
+        if values is None:
+            return store.pull_async(keys, _views(outs), priority)
+        for entry, chosen in zip(entries, settings, strict=True):
+            if entry.applied != chosen:
+                _optimizers.configure(store, chosen, [entry.key])
+                entry.applied = chosen
+        if outs is None:
+            return store.push_async(keys, _views(values), priority)
+        return store.pushpull_async(keys, _views(values), None if outs is values else _views(outs), priority)
+
+    if entries:
+        lane.submit(begin, _flatten(values), _flatten(outs), [entry.turn for entry in entries], priority)
+
+
+def _views(groups: Groups | None) -> list[list[Any]]:
+    return [[operand.view() for operand in group] for group in groups or ()]
+
+
+def _flatten(groups: Groups | None) -> list[Operand]:
+    return [operand for group in groups or () for operand in group]

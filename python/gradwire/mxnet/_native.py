@@ -1,0 +1,92 @@
+"""The binding of libmxnet's dependency engine. No other module knows its layouts or symbols.
+
+The C API can push an operation but not end it, tell whether two arrays share memory, or leave oneDNN's layouts. Those
+three use the C++ ABI of MXNet 1.9, which is its last release line.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_void_p
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+from numpy.typing import NDArray
+
+if not mx.__version__.startswith("1.9."):
+    raise ImportError(f"gradwire.mxnet needs MXNet 1.9, not {mx.__version__}: pip install mxnet==1.9.1", name="mxnet")
+
+_CPU_CONTEXT = (c_int * 2)(1, 0)
+# FnProperty::kCPUPrioritized: these run on threads of their own, so they never queue behind a backward pass.
+_PRIORITIZED = c_int(3)
+_RUNTIME_ERROR_BYTES = 64
+
+_Start = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
+_Method = CFUNCTYPE(None, c_void_p)
+_push = CFUNCTYPE(
+    c_int, _Start, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_char_p, c_bool
+)(("MXEnginePushAsyncND", _LIB))
+_construct_error = CFUNCTYPE(None, c_void_p, c_char_p)(("_ZNSt13runtime_errorC1EPKc", _LIB))
+_destroy_error = _Method(("_ZNSt13runtime_errorD1Ev", _LIB))
+_REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"
+_reorder = _Method((_REORDER, _LIB)) if hasattr(_LIB, _REORDER) else None
+
+
+class Completion(ctypes.Structure):
+    """engine::CallbackOnComplete. Calling it, exactly once, ends the operation."""
+
+    _fields_ = (("callback", CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)), ("engine", c_void_p), ("block", c_void_p))
+
+    def __call__(self, failure: str | None) -> None:
+        if failure is None:
+            self.callback(self.engine, self.block, None)
+            return
+        # The engine copies it, and throws the copy at whoever reads an array that the operation was to write.
+        error = ctypes.create_string_buffer(_RUNTIME_ERROR_BYTES)
+        _construct_error(error, failure.encode(errors="replace"))
+        self.callback(self.engine, self.block, error)
+        _destroy_error(error)
+
+
+class Pusher:
+    """Pushes operations that `start(ticket, completion)` begins, on a thread of the engine's. It must not raise."""
+
+    def __init__(self, start: Callable[[int, Completion], None]) -> None:
+        def enter(_context: int, completion: int, ticket: int) -> None:
+            start(ticket, Completion.from_buffer_copy(ctypes.string_at(completion, ctypes.sizeof(Completion))))
+
+        self._enter = _Start(enter)
+
+    def push(self, ticket: int, reads: Sequence[Any], writes: Sequence[Any], priority: int) -> None:
+        # An operation that names a variable twice waits for itself.
+        written = _by_variable(writes)
+        read = [handle for variable, handle in _by_variable(reads).items() if variable not in written]
+        arrays = (c_void_p * len(read))(*read), len(read), (c_void_p * len(written))(*written.values()), len(written)
+        check_call(
+            _push(self._enter, ticket, None, _CPU_CONTEXT, *arrays, byref(_PRIORITIZED), priority, b"gradwire", False)
+        )
+
+
+def _by_variable(arrays: Sequence[Any]) -> dict[int | None, int]:
+    """An NDArray begins with a pointer to its storage, which its views share and which has one engine variable."""
+    return {c_void_p.from_address(array.handle.value).value: array.handle.value for array in arrays}
+
+
+def make_row_major(array: Any) -> None:
+    """Queues the undoing of a blocked layout, in which oneDNN leaves a convolution's weights and outputs."""
+    if _reorder is not None:
+        _reorder(array.handle)
+
+
+def view(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The array's own memory. Valid only inside an operation that names it and that follows make_row_major."""
+    size_bytes = dtype.itemsize * math.prod(shape)
+    if not size_bytes:
+        return np.empty(shape, dtype)
+    address = c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, byref(address)))
+    return np.ndarray(shape, dtype, (ctypes.c_char * size_bytes).from_address(address.value or 0))
