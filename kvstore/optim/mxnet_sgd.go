@@ -17,27 +17,34 @@ func newMXNetMomentumClass(name string, single mxnetFormula[float32], double mxn
 	}
 }
 
+// runMXNetSGD keeps a velocity that has the rate in it, so a new rate applies to new gradients only.
 func runMXNetSGD[T float](s mxnetStep[T], values map[string]float64, c chunk[T], _ uint64) {
-	runMXNetMomentum(s, T(values["momentum"]), c, false)
-}
-
-func runMXNetNAG[T float](s mxnetStep[T], values map[string]float64, c chunk[T], _ uint64) {
-	runMXNetMomentum(s, T(values["momentum"]), c, true)
-}
-
-// runMXNetMomentum keeps a velocity that has the rate in it, so a new rate applies to new gradients only.
-func runMXNetMomentum[T float](s mxnetStep[T], momentum T, c chunk[T], nesterov bool) {
-	velocities, floor := c.state[0], T(negligible[T]())
+	velocities, momentum, floor := c.state[0], T(values["momentum"]), T(negligible[T]())
 	for i, weight := range c.weights {
-		move := -mul(prepare(s.clipped(c.gradient[i]), 1, weight, s.decay), s.rate)
+		move := s.descent(s.clipped(c.gradient[i]), weight)
 		if len(velocities) > 0 {
-			velocities[i] = flush(mul(velocities[i], momentum)+move, floor)
-			if nesterov {
-				move += mul(velocities[i], momentum)
-			} else {
-				move = velocities[i]
-			}
+			move = flush(mul(velocities[i], momentum)+move, floor)
+			velocities[i] = move
 		}
 		c.gradient[i] = weight + move
 	}
+}
+
+// runMXNetNAG decays the new weight, not the old, in the velocity that it keeps. MXNet's kernel does so.
+func runMXNetNAG[T float](s mxnetStep[T], values map[string]float64, c chunk[T], step uint64) {
+	velocities, momentum, floor := c.state[0], T(values["momentum"]), T(negligible[T]())
+	if len(velocities) == 0 {
+		runMXNetSGD(s, values, c, step)
+		return
+	}
+	for i, weight := range c.weights {
+		gradient, kept := s.clipped(c.gradient[i]), mul(velocities[i], momentum)
+		c.gradient[i] = weight - kept + mul(kept+s.descent(gradient, weight), momentum+1)
+		velocities[i] = flush(kept+s.descent(gradient, c.gradient[i]), floor)
+	}
+}
+
+// descent is the move of plain SGD.
+func (s mxnetStep[T]) descent(gradient, weight T) T {
+	return -mul(prepare(gradient, 1, weight, s.decay), s.rate)
 }
