@@ -139,8 +139,8 @@ func (n *Node) linkBroken(peer *engine.Peer, cause error) {
 func (n *Node) schedulerLost(cause error) {
 	who := "the scheduler"
 	n.orphaned = true
-	if n.Roster.Servers == 0 {
-		who = n.Roster.Describe(0) + ", which runs the scheduler,"
+	if node := n.Config.SchedulerNode(); node != config.Unset {
+		who = n.Roster.Describe(node) + ", which runs the scheduler,"
 	}
 	failure := status.Errorf(status.PeerLost, "%s was lost: %v", who, cause)
 	for _, customer := range n.customers {
@@ -172,13 +172,13 @@ func (c *Customer) condemn(cause error) {
 func (n *Node) DeadNodes(role config.Role) (count int) {
 	n.Engine.Do(func() {
 		for node := range n.Config.NumWorkers + n.Config.NumServers {
-			hostedScheduler := n.orphaned && n.Config.NumServers == 0 && node == 0
+			hostedScheduler := n.orphaned && node == n.Config.SchedulerNode()
 			isWorker := node < n.Config.NumWorkers
 			if (n.lost[node] || hostedScheduler) && (role == config.Worker && isWorker || role == config.Server && !isWorker) {
 				count++
 			}
 		}
-		if role == config.Scheduler && n.orphaned && n.Config.NumServers > 0 {
+		if role == config.Scheduler && n.orphaned && n.Config.SchedulerNode() == config.Unset {
 			count++
 		}
 	})

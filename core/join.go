@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/control"
+	"github.com/gradwire/gradwire/core/host"
 	"github.com/gradwire/gradwire/core/mesh"
 	"github.com/gradwire/gradwire/core/status"
 )
@@ -32,7 +33,7 @@ func (n *Node) embedScheduler() (err error) {
 	if !n.Config.EmbedsScheduler {
 		return nil
 	}
-	n.scheduler, err = control.Serve(n.Config, n.Config.Rank, n.Log)
+	n.scheduler, err = control.Serve(n.Config, n.Config.SchedulerNode(), n.Log)
 	if errors.Is(err, control.ErrTaken) {
 		return nil
 	}
@@ -69,6 +70,12 @@ func (j *joining) awaiting() string {
 }
 
 func (n *Node) join() error {
+	// The mesh would find this mistake only once the scheduler has answered.
+	if n.Config.Interface != "" && !n.Config.Alone() {
+		if _, err := host.InterfaceAddress(n.Config.Interface); err != nil {
+			return err
+		}
+	}
 	deadline, cancel := context.WithTimeout(n.ctx, n.Config.Timeout)
 	defer cancel()
 	j := &joining{Node: n, heldSince: time.Now(), deadline: deadline, awaited: "the scheduler"}
@@ -92,9 +99,13 @@ func (n *Node) join() error {
 	}
 }
 
+func (n *Node) size() cluster.Size {
+	return cluster.Size{Workers: n.Config.NumWorkers, Servers: n.Config.NumServers}
+}
+
 func (n *Node) schedulerName() string {
-	if n.Config.NumServers == 0 {
-		return "rank 0, which runs the scheduler"
+	if node := n.Config.SchedulerNode(); node != config.Unset {
+		return n.size().Name(node) + ", which runs the scheduler"
 	}
 	return "the scheduler"
 }
@@ -103,7 +114,7 @@ func (n *Node) schedulerName() string {
 func (j *joining) attempt() error {
 	if j.Config.EmbedsScheduler && j.scheduler == nil {
 		var err error
-		if j.scheduler, err = control.Serve(j.Config, j.Config.Rank, j.Log); errors.Is(err, control.ErrTaken) {
+		if j.scheduler, err = control.Serve(j.Config, j.Config.SchedulerNode(), j.Log); errors.Is(err, control.ErrTaken) {
 			return j.probe(err)
 		} else if err != nil {
 			return err
@@ -146,8 +157,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	}
 	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	connection.Send(cluster.Message{Kind: cluster.Join, Application: &cluster.Application{
-		Server: j.Config.Role == config.Server, Rank: j.Config.Rank, Contact: links.Contact,
-		Size: cluster.Size{Workers: j.Config.NumWorkers, Servers: j.Config.NumServers},
+		Server: j.Config.Role == config.Server, Rank: j.Config.Rank, Contact: links.Contact, Size: j.size(),
 	}})
 	keep := context.AfterFunc(ctx, func() {
 		if j.scheduler != nil && j.ctx.Err() == nil {

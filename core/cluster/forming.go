@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/status"
@@ -51,6 +52,10 @@ func (s *Scheduler) apply(newcomer applicant) {
 	if slices.ContainsFunc(s.applicants, func(a applicant) bool { return a.session == newcomer.session }) {
 		return
 	}
+	if address, _ := netip.ParseAddrPort(newcomer.Contact.TCP); s.spansHosts && address.Addr().IsLoopback() {
+		s.reply(newcomer.session, Message{Kind: Stale})
+		return
+	}
 	conflict := s.conflict(newcomer)
 	s.applicants = append(s.applicants, newcomer)
 	switch {
@@ -64,6 +69,18 @@ func (s *Scheduler) apply(newcomer applicant) {
 		for _, waiting := range s.applicants {
 			s.reply(waiting.session, missing)
 		}
+	}
+}
+
+// SpanHosts makes those who offer a loopback address, so far or from now on, apply again.
+func (s *Scheduler) SpanHosts() {
+	if s.ended || s.Formed() {
+		return
+	}
+	earlier := s.applicants
+	s.applicants, s.spansHosts = nil, true
+	for _, waiting := range earlier {
+		s.apply(waiting)
 	}
 }
 

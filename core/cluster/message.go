@@ -27,7 +27,7 @@ const (
 	Missing   Kind = "missing"   // Text names who has yet to join
 	Welcome   Kind = "welcome"   // Node, Roster
 	Refused   Kind = "refused"   // Failure
-	Stale     Kind = "stale"     // this job is ending: wait for the next at this rendezvous
+	Stale     Kind = "stale"     // this job is ending, or has moved: go back to the rendezvous
 	Left      Kind = "left"      // Group, Node, and Failure if its customer failed
 	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
 	Dissolved Kind = "dissolved" // Group: every member has left, and none of its frames is in flight

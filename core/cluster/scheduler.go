@@ -37,7 +37,8 @@ type Scheduler struct {
 	host int
 
 	applicants []applicant // until the job has formed
-	seats      []seat      // by node ID, once it has
+	spansHosts bool
+	seats      []seat // by node ID, once it has
 	nodes      map[Session]int
 	groups     map[uint64]*group
 

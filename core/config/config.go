@@ -50,7 +50,9 @@ type Config struct {
 	// Rank is Unset when the scheduler must assign it, which needs a dedicated scheduler.
 	Rank                   int
 	NumWorkers, NumServers int
-	// EmbedsScheduler is true for worker 0 of a job with no dedicated servers, and for the Scheduler role.
+	// ServerRunsScheduler is true for every node of a job that GRADWIRE_SERVER_RANKS divides.
+	ServerRunsScheduler bool
+	// EmbedsScheduler is true for the Scheduler role, and for the node that SchedulerNode names.
 	EmbedsScheduler bool
 	Rendezvous      Rendezvous
 	// SpansHosts is true when the launcher says that the job has more than one host.
@@ -65,6 +67,17 @@ type Config struct {
 
 // Alone reports whether this node is the whole job.
 func (c Config) Alone() bool { return c.Role == Worker && c.NumWorkers == 1 && c.NumServers == 0 }
+
+// SchedulerNode is the ID of the node that embeds the job's scheduler, or Unset if that is a process of its own.
+func (c Config) SchedulerNode() int {
+	switch {
+	case c.ServerRunsScheduler:
+		return c.NumWorkers
+	case c.NumServers == 0:
+		return 0
+	}
+	return Unset
+}
 
 func (r Rendezvous) String() string {
 	switch {

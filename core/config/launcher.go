@@ -47,6 +47,8 @@ var (
 	}
 
 	launchers = []*launcher{native, dmlc, torchrun, openMPI, pmi, slurm}
+	// outerLaunchers number their processes from 0, and know nothing of roles.
+	outerLaunchers = []*launcher{torchrun, openMPI, pmi, slurm}
 )
 
 // detect returns the first candidate that is set. With none, it is gradwire's own, so that errors name its variables.
@@ -62,7 +64,7 @@ func detect(env environment, candidates []*launcher) *launcher {
 
 // spansHosts asks the innermost launcher that knows of hosts, even if another family gave the rank.
 func spansHosts(env environment) bool {
-	launcher := detect(env, []*launcher{torchrun, openMPI, pmi, slurm})
+	launcher := detect(env, outerLaunchers)
 	return launcher.spansHosts != nil && launcher.spansHosts(env)
 }
 
@@ -94,6 +96,10 @@ func torchrunRendezvous(env environment) (Rendezvous, error) {
 		return Rendezvous{}, nil
 	}
 	if torchrunSpansHosts(env) {
+		if serving, err := parseRanks(env.first(serverRanksVariable), MaxNodes); err == nil && serving[0] != 0 {
+			// torchrun gives the address of rank 0's host alone, and the scheduler may be on another.
+			return jobFile(env, "torchrun", port.text, env("TORCHELASTIC_RUN_ID"), env("TORCHELASTIC_RESTART_COUNT"), env("MASTER_ADDR"))
+		}
 		// torch's store holds MASTER_PORT itself.
 		return launcherAddress(env.first("MASTER_ADDR"), port, 1)
 	}

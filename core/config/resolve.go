@@ -34,26 +34,45 @@ func Resolve(arguments Arguments, getenv func(string) string) (Config, error) {
 	launcher := detect(jobEnv, launchers)
 
 	config := Config{Role: cmp.Or(arguments.Role, Worker)}
-	if err := config.resolveSize(arguments, launcher, jobEnv); err != nil {
+	if err := config.resolvePlace(arguments, launcher, jobEnv); err != nil {
 		return Config{}, err
 	}
-	if err := config.resolveRank(arguments, launcher, jobEnv); err != nil {
-		return Config{}, err
-	}
-	config.EmbedsScheduler = config.Role == Scheduler || config.Role == Worker && config.Rank == 0 && config.NumServers == 0
 	config.SpansHosts = !config.Alone() && spansHosts(jobEnv)
 	config.Interface = env.first("GRADWIRE_INTERFACE").or(env.first(launcher.networkInterface...)).text
 	if err := config.resolveTuning(arguments, env); err != nil {
 		return Config{}, err
 	}
-	// These two come last, so that a mistake in any other setting leaves no file behind.
+	// These come last, so that a mistake in any other setting leaves no file behind.
 	if err := config.resolveRendezvous(arguments, launcher, jobEnv); err != nil {
 		return Config{}, err
+	}
+	if size, spread := spreadBy(arguments, launcher, jobEnv); spread && !config.Alone() {
+		if err := config.Rendezvous.refuseIfLocal(size); err != nil {
+			return Config{}, err
+		}
 	}
 	if err := config.resolveToken(arguments, env); err != nil {
 		return Config{}, err
 	}
 	return config, nil
+}
+
+func (c *Config) resolvePlace(arguments Arguments, launcher *launcher, env environment) error {
+	divided, err := divide(launcher, env)
+	if err != nil {
+		return err
+	}
+	if divided != nil {
+		err = divided.place(c, arguments, env)
+		c.EmbedsScheduler = c.Role == Server && c.Rank == 0
+		return err
+	}
+	if err := c.resolveSize(arguments, launcher, env); err != nil {
+		return err
+	}
+	err = c.resolveRank(arguments, launcher, env)
+	c.EmbedsScheduler = c.Role == Scheduler || c.Role == Worker && c.Rank == 0 && c.NumServers == 0
+	return err
 }
 
 func workersSetting(arguments Arguments, launcher *launcher, env environment) setting {
@@ -180,6 +199,11 @@ func parseLogLevel(s setting) (slog.Level, error) {
 
 // RoleOf is the role that the environment gives a program which can play any.
 func RoleOf(getenv func(string) string) (Role, error) {
+	if divided, err := divide(detect(getenv, launchers), getenv); err != nil {
+		return "", err
+	} else if divided != nil {
+		return divided.role, nil
+	}
 	given := environment(getenv).first("GRADWIRE_ROLE", "DMLC_ROLE")
 	switch role := Role(strings.ToLower(strings.TrimSpace(given.text))); role {
 	case "":

@@ -39,6 +39,14 @@ const (
 	slurmJob    = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_NNODES=2 "
 )
 
+// sharedHome stands in for a home folder that every host mounts.
+func sharedHome(t *testing.T) string {
+	usual := temporaryFolders
+	temporaryFolders = nil
+	t.Cleanup(func() { temporaryFolders = usual })
+	return t.TempDir()
+}
+
 func role(r Role) func(*Arguments) { return func(a *Arguments) { a.Role = r } }
 
 func TestLaunchers(t *testing.T) {
@@ -73,13 +81,23 @@ func TestLaunchers(t *testing.T) {
 		{"Open MPI", openMPIJob + "OMPI_COMM_WORLD_LOCAL_SIZE=2", nil, place{2, 4, 0, false, true}, "mpi-run_1"},
 		{"MPICH", "PMI_RANK=1 PMI_SIZE=2 PMI_KVSNAME=kvs MPI_LOCALNRANKS=2", nil, place{1, 2, 0, false, false}, "pmi-kvs"},
 		{"PMI in Slurm", slurmJob + "PMI_RANK=5 PMI_SIZE=8", nil, place{5, 8, 0, false, true}, "slurm-77-0"},
+		{"a worker beside serving ranks", openMPIJob + "GRADWIRE_SERVER_RANKS=0,3", nil, place{1, 2, 2, false, false}, "mpi-run_1"},
+		{"the first serving rank", slurmJob + "GRADWIRE_SERVER_RANKS=7,5-6", role(Server), place{0, 5, 3, true, true}, "slurm-77-0"},
+		{"another serving rank", slurmJob + "GRADWIRE_SERVER_RANKS=4-7", role(Server), place{1, 4, 4, false, true}, "slurm-77-0"},
+		{"torchrun's rank 0 serves", torchrunJob + "LOCAL_WORLD_SIZE=1 GRADWIRE_SERVER_RANKS=0", nil, place{0, 1, 1, false, true}, "head:29501"},
+		{"torchrun's rank 1 serves", torchrunJob + "LOCAL_WORLD_SIZE=1 GRADWIRE_SERVER_RANKS=1", role(Server),
+			place{0, 1, 1, true, true}, "torchrun-29500"},
+		{"a local job inside a rank", slurmJob, func(a *Arguments) { a.Rank, a.NumWorkers, a.Rendezvous = 1, 2, "tcp://localhost:1" },
+			place{1, 2, 0, false, true}, "localhost:1"},
+		{"hosts that are only a guess", "RANK=1 WORLD_SIZE=2 MASTER_ADDR=head GRADWIRE_RENDEZVOUS=tcp://localhost:1", nil,
+			place{1, 2, 0, false, true}, "localhost:1"},
 		{"srun", slurmJob + "SLURM_STEP_NUM_TASKS=6", nil, place{5, 6, 0, false, true}, "slurm-77-0"},
 		{"batch script", slurmJob + "SLURM_STEP_ID=", nil, place{0, 1, 0, true, false}, ""},
 		{"salloc", slurmJob + "SLURM_STEP_ID=4294967290", nil, place{0, 1, 0, true, false}, ""},
 		{"torchrun in srun", slurmJob + torchrunJob, nil, place{1, 2, 0, false, false}, "torchrun-29500"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			c, err := resolve(t.TempDir(), test.variables+" GRADWIRE_TOKEN=t", test.edit)
+			c, err := resolve(sharedHome(t), test.variables+" GRADWIRE_TOKEN=t", test.edit)
 			if got := (place{c.Rank, c.NumWorkers, c.NumServers, c.EmbedsScheduler, c.SpansHosts}); err != nil || got != test.want {
 				t.Fatalf("got %+v and %v, want %+v", got, err, test.want)
 			}
@@ -120,6 +138,21 @@ func TestMistakesAreNamedAndLeaveNoFile(t *testing.T) {
 		{torchrunJob + "GRADWIRE_LOG=loud", nil, "GRADWIRE_LOG"},
 		{"", func(a *Arguments) { a.TimeoutSeconds = math.NaN() }, `timeout="NaN"`},
 		{"", func(a *Arguments) { a.Private, a.NumWorkers = true, 2 }, "needs a rank"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0,,2", nil, `has ""`},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=-1", nil, `has "-1"`},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=3-1", nil, "rising range"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=6-8", nil, "names rank 8, but the launcher started ranks 0 to 7"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0-2,1", nil, "rank 1 twice"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0-7", nil, "no rank to train"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=5", nil, "rank 5 a server"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0", role(Server), "rank 5 a worker"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0", role(Scheduler), "do not run another"},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0 GRADWIRE_NUM_SERVERS=2", nil, `GRADWIRE_NUM_SERVERS="2" disagrees`},
+		{slurmJob + "GRADWIRE_SERVER_RANKS=0", func(a *Arguments) { a.Rank = 5 }, "which makes it 4"},
+		{pair + meet + "GRADWIRE_SERVER_RANKS=0", nil, "gradwire launch -s"},
+		{slurmJob + "GRADWIRE_RENDEZVOUS=tcp://127.0.1.1:7000", nil, "tcp://127.0.1.1:7000 is a loopback address"},
+		{slurmJob + "RANK=5 WORLD_SIZE=8 GRADWIRE_RENDEZVOUS=tcp://[::1]:7000", nil, "is a loopback address"},
+		{torchrunJob + "LOCAL_WORLD_SIZE=1 GRADWIRE_RENDEZVOUS=file:///tmp/job", nil, "file:///tmp/job is a file in a node-local"},
 		{"", role("driver"), "not a role"},
 		{meet, role(Server), "GRADWIRE_NUM_SERVERS"},
 		{dmlcJob, func(a *Arguments) { a.Role, a.Rank = Server, 2 }, "raise num_servers"},
@@ -153,7 +186,7 @@ func TestTuning(t *testing.T) {
 }
 
 func TestEachJobHasAFileOfItsOwnThatItsRanksShare(t *testing.T) {
-	home := t.TempDir()
+	home := sharedHome(t)
 	seen := map[string]bool{}
 	for _, job := range []string{
 		torchrunJob, torchrunJob + "MASTER_PORT=29501", torchrunJob + "TORCHELASTIC_RESTART_COUNT=1",

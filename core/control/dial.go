@@ -34,17 +34,26 @@ type Connection struct {
 
 // Dial tries once to reach the scheduler. An error with a status is final. Any other may pass.
 func Dial(ctx context.Context, settings config.Config) (*Connection, error) {
-	rendezvous := settings.Rendezvous
-	if rendezvous.File == "" {
-		connection, err := dial(ctx, settings, rendezvous.Address, handshake.JobID{})
-		if errors.Is(err, handshake.ErrNotGradwire) {
-			return nil, status.Errorf(status.Config, "cannot join at %v: %v; choose a free port with GRADWIRE_RENDEZVOUS", rendezvous, err)
-		}
-		if name, _, _ := net.SplitHostPort(rendezvous.Address); err == nil && aliasOfLoopback(name) {
-			connection.LocalHost = ""
-		}
-		return connection, err
+	if settings.Rendezvous.File != "" {
+		return dialFile(ctx, settings)
 	}
+	name, port, _ := net.SplitHostPort(settings.Rendezvous.Address)
+	target, unresolved := name, unresolvedOwnName(name)
+	if unresolved {
+		target = loopback
+	}
+	connection, err := dial(ctx, settings, net.JoinHostPort(target, port), handshake.JobID{})
+	if errors.Is(err, handshake.ErrNotGradwire) {
+		return nil, status.Errorf(status.Config, "cannot join at %v: %v; choose a free port with GRADWIRE_RENDEZVOUS", settings.Rendezvous, err)
+	}
+	if err == nil && (unresolved || aliasOfLoopback(name)) {
+		connection.LocalHost = ""
+	}
+	return connection, err
+}
+
+func dialFile(ctx context.Context, settings config.Config) (*Connection, error) {
+	rendezvous := settings.Rendezvous
 	content, err := readNotice(rendezvous.File)
 	if errors.Is(err, errForeignFile) {
 		return nil, status.Errorf(status.Config, "cannot join at %v: %v; set GRADWIRE_RENDEZVOUS to a new file", rendezvous, err)
@@ -52,14 +61,22 @@ func Dial(ctx context.Context, settings config.Config) (*Connection, error) {
 	if err != nil {
 		return nil, err
 	}
+	sameHost := content.HostID == host.ID()
 	err = errors.New("the rendezvous file lists no address")
 	for _, name := range content.Hosts {
-		if address, _ := netip.ParseAddr(name); address.IsLoopback() && content.HostID != host.ID() {
-			return nil, errors.New("the rendezvous file is stale, or its scheduler listens on another host's loopback; " +
-				"for a job of several hosts, set GRADWIRE_INTERFACE or use a tcp:// rendezvous")
+		if address, _ := netip.ParseAddr(name); address.IsLoopback() && !sameHost {
+			if err := knockAt(rendezvous.File, content); err != nil {
+				return nil, fmt.Errorf("it listens on another host's loopback, and cannot be asked to listen on more: %w; "+
+					"set GRADWIRE_INTERFACE on that host", err)
+			}
+			return nil, errors.New("the rendezvous file is stale, or its scheduler listens on another host's loopback")
 		}
 		var connection *Connection
 		connection, err = dial(ctx, settings, net.JoinHostPort(name, content.Port), content.Job)
+		if err == nil && sameHost && len(content.Hosts) > 1 {
+			// Every address of its own host answers this node, so it cannot tell which one the others reach.
+			connection.LocalHost = ""
+		}
 		if _, final := errors.AsType[*status.Error](err); err == nil || final {
 			return connection, err
 		}

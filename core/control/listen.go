@@ -13,6 +13,8 @@ import (
 	"github.com/gradwire/gradwire/core/transport"
 )
 
+const loopback = "127.0.0.1"
+
 // ErrTaken is wrapped by Serve's error when another process holds the rendezvous.
 var ErrTaken = errors.New("another process holds it")
 
@@ -31,18 +33,18 @@ func (s *Service) listen() error {
 	}
 	name, port, _ := net.SplitHostPort(s.Rendezvous.Address)
 	bound := name
-	if aliasOfLoopback(name) {
+	if aliasOfLoopback(name) || unresolvedOwnName(name) {
 		bound = ""
 	}
 	if err := s.bind(bound, port); err != nil {
 		return err
 	}
-	s.Rendezvous.Address = net.JoinHostPort(name, portOf(s.listener.Address()))
+	s.Rendezvous.Address = net.JoinHostPort(name, portOf(s.listener().Address()))
 	return nil
 }
 
-func (s *Service) bind(name, port string) (err error) {
-	s.listener, err = transport.Listen("tcp", net.JoinHostPort(name, port))
+func (s *Service) bind(name, port string) error {
+	listener, err := transport.Listen("tcp", net.JoinHostPort(name, port))
 	switch {
 	case errors.Is(err, syscall.EADDRINUSE):
 		return taken(s.Rendezvous)
@@ -50,8 +52,12 @@ func (s *Service) bind(name, port string) (err error) {
 		return status.Errorf(status.Config, "cannot start the scheduler at %v: %v; "+
 			"set GRADWIRE_RENDEZVOUS to an address of the host that runs the scheduler", s.Rendezvous, err)
 	}
+	s.listeners = append(s.listeners, listener)
 	return nil
 }
+
+// listener is the one that new members are sent to.
+func (s *Service) listener() *transport.Listener { return s.listeners[len(s.listeners)-1] }
 
 // aliasOfLoopback spots a host name that its own host resolves to loopback, as Debian's 127.0.1.1.
 // Other hosts resolve it to a real address, so a node that meets one listens on all.
@@ -63,8 +69,18 @@ func aliasOfLoopback(name string) bool {
 	return len(addresses) > 0 && addresses[0].IsLoopback()
 }
 
-func (s *Service) listenAndPublish() error {
-	bound, reachable := "127.0.0.1", []string{"127.0.0.1"}
+// unresolvedOwnName spots this host's name where only other hosts can resolve it, as in a pod that has just started.
+func unresolvedOwnName(name string) bool {
+	short, _, _ := strings.Cut(name, ".")
+	if own, _, _ := strings.Cut(host.Name(), "."); !strings.EqualFold(short, own) {
+		return false
+	}
+	_, err := net.LookupIP(name)
+	return err != nil
+}
+
+func (s *Service) listenAndPublish() (err error) {
+	bound, reachable := loopback, []string{loopback}
 	switch {
 	case s.config.Interface != "":
 		address, err := host.InterfaceAddress(s.config.Interface)
@@ -80,14 +96,14 @@ func (s *Service) listenAndPublish() error {
 	if err := s.bind(bound, "0"); err != nil {
 		return err
 	}
-	notice := notice{Job: s.gate.Job, Hosts: reachable, Port: portOf(s.listener.Address()), HostID: host.ID()}
-	withdraw, err := publish(s.Rendezvous, notice)
-	if err != nil {
-		s.listener.Close()
-		return err
+	if s.file, err = publish(s.Rendezvous, s.notice(reachable)); err != nil {
+		s.listener().Close()
 	}
-	s.withdraw = withdraw
-	return nil
+	return err
+}
+
+func (s *Service) notice(reachable []string) notice {
+	return notice{Job: s.gate.Job, Hosts: reachable, Port: portOf(s.listener().Address()), HostID: host.ID()}
 }
 
 // hostOf is empty for the address of a listener on all of a host's addresses.

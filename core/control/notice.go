@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"syscall"
@@ -25,27 +26,52 @@ type notice struct {
 	Hosts  []string        `json:"hosts"`
 	Port   string          `json:"port"`
 	HostID string          `json:"host_id"`
+	// knocked is true if a process on another host has answered this notice.
+	knocked bool
 }
 
-// publish writes the file and holds a lock on it, which tells a live scheduler's file from a stale one.
-func publish(rendezvous config.Rendezvous, content notice) (withdraw func(), err error) {
-	file, closeFile, err := lockFile(rendezvous.File)
+// knock is the line with which another host answers. It names the job, since it may land in the next one's file.
+func (n notice) knock() []byte {
+	return fmt.Appendf(nil, "\nanother host wants to join %x\n", n.Job[:])
+}
+
+// A noticeFile is locked while its scheduler lives, which tells it from a stale one.
+type noticeFile struct {
+	*os.File
+	unlock func()
+}
+
+func publish(rendezvous config.Rendezvous, content notice) (*noticeFile, error) {
+	file, unlock, err := lockFile(rendezvous.File)
 	if errors.Is(err, syscall.EWOULDBLOCK) {
 		return nil, taken(rendezvous)
 	}
-	if err == nil {
-		if err = overwrite(file, content); err != nil {
-			closeFile()
-		}
-	}
 	if err != nil {
-		return nil, status.Errorf(status.Config, "cannot write the rendezvous file %q: %v; "+
-			"set GRADWIRE_RENDEZVOUS to a new file in a folder that every process shares", rendezvous.File, err)
+		return nil, unwritable(rendezvous.File, err)
 	}
-	return func() {
-		_ = os.Remove(rendezvous.File)
-		closeFile()
-	}, nil
+	published := &noticeFile{file, unlock}
+	if err := published.write(content); err != nil {
+		unlock()
+		return nil, err
+	}
+	return published, nil
+}
+
+func (f *noticeFile) write(content notice) error {
+	if err := overwrite(f.File, content); err != nil {
+		return unwritable(f.Name(), err)
+	}
+	return nil
+}
+
+func (f *noticeFile) withdraw() {
+	_ = os.Remove(f.Name())
+	f.unlock()
+}
+
+func unwritable(path string, cause error) error {
+	return status.Errorf(status.Config, "cannot write the rendezvous file %q: %v; "+
+		"set GRADWIRE_RENDEZVOUS to a new file in a folder that every process shares", path, cause)
 }
 
 func lockFile(path string) (*os.File, func(), error) {
@@ -79,7 +105,7 @@ func readOwn(file *os.File) ([]byte, error) {
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return nil, errForeignFile
 	}
-	content, err := io.ReadAll(io.LimitReader(file, maxNoticeBytes))
+	content, err := io.ReadAll(io.NewSectionReader(file, 0, maxNoticeBytes))
 	body, ours := bytes.CutPrefix(content, []byte(noticeMagic))
 	if err == nil && !ours && len(content) > 0 {
 		err = errForeignFile
@@ -92,10 +118,12 @@ func overwrite(file *os.File, content notice) error {
 		return err
 	}
 	encoded, _ := json.Marshal(content) // plain data
-	if err := file.Truncate(0); err != nil {
+	text := fmt.Appendf(nil, "%s%s\n", noticeMagic, encoded)
+	// Cut afterwards, or a knock could land first in the emptied file and make it look foreign.
+	if _, err := file.WriteAt(text, 0); err != nil {
 		return err
 	}
-	if _, err := file.WriteAt(append([]byte(noticeMagic), encoded...), 0); err != nil {
+	if err := file.Truncate(int64(len(text))); err != nil {
 		return err
 	}
 	return file.Sync() // which shows it to other hosts
@@ -108,8 +136,23 @@ func readNotice(path string) (content notice, err error) {
 	}
 	defer file.Close()
 	body, err := readOwn(file)
-	if err == nil && (json.Unmarshal(body, &content) != nil || content.Job == handshake.JobID{}) {
+	line, _, _ := bytes.Cut(body, []byte("\n"))
+	if err == nil && (json.Unmarshal(line, &content) != nil || content.Job == handshake.JobID{}) {
 		err = errors.New("the rendezvous file is incomplete")
 	}
+	content.knocked = bytes.Contains(body, content.knock())
 	return content, err
+}
+
+// knockAt asks the scheduler of a notice to listen on more than loopback. A stale file takes no harm from it.
+func knockAt(path string, content notice) error {
+	if content.knocked {
+		return nil
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(content.knock())
+	return errors.Join(err, file.Close())
 }

@@ -4,6 +4,7 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/config"
@@ -12,18 +13,23 @@ import (
 	"github.com/gradwire/gradwire/core/transport/handshake"
 )
 
+// linger is how long a dedicated scheduler goes on telling latecomers that its job's settings disagreed.
+const linger = 5 * time.Second
+
 // Service runs a job's scheduler. It is safe for concurrent use.
 type Service struct {
 	// Rendezvous is the configured one, with the port that was bound.
 	Rendezvous config.Rendezvous
 
-	config   config.Config
-	log      *slog.Logger
-	gate     handshake.Gate
-	listener *transport.Listener // nil for a job of one
-	withdraw func()              // the rendezvous file
+	config config.Config
+	log    *slog.Logger
+	gate   handshake.Gate
+	file   *noticeFile // nil unless the job meets at a file
+	// stopWatching returns once listeners and file can change no more.
+	stopWatching func()
 
 	mutex     sync.Mutex
+	listeners []*transport.Listener // none for a job of one
 	scheduler *cluster.Scheduler
 	channels  map[cluster.Session]*Channel // nil once closed
 	sessions  cluster.Session
@@ -35,7 +41,7 @@ type Service struct {
 // Serve starts the scheduler at the configured rendezvous. host is the ID of the node that embeds it, or negative.
 func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error) {
 	s := &Service{
-		Rendezvous: settings.Rendezvous, config: settings, log: log, withdraw: func() {},
+		Rendezvous: settings.Rendezvous, config: settings, log: log, stopWatching: func() {},
 		gate:      handshake.Gate{Token: settings.Token, Job: handshake.NewJobID(), Timeout: handshakeTimeout},
 		scheduler: cluster.NewScheduler(cluster.Size{Workers: settings.NumWorkers, Servers: settings.NumServers}, host),
 		channels:  map[cluster.Session]*Channel{}, ended: make(chan struct{}),
@@ -47,14 +53,19 @@ func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error)
 	if err := s.listen(); err != nil {
 		return nil, err
 	}
-	s.listener.Serve(s.crashed, func(socket *transport.Socket) {
-		if err := s.gate.Admit(socket); err != nil {
-			log.Info("refused a connection to the scheduler", "from", socket.RemoteAddr(), "cause", err)
-			return
-		}
-		s.attend(socket)
-	})
+	s.listener().Serve(s.crashed, s.admit)
+	if s.file != nil && settings.Interface == "" && hostOf(s.listener().Address()) == loopback {
+		s.watchForKnocks()
+	}
 	return s, nil
+}
+
+func (s *Service) admit(socket *transport.Socket) {
+	if err := s.gate.Admit(socket); err != nil {
+		s.log.Info("refused a connection to the scheduler", "from", socket.RemoteAddr(), "cause", err)
+		return
+	}
+	s.attend(socket)
 }
 
 // Connect gives the embedding node its connection, which needs no socket.
@@ -62,8 +73,10 @@ func (s *Service) Connect() *Connection {
 	near, far := net.Pipe()
 	status.Go(s.crashed, func() { s.attend(far) })
 	connection := &Connection{Channel: newChannel(near, s.config.PeerTimeout), Job: s.gate.Job}
-	if s.listener != nil {
-		connection.LocalHost = hostOf(s.listener.Address())
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	if len(s.listeners) > 0 {
+		connection.LocalHost = hostOf(s.listener().Address())
 		connection.SchedulerHost = connection.LocalHost
 	}
 	return connection
@@ -105,7 +118,11 @@ func (s *Service) step(event func()) bool {
 	}
 	if ended, failure := s.scheduler.Outcome(); ended {
 		s.failure = failure
-		s.end()
+		if s.config.Role == config.Scheduler && status.CodeOf(failure) == status.Config {
+			time.AfterFunc(linger, s.end)
+		} else {
+			s.end()
+		}
 	}
 	return true
 }
@@ -127,10 +144,13 @@ func (s *Service) Ended() <-chan struct{} { return s.ended }
 
 // Close stops the scheduler, after sending what it had queued, and returns the job's failure.
 func (s *Service) Close() error {
-	if s.listener != nil {
-		s.listener.Close()
+	s.stopWatching()
+	for _, listener := range s.listeners {
+		listener.Close()
 	}
-	s.withdraw()
+	if s.file != nil {
+		s.file.withdraw()
+	}
 	s.gate.Close()
 	s.mutex.Lock()
 	channels, failure := s.channels, s.failure
