@@ -384,8 +384,9 @@ gw_status gw_source(gw_request request, int32_t *source);
 
 enum { GW_ROLE_WORKER = 1, GW_ROLE_SERVER = 2, GW_ROLE_SCHEDULER = 4 };
 
-/* The role that GRADWIRE_ROLE or DMLC_ROLE gives this process. By default it is
- * a worker. */
+/* The role that GRADWIRE_SERVER_RANKS, GRADWIRE_ROLE or DMLC_ROLE gives this
+ * process. By default it is a worker. Under the first, no process is the
+ * scheduler: the lowest serving rank's server embeds it. */
 gw_status gw_role(int32_t *role);
 
 /* How many nodes have been lost, of the roles in a mask of GW_ROLE_*. It also

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from ctypes import c_uint64
 
-from gradwire import _abi, _requests, errors
+from gradwire import _abi, _requests, _serving, errors
 from gradwire._requests import Ledger
 
 # Membership keeps a customer's borrowed memory alive, and removal is the right to close it.
@@ -20,6 +20,7 @@ class Customer:
         """Joins the job. `on_open` gets the rendezvous address before the wait for the other processes."""
         library = _abi.library()
         encoded_type = _abi.c_string(store_type, "the store's type", errors.ConfigError)
+        _serving.serve_instead(store_type, options)
         self._handle = handle = c_uint64()
         self.ledger = Ledger(handle)
         try:

@@ -52,7 +52,7 @@ class _Program(ServerProgram):
 
 
 def role() -> str:
-    """The role that GRADWIRE_ROLE or DMLC_ROLE gives this process: "worker" (the default), "server" or "scheduler"."""
+    """The role that the environment gives this process: "worker" (the default), "server" or "scheduler"."""
     number = _abi.read_number(_abi.library().gw_role, c_int32)
     return next(name for name in _abi.ROLES if _abi.ROLES[name] == number)
 

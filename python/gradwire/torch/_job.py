@@ -12,12 +12,13 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from ctypes import c_int32
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradwire import _abi, errors
+from gradwire import _abi, _serving, errors
 from gradwire._customer import Customer
 from gradwire._options import make_options
 
@@ -48,6 +49,8 @@ def join(group: Any, parent: Customer | None) -> Customer:
     )
     if parent is not None:
         return Customer(_STORE_TYPE, options(parent=parent.handle, ranks=ranks))
+    if _serving.ranks_are_divided():
+        return _join_training_ranks(group, options)
     if len(ranks) == world_size and _names_job_of(world_size):
         return Customer(_STORE_TYPE, options(rank=ranks[group.group_rank], num_workers=world_size, ranks=ranks))
 
@@ -56,6 +59,19 @@ def join(group: Any, parent: Customer | None) -> Customer:
         return Customer(_STORE_TYPE, private())
     mailbox = _Mailbox(group.store, ranks, group.timeout.total_seconds())
     return _host(mailbox, private) if group.group_rank == 0 else _visit(mailbox, group.group_rank, private)
+
+
+def _join_training_ranks(group: Any, options: _MakeOptions) -> Customer:
+    """Shrinks `group` to the ranks that train. torch takes its world's rank and size from the group that it gets."""
+    if dist.is_initialized():
+        raise errors.ConfigError(
+            f'GRADWIRE_SERVER_RANKS cannot take ranks out of a "{dist.get_backend()}" default group; '
+            'use init_process_group("gradwire"), or start the servers apart and set GRADWIRE_NUM_SERVERS'
+        )
+    customer, library = Customer(_STORE_TYPE, options()), _abi.library()
+    group.group_rank = _abi.read_number(library.gw_rank, c_int32, customer.handle)
+    group.group_size = _abi.read_number(library.gw_num_workers, c_int32, customer.handle)
+    return customer
 
 
 def _name(group_id: str, ranks: list[int]) -> str:
