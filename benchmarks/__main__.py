@@ -25,6 +25,7 @@ SECTIONS = {
     "allreduce_c": "all-reduce from C, beside Open MPI",
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
+    "mxnet_store": "a pushpull from MXNet, beside its native dist_sync",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 

@@ -89,4 +89,4 @@ def view(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[An
         return np.empty(shape, dtype)
     address = c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, byref(address)))
-    return np.ndarray(shape, dtype, (ctypes.c_char * size_bytes).from_address(address.value or 0))
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size_bytes).from_address(address.value or 0)))
