@@ -3,6 +3,8 @@
 Every `import torch` in this environment runs this module, so it imports nothing of gradwire until a group is made.
 """
 
+from typing import Any
+
 BACKEND = "gradwire"
 
 
@@ -20,7 +22,7 @@ def autoload() -> None:
         pass
 
 
-def _create_group(description: object, backend_options: object) -> object:
+def _create_group(description: object, backend_options: object) -> Any:
     from gradwire.torch._group import create_group
 
     return create_group(description, backend_options)

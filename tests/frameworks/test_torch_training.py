@@ -99,7 +99,7 @@ def uneven_inputs():
 
 
 def accumulation():
-    groups, exchanges = [range(0, 4), range(4, 8), range(8, 10)], []
+    groups, exchanges = [range(4), range(4, 8), range(8, 10)], []
     model, alone = DistributedDataParallel(network()), network()
 
     def counted(state, bucket):

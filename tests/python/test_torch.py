@@ -274,6 +274,8 @@ def test_a_killed_peer_is_an_exception_from_backward(new_job):
 
 def test_ctrl_c_ends_a_backward_that_waits(new_job):
     job = new_job().start(lonely_backward, "interrupt")
-    assert job.processes["worker0"].wait(80) == -signal.SIGINT, job.log("worker0")
+    # In older releases the cancelled exchange's error leaves backward first, and the interrupt lands on its way out.
+    statuses = (-signal.SIGINT,) if torch.__version__ >= "2.16" else (-signal.SIGINT, 1)
+    assert job.processes["worker0"].wait(80) in statuses, job.log("worker0")
     assert "KeyboardInterrupt" in job.log("worker0")
     assert job.processes["worker1"].poll() is None

@@ -68,7 +68,8 @@ def reduction(opts: Any) -> Reduction:
     if kind is op or kind != dist.ReduceOp.PREMUL_SUM:
         raise NotImplementedError(f"the gradwire backend does not support {kind}, or it was given without its factor")
     # Older releases reveal the factor to pickle alone.
-    return Reduction(_SUM, op.__getstate__()[1])
+    state: Any = op.__getstate__()
+    return Reduction(_SUM, state[1])
 
 
 def all_reduce(tensor: torch.Tensor, how: Reduction) -> Call:

@@ -80,7 +80,7 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         tensor, how = _single(tensors), reduction(op if isinstance(opts, int) else opts)
         return self._run([self._member.reduce(tensor, how, self._root(opts))], [tensor], opts)
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs = _single_list(output_tensors)
         return self._run([self._member.all_gather(outputs, _single(input_tensors))], outputs, opts)
 
@@ -92,7 +92,7 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._run([self._member.all_gather(*pair) for pair in _pairs(outputs, inputs)], outputs, opts)
 
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
 
     def allgather_coalesced(self, output_lists: list[Tensors], input_list: Tensors, opts: Any = None) -> Work:
         by_rank = [_pairs(outputs, input_list) for outputs in output_lists]
@@ -119,18 +119,18 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Work:
         return self._run([self._member.reduce_scatter(output, input, reduction(opts))], [output], opts)
 
-    _reduce_scatter_base = reduce_scatter_single
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         how = reduction(opts)
         return self._run([self._member.reduce_scatter(*pair, how) for pair in _pairs(outputs, inputs)], outputs, opts)
 
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._run([self._member.all_to_all(outputs, inputs)], outputs, opts)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: torch.Tensor, input: torch.Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
     ) -> Work:
         return self._run([self._member.all_to_all_single(output, input, output_rows, input_rows)], [output], opts)
