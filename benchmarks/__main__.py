@@ -27,6 +27,7 @@ SECTIONS = {
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
     "scale": "start-up and barrier times from 8 workers to 64",
+    "mxnet_store": "a pushpull from MXNet, beside its native dist_sync",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 
