@@ -174,10 +174,11 @@ func (r *reduction) take(from *engine.Peer, frame *wire.Frame) (err error) {
 	return err
 }
 
-// networkWindowBytes is twice that of the links to other hosts, since a chunk crosses one there and one back.
+// networkWindowBytes stays well under the windows of the links to other hosts. If those were the limit, a link would
+// sit idle whenever its acknowledgements queued behind data going the other way.
 func (r *reduction) networkWindowBytes() (bytes int) {
 	for _, peer := range r.distant {
-		bytes += 2 * peer.WindowBytes()
+		bytes += peer.WindowBytes() * 3 / 5
 	}
 	return bytes
 }

@@ -61,7 +61,7 @@ func New(socket *transport.Socket, peerTimeout time.Duration) (*Link, error) {
 		forkguard.Close(descriptor)
 		return nil, err
 	}
-	return &Link{socket: descriptor, incoming: incoming, readable: true, gauge: gauge{windowBytes: firstWindowBytes}}, nil
+	return &Link{socket: descriptor, incoming: incoming, readable: true, gauge: gauge{windowBytes: minWindowBytes}}, nil
 }
 
 // Close implements transport.Link.

@@ -9,11 +9,10 @@ import (
 // The window is twice what the path holds, plus what the link delivers in queueTime. More would only fill queues,
 // where urgent frames cannot overtake and one peer's flow crowds out another's.
 const (
-	queueTime        = 10 * time.Millisecond
-	maxQueueBytes    = 4 << 20
-	firstWindowBytes = 256 << 10
-	minWindowBytes   = 128 << 10
-	maxWindowBytes   = 256 << 20
+	queueTime      = 20 * time.Millisecond
+	maxQueueBytes  = 4 << 20
+	minWindowBytes = 256 << 10
+	maxWindowBytes = 256 << 20
 )
 
 // gauge measures a link's rate, over the time in which it has enough in flight to be owed an acknowledgement.

@@ -23,7 +23,7 @@ func settle(g *gauge, bytesPerSecond float64, roundTrip time.Duration) (window i
 }
 
 func TestTheWindowFollowsTheLink(t *testing.T) {
-	g := &gauge{windowBytes: firstWindowBytes}
+	g := &gauge{windowBytes: minWindowBytes}
 	for _, link := range []struct {
 		name      string
 		rate      float64
