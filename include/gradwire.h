@@ -280,7 +280,8 @@ typedef struct gw_setting {
  * `optimizer` is "sgd", "adam", "adamw", "adagrad", "rmsprop", "ftrl", or NULL
  * for none. Settings have torch.optim's names and defaults, with "beta1" and
  * "beta2" for its betas, plus "rescale_grad" and "average". New settings keep a
- * key's state, and a new optimizer resets it. */
+ * key's state, and a new optimizer resets it. The names that begin "mxnet." have
+ * MXNet's formulas and settings, and are for gradwire.mxnet. */
 gw_status gw_set_optimizer(gw_store store, const char *optimizer,
                            const gw_setting *settings, size_t num_settings,
                            const gw_key *keys, size_t count);

@@ -141,7 +141,9 @@ def to_settings(optimizer: Optimizer) -> tuple[str, dict[str, float]]:
 
 
 def from_settings(name: str, settings: Mapping[str, float]) -> Optimizer:
-    kind = _CLASSES[name]
+    kind = _CLASSES.get(name)
+    if kind is None:
+        raise ArgumentError(f"the optimizer in force is {name!r}, which gradwire.mxnet set; gw.optim has no such class")
     arguments: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         if field.name == "betas":
