@@ -1,6 +1,7 @@
 """The `gradwire` command."""
 
 import argparse
+import dataclasses
 import os
 import re
 import shlex
@@ -9,8 +10,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 import gradwire as gw
-from gradwire import bench, linking, roles
-from gradwire.launch import Job, run_job
+from gradwire import bench, doctor, linking, roles
+from gradwire.launch import Job, cluster, dmlc, hostfile, run_job
+from gradwire.launch.remote import Ssh
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -67,35 +69,95 @@ def _parser() -> argparse.ArgumentParser:
     server.add_argument("--rank", type=at_least(0), help="default: GRADWIRE_RANK, or else the scheduler assigns one")
     _add_role_options(server)
     _add_role_options(command("scheduler", _scheduler, "run the scheduler of a job that has dedicated servers"))
+    _add_host_options(command("doctor", _doctor, "check that a job can run on this host, or on those of a hostfile"))
     _add_bench_options(command("bench", _bench, "measure gradwire, in a local job or in the job that started this"))
     _add_config_options(command("config", _config, "print the flags that build a C or C++ program against gradwire"))
     return parser
 
 
-def _add_size_options(parser: argparse.ArgumentParser, workers: str, servers: str, required: bool = False) -> None:
-    parser.add_argument("-n", "--num-workers", type=at_least(1), metavar="WORKERS", required=required, help=workers)
+def _add_size_options(parser: argparse.ArgumentParser, workers: str, servers: str) -> None:
+    parser.add_argument("-n", "--num-workers", type=at_least(1), metavar="WORKERS", help=workers)
     parser.add_argument("-s", "--num-servers", type=at_least(0), metavar="SERVERS", help=servers)
 
 
+def _add_host_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several hosts").add_argument
+    add("-H", "--hostfile", metavar="FILE", help="the workers' hosts, in lines such as: node1 slots=2")
+    add("--server-hostfile", metavar="FILE", help="the dedicated servers' hosts")
+    variable = "NAME, NAME=VALUE or a pattern such as 'NCCL_*' to pass to every host; repeat for more"
+    add("-x", "--env", action="append", default=[], metavar="VARIABLE", help=variable)
+    option = "as for ssh -o, such as Port=2222; repeat for more"
+    add("--ssh-option", action="append", default=[], metavar="OPTION", help=option)
+    add("--ssh-config", metavar="FILE", help="as for ssh -F")
+    add("--remote-python", metavar="PATH", help="the Python that has gradwire on other hosts (default: as on this one)")
+
+
+def _ssh(arguments: argparse.Namespace) -> Ssh:
+    options = ["-F", arguments.ssh_config] if arguments.ssh_config else []
+    options += [word for option in arguments.ssh_option for word in ("-o", option)]
+    return Ssh(tuple(options), arguments.remote_python)
+
+
+def _slots(path: str | None, count: int | None = None, flag: str = "") -> tuple[hostfile.Host, ...]:
+    """The first `count` slots of a hostfile, by default all."""
+    slots = [] if path is None else hostfile.read(path)
+    if slots and count is not None and count > len(slots):
+        raise gw.ConfigError(
+            f"{flag} {count} exceeds the {len(slots)} slot(s) of {path}; lower it, or add slots=N there"
+        )
+    return tuple(slots[:count])
+
+
 def _add_launch_options(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -n WORKERS [-s SERVERS] [--all-roles] [--dry-run] -- CMD..."
-    _add_size_options(parser, "copies of CMD to run", "dedicated servers (default: 0, the workers serve)", True)
+    parser.usage = "%(prog)s [-n WORKERS] [-s SERVERS] [-H FILE] [--server-hostfile FILE] [OPTION...] -- CMD..."
+    parser.epilog = "With DMLC_ROLE set and no -n, -s or hostfile, it plays that one role of a job."
+    servers = "dedicated servers (default: the server hostfile's slots, or 0: the workers serve)"
+    _add_size_options(parser, "copies of CMD to run (default: the hostfile's slots)", servers)
     parser.add_argument(
         "--all-roles", action="store_true", help="run CMD as the servers and scheduler too; it must read GRADWIRE_ROLE"
     )
+    parser.add_argument("--no-pin", action="store_true", help="do not pin workers to NUMA nodes")
     parser.add_argument("--dry-run", action="store_true", help="print ROLE RANK HOST for each process; start nothing")
+    _add_host_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="a program and its arguments")
 
 
+def _requested_job(arguments: argparse.Namespace) -> Job:
+    variables = cluster.chosen_variables(arguments.env, os.environ)
+    workers = _slots(arguments.hostfile, arguments.num_workers, "-n")
+    servers = _slots(arguments.server_hostfile, arguments.num_servers, "-s")
+    return Job(
+        tuple(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command),
+        arguments.num_workers or len(workers),
+        arguments.num_servers or len(servers),
+        all_roles=arguments.all_roles,
+        worker_hosts=workers,
+        server_hosts=servers,
+        variables=variables,
+        rendezvous=variables.get("GRADWIRE_RENDEZVOUS", ""),
+        pin=not arguments.no_pin,
+    )
+
+
 def _launch(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    job = Job(tuple(command), arguments.num_workers, arguments.num_servers or 0, all_roles=arguments.all_roles)
+    job, role = _requested_job(arguments), None
+    if job.num_workers:
+        job.check_rendezvous()
+    elif os.environ.get("DMLC_ROLE") and not job.num_servers:
+        role = dmlc.OneRole(job, os.environ)
+    else:
+        arguments.parser.error("say how many workers to start, with -n WORKERS or -H HOSTFILE")
     if arguments.dry_run:
-        print("\n".join(f"{slot.role.value} {slot.rank} {slot.host}" for slot in job.slots()), flush=True)
+        print("\n".join(f"{slot.role.value} {slot.rank} {slot.host.name}" for slot in (role or job).slots), flush=True)
         return 0
-    if not command:
+    if not job.command and (role is None or role.needs_command):
         arguments.parser.error("there is no command to run; give one after --, as in: -- python train.py")
-    return run_job(job)
+    return role.run() if role else run_job(job, _ssh(arguments))
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    slots = _slots(arguments.hostfile) + _slots(arguments.server_hostfile)
+    return doctor.run(slots, cluster.chosen_variables(arguments.env, os.environ), _ssh(arguments))
 
 
 def _add_role_options(parser: argparse.ArgumentParser) -> None:
@@ -163,4 +225,5 @@ def _bench(arguments: argparse.Namespace) -> int:
         gw.shutdown()
     flags = [flag for flag, given in (("--quick", arguments.quick), ("--json", arguments.json)) if given]
     command = (sys.executable, "-m", "gradwire", "bench", *flags, "--sizes", *map(str, sizes))
-    return run_job(Job(command, arguments.num_workers or 2, arguments.num_servers or 0, prefix_stdout=False))
+    job = Job(command, arguments.num_workers or 2, arguments.num_servers or 0, prefix_stdout=False)
+    return run_job(dataclasses.replace(job, rendezvous=os.environ.get("GRADWIRE_RENDEZVOUS", "")))

@@ -1,14 +1,20 @@
 """Starts a job's processes, relays their output and ends them together.
 
+hostfile    the hosts that the user listed
 plan        which processes there are, and what each is told
+dmlc        the same, for one role of a job that ps-lite's variables describe
+cluster     a job's hosts, and the addresses at which its processes meet
 supervisor  when the job ends, and with what status
 process     one running process, seen from the launcher
-keeper      that process's parent, which outlives the launcher to clean up
+machine     what a launcher asks of a host, done on this one; with `network` and `numa`
+remote      the same requests, sent over ssh
+agent       their other end
+keeper      a process's parent, which outlives the launcher to clean up
 output      prefixed lines
 failure     which failure caused the others
 """
 
+from gradwire.launch.cluster import run_job
 from gradwire.launch.plan import Job
-from gradwire.launch.supervisor import run_job
 
 __all__ = ["Job", "run_job"]

@@ -15,20 +15,20 @@ def report(failed: Sequence[Process], console: Console) -> int:
     """Takes the failed processes in order of exit, with their output complete. Returns the job's exit status."""
     cause = next((process for process in failed if not _LOST_A_PEER.search(process.stderr.tail())), failed[0])
     for process in failed:
-        if process is not cause and not process.start_error:
-            console.say(f"{process.slot.name} also {_ending(process)}")
+        if process is not cause and not process.error:
+            console.say(f"{process.slot} also {_ending(process)}")
     if tail := cause.stderr.tail():
-        console.say(f"the last lines that {cause.slot.name} wrote to stderr:")
+        console.say(f"the last lines that {cause.slot} wrote to stderr:")
         console.write(STDERR, cause.stderr.prefix, tail)
-    console.say(f"the job failed because {cause.slot.name} {_ending(cause)}")
+    console.say(f"the job failed because {cause.slot} {_ending(cause)}")
     assert cause.status
     return cause.status if cause.status > 0 else 128 - cause.status
 
 
 def _ending(process: Process) -> str:
     assert process.status
-    if process.start_error:
-        return process.start_error
+    if process.error:
+        return process.error
     if process.status > 0:
         return f"exited with status {process.status}"
     number = -process.status

@@ -6,7 +6,7 @@ unreaped children, whose IDs cannot have been reused.
 
 It talks to the launcher over one socket, in lines of JSON:
 
-    launcher: {"command": [...], "scratch": FOLDER}
+    launcher: {"command": [...], "scratch": FOLDER or ""}
     keeper:   {"status": N, "error": TEXT}    when the command ends; a negative status is a signal
     launcher: {"signal": N}                   to stop; the socket's closing means the same
 
@@ -17,6 +17,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -29,6 +30,7 @@ from typing import Any
 
 GRACE_SECONDS = 4.0
 _SWEEP_SECONDS = 0.05
+_DESCRIPTORS_PER_PROCESS = 11
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -84,6 +86,18 @@ def _prctl(option: int, value: int) -> None:
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
 
 
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def allow_descriptors(processes: int) -> None:
+    """Raises the soft limit on open files if watching this many needs it. The usual 1024 would stop near 100."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * processes * _DESCRIPTORS_PER_PROCESS
+    if wanted > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted + soft, hard), hard))
+
+
 def _children() -> Iterator[tuple[int, int]]:
     """Yields each child's process ID and group ID."""
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -105,7 +119,7 @@ class _Keeper:
         self._poller.register(channel, select.POLLIN)
         self._poller.register(signals, select.POLLIN)
         # Should the keeper itself be killed, the command goes with it.
-        self._command = subprocess.Popen(command, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL))
+        self._command = subprocess.Popen(command, preexec_fn=die_with_parent)
 
     def run(self) -> None:
         while self._reap():
@@ -179,7 +193,7 @@ def main() -> None:
             _report_start_failure(channel, order["command"][0], error)
             return
         keeper.run()
-        if not keeper.launcher_alive:
+        if order["scratch"] and not keeper.launcher_alive:
             shutil.rmtree(order["scratch"], ignore_errors=True)
 
 

@@ -1,12 +1,17 @@
 """Which processes a job has, and what each is told. Nothing here starts anything."""
 
-import sys
+import collections
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-LOCAL_HOST = "localhost"
-MASTER_ADDRESS = "127.0.0.1"
+from gradwire.errors import ConfigError
+from gradwire.launch import network
+from gradwire.launch.hostfile import Host
+from gradwire.launch.machine import Order
+
+LOCAL_HOST = Host("localhost")
 
 
 class Role(str, Enum):
@@ -17,15 +22,22 @@ class Role(str, Enum):
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one process in a job."""
+    """The place of one process in a job. The last four fields are for workers, as torchrun counts them."""
 
     role: Role
     rank: int
-    host: str
+    host: Host = LOCAL_HOST
+    local_rank: int = 0
+    local_size: int = 1
+    host_rank: int = 0
+    num_hosts: int = 1
 
     @property
     def name(self) -> str:
         return self.role.value if self.role is Role.SCHEDULER else f"{self.role.value} {self.rank}"
+
+    def __str__(self) -> str:
+        return self.name if self.host == LOCAL_HOST else f"{self.name} on {self.host.name}"
 
 
 @dataclass(frozen=True)
@@ -35,8 +47,11 @@ class Meeting:
     run_id: str
     scratch: str
     rendezvous: str
-    master_port: int
+    master: tuple[str, int] | None
+    """Where worker 0 hosts torch's store, if that is known."""
     token: str = field(repr=False)
+    interfaces: Mapping[Host, str] = field(default_factory=dict)
+    """In a job of several hosts, each one's interface on the hostfile's network."""
 
 
 @dataclass(frozen=True)
@@ -49,27 +64,56 @@ class Job:
     prefix_stdout: bool = True
     all_roles: bool = False
     """Whether servers and the scheduler run the command too, in place of gradwire's own."""
+    in_python: bool = False
+    """Whether the command is arguments for the Python that runs gradwire on each host."""
+    worker_hosts: tuple[Host, ...] = ()
+    """A host for each worker, or none for a job on this host."""
+    server_hosts: tuple[Host, ...] = ()
+    """A host for each server, or none to deal them round the workers' hosts."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Set for every process, on every host."""
+    rendezvous: str = ""
+    """The user's choice, if any."""
+    pin: bool = True
 
+    @functools.cached_property
     def slots(self) -> list[Slot]:
-        counts = {
-            Role.SCHEDULER: 1 if self.num_servers else 0,
-            Role.SERVER: self.num_servers,
-            Role.WORKER: self.num_workers,
-        }
-        return [Slot(role, rank, LOCAL_HOST) for role, count in counts.items() for rank in range(count)]
+        workers = self._worker_slots()
+        if not self.num_servers:
+            return workers
+        shared = list(dict.fromkeys(slot.host for slot in workers))
+        hosts = self.server_hosts or [shared[rank % len(shared)] for rank in range(self.num_servers)]
+        servers = [Slot(Role.SERVER, rank, host) for rank, host in enumerate(hosts)]
+        # The scheduler listens at the rendezvous. If that is ours to choose, it goes where no worker need be.
+        named = [host for host in (*hosts, *shared) if host.name == network.host_in(self.rendezvous)]
+        return [Slot(Role.SCHEDULER, 0, (named or hosts)[0]), *servers, *workers]
+
+    @property
+    def hosts(self) -> list[Host]:
+        """The first runs the scheduler, whether that is dedicated or embedded."""
+        return list(dict.fromkeys(slot.host for slot in self.slots))
+
+    def check_rendezvous(self) -> None:
+        """Refuses one that is valid on one host only, if the job has several."""
+        if len({"" if network.is_loopback(host.name) else host.name for host in self.hosts}) == 1:
+            return
+        if network.is_loopback(network.host_in(self.rendezvous) or ""):
+            flaw = "a loopback address"
+        elif self.rendezvous.startswith("file:///") and network.is_node_local(self.rendezvous.removeprefix("file://")):
+            flaw = "a file in a node-local temporary folder"
+        else:
+            return
+        raise ConfigError(
+            f"the rendezvous {self.rendezvous} is {flaw}, which the job's other hosts cannot reach; "
+            "unset GRADWIRE_RENDEZVOUS to let the launcher choose, or set it to tcp://HOST:PORT with an outside "
+            f"address of {self.hosts[0].name}, or to file:///PATH in a folder that every host shares"
+        )
 
     def runs_command(self, slot: Slot) -> bool:
         return self.all_roles or slot.role is Role.WORKER
 
-    def command_of(self, slot: Slot) -> tuple[str, ...]:
-        return self.command if self.runs_command(slot) else (sys.executable, "-m", "gradwire", slot.role.value)
-
-    def environment_of(self, slot: Slot, meeting: Meeting, inherited: Mapping[str, str]) -> dict[str, str]:
-        # Python would hold back what it prints to a pipe.
-        defaults = {"PYTHONUNBUFFERED": "1"}
-        if self.num_workers > 1:
-            # Otherwise every worker starts a thread for every core.
-            defaults["OMP_NUM_THREADS"] = "1"
+    def order_for(self, slot: Slot, meeting: Meeting) -> Order:
+        is_worker = slot.role is Role.WORKER
         own = {
             "GRADWIRE_ROLE": slot.role.value,
             "GRADWIRE_RANK": str(slot.rank),
@@ -78,18 +122,53 @@ class Job:
             "GRADWIRE_RENDEZVOUS": meeting.rendezvous,
             "GRADWIRE_TOKEN": meeting.token,
         }
-        torchrun = self._torchrun_variables(slot, meeting) if slot.role is Role.WORKER else {}
-        return {**defaults, **inherited, **own, **torchrun}
+        return Order(
+            command=list(self.command) if self.runs_command(slot) else ["-m", "gradwire", slot.role.value],
+            in_python=self.in_python or not self.runs_command(slot),
+            defaults=self._defaults(slot, meeting),
+            variables={**self.variables, **own, **(self._torchrun_variables(slot, meeting) if is_worker else {})},
+            scratch=meeting.scratch,
+            reads_input=is_worker and slot.rank == 0,
+            numa_share=(slot.local_rank, slot.local_size) if is_worker and self.pin else None,
+        )
+
+    def _worker_slots(self) -> list[Slot]:
+        hosts = self.worker_hosts or (LOCAL_HOST,) * self.num_workers
+        sizes = collections.Counter(host.name for host in hosts)
+        host_ranks = {name: rank for rank, name in enumerate(sizes)}
+        placed: collections.Counter[str] = collections.Counter()
+        slots = []
+        for rank, host in enumerate(hosts):
+            name = host.name
+            slots.append(Slot(Role.WORKER, rank, host, placed[name], sizes[name], host_ranks[name], len(sizes)))
+            placed[name] += 1
+        return slots
+
+    def _defaults(self, slot: Slot, meeting: Meeting) -> dict[str, str]:
+        # Python would hold back what it prints to a pipe.
+        defaults = {"PYTHONUNBUFFERED": "1"}
+        if slot.local_size > 1:
+            # Otherwise every worker starts a thread for every core.
+            defaults["OMP_NUM_THREADS"] = "1"
+        if interface := meeting.interfaces.get(slot.host):
+            # Gloo would use whatever the host's own name resolves to, which is often 127.0.1.1.
+            defaults["GLOO_SOCKET_IFNAME"] = self.variables.get("GRADWIRE_INTERFACE") or interface
+            if meeting.rendezvous.startswith("file://"):
+                # A file names no network.
+                defaults["GRADWIRE_INTERFACE"] = interface
+        return defaults
 
     def _torchrun_variables(self, slot: Slot, meeting: Meeting) -> dict[str, str]:
+        master = {"MASTER_ADDR": meeting.master[0], "MASTER_PORT": str(meeting.master[1])} if meeting.master else {}
         return {
-            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(slot.rank)),
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(self.num_workers)),
-            "GROUP_RANK": "0",
-            "GROUP_WORLD_SIZE": "1",
+            **dict.fromkeys(("RANK", "ROLE_RANK"), str(slot.rank)),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(self.num_workers)),
+            "LOCAL_RANK": str(slot.local_rank),
+            "LOCAL_WORLD_SIZE": str(slot.local_size),
+            "GROUP_RANK": str(slot.host_rank),
+            "GROUP_WORLD_SIZE": str(slot.num_hosts),
             "ROLE_NAME": "default",
-            "MASTER_ADDR": MASTER_ADDRESS,
-            "MASTER_PORT": str(meeting.master_port),
+            **master,
             "TORCHELASTIC_RUN_ID": meeting.run_id,
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": "0",

@@ -1,19 +1,17 @@
 """Starts a job, decides when it is over, and ends what is left of it."""
 
-import contextlib
 import os
-import resource
-import secrets
 import select
 import signal
-import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gradwire.launch import failure, keeper
+from gradwire.launch.machine import Machine, Order
 from gradwire.launch.output import Console
-from gradwire.launch.plan import MASTER_ADDRESS, Job, Meeting
+from gradwire.launch.plan import Slot
 from gradwire.launch.process import Process
 
 # After a failure, peers get this long to notice it and end by themselves. With the keeper's grace period and the
@@ -23,31 +21,31 @@ _KILL_SECONDS = 2.0
 # After the last copy of the command, our own servers and the command's helpers get this long to finish.
 _LINGER_SECONDS = 2.0
 _LAST_OUTPUT_SECONDS = 1.0
-_DESCRIPTORS_PER_PROCESS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGPIPE)
 
 
-def run_job(job: Job) -> int:
-    """Runs the job to its end, from the main thread. Returns its exit status, or minus the signal that stopped it."""
-    _allow_descriptors(len(job.slots()) * _DESCRIPTORS_PER_PROCESS)
-    console = Console()
+class Task(NamedTuple):
+    slot: Slot
+    machine: Machine
+    order: Order
+    # The job has succeeded once these have. The rest only serve them.
+    awaited: bool
+
+
+def supervise(plan: Callable[[str], Sequence[Task]], console: Console, prefix_stdout: bool) -> int:
+    """Runs the tasks that `plan` makes from a scratch folder. Returns an exit status, or minus a stopping signal."""
     with (
         keeper.signals_as_bytes(_STOP_SIGNALS) as signals,
         tempfile.TemporaryDirectory(prefix="gradwire-", ignore_cleanup_errors=True) as scratch,
-        _reserve_port() as master_port,
     ):
-        meeting = Meeting(
-            run_id=secrets.token_hex(8),
-            scratch=scratch,
-            rendezvous=os.environ.get("GRADWIRE_RENDEZVOUS") or f"file://{scratch}/rendezvous",
-            master_port=master_port,
-            token=os.environ.get("GRADWIRE_TOKEN") or secrets.token_hex(32),
-        )
         supervisor = _Supervisor(signals)
+        tasks = plan(scratch)
         try:
-            for slot in job.slots():
-                supervisor.processes.append(Process(job, slot, meeting, console))
-            supervisor.watch(job)
+            for task in tasks:
+                supervisor.processes.append(Process(task.slot, task.machine.start(task.order), console, prefix_stdout))
+            supervisor.watch(
+                [process for process, task in zip(supervisor.processes, tasks, strict=True) if task.awaited]
+            )
         finally:
             supervisor.stop()
     # Signals have their usual effect again, so a stalled reader cannot make the launcher deaf to them.
@@ -55,22 +53,6 @@ def run_job(job: Job) -> int:
     if supervisor.interruption:
         return -supervisor.interruption
     return failure.report(supervisor.failed, console) if supervisor.failed else 0
-
-
-def _allow_descriptors(count: int) -> None:
-    """Raises the soft limit on open files if the job needs it. The usual 1024 would stop at 200 processes."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 2 * count > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * count + soft, hard), hard))
-
-
-@contextlib.contextmanager
-def _reserve_port() -> Iterator[int]:
-    """Keeps the kernel from handing a port to anyone else. Nothing listens on it, so torch's store can still bind."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((MASTER_ADDRESS, 0))
-        yield holder.getsockname()[1]
 
 
 class _Supervisor:
@@ -82,9 +64,8 @@ class _Supervisor:
         self._signals = signals
         self._stopping = False
 
-    def watch(self, job: Job) -> None:
+    def watch(self, awaited: Sequence[Process]) -> None:
         """Returns when the job has succeeded, failed or been interrupted."""
-        awaited = [process for process in self.processes if job.runs_command(process.slot)]
         self._wait(lambda: self.interruption or self.failed or all(process.status == 0 for process in awaited))
         self._wait(lambda: self.interruption or self._all_gone(), _SETTLE_SECONDS if self.failed else _LINGER_SECONDS)
 
