@@ -155,3 +155,23 @@ func TestAPullWaitsForAWorkerThatIsTooStale(t *testing.T) {
 		check(t, cmp.Or(closeStore(stores[1]), third.wait()))
 	})
 }
+
+func TestAnAsynchronousPullDoesNotSeeItsWorkersLaterPush(t *testing.T) {
+	onLayouts(t, pairs, func(t *testing.T, j *job) {
+		stores, of := j.open(asynchronous(0)), floats(2*chunk+1)
+		each(t, stores, func(_ int, store *kvstore.Store) error { return initKey(store, 1, zeros(of)).wait() })
+		check(t, push(stores[0], 1, summed(of, 1)).wait())
+		// The pull waits for rank 1, which gives the push behind it every chance to overtake.
+		out := zeros(of)
+		reading, later := pull(stores[0], 1, out), push(stores[0], 1, summed(of, 2))
+		later.waits()
+		check(t, waitAll(push(stores[1], 1, summed(of, 3)), reading, later))
+		check(t, holds(out, 1, 3))
+
+		// A pull that is withdrawn holds nothing up.
+		reading, later = pull(stores[0], 1, out), push(stores[0], 1, summed(of, 4))
+		later.waits()
+		reading.Cancel()
+		check(t, later.wait())
+	})
+}

@@ -284,7 +284,11 @@ func (c *call) Withdraw() bool {
 		return false
 	}
 	for i := range c.accesses {
-		c.accesses[i].void = true
+		a := &c.accesses[i]
+		a.void = true
+		for j := range a.key.channels {
+			a.key.channels[j].resume()
+		}
 	}
 	c.stopPulling()
 	return true

@@ -20,6 +20,7 @@ type channel struct {
 
 	sends, pulls   fifo.Queue[*access]
 	sent, answered int // chunks of the oldest of each
+	asked          int // pulls that have gone to the server
 
 	credit
 }
@@ -92,6 +93,9 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 			frame.Meta = c.key.layout.Append(nil)
 		}
 	}
+	if c.sent == 0 && a.outs != nil {
+		c.asked++
+	}
 	if c.sent++; c.sent == c.frames(a) {
 		c.finishSending(frame.Kind == protocol.Create)
 	}
@@ -151,7 +155,7 @@ func (s *Store) scratch(size int) []byte {
 }
 
 func (c *channel) takeValue(frame *wire.Frame) error {
-	if c.pulls.Len() == 0 || int(frame.Chunk) != c.answered ||
+	if c.asked == 0 || int(frame.Chunk) != c.answered ||
 		len(frame.Payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
 		return wire.Malformed("chunk %d of key %s came out of turn", frame.Chunk, c.key.name)
 	}
@@ -160,12 +164,20 @@ func (c *channel) takeValue(frame *wire.Frame) error {
 		copy(c.chunk(a.outs[i], c.answered), frame.Payload)
 	}
 	if c.answered++; c.answered == c.part.Chunks {
-		c.answered = 0
+		c.answered, c.asked = 0, c.asked-1
 		c.pulls.Pop()
+		c.resume()
 	}
 	c.grant(frame.Turn)
 	a.call.answered()
 	return nil
+}
+
+// resume has the engine ask again for what could not be sent.
+func (c *channel) resume() {
+	if c.sends.Len() > 0 {
+		c.stream.Wake()
+	}
 }
 
 // takeFault reports a failed round to the first pull that waits for it, or else keeps it for the next call.

@@ -63,7 +63,7 @@ func (c *channel) chunkBytes() int {
 func (c *channel) takeWindow(a *access) bool {
 	s := c.key.store
 	shared := &s.windows[c.part.Server]
-	if c.pushes-c.closed >= keyWindowChunks {
+	if c.pushes-c.closed >= keyWindowChunks || c.sent == 0 && !s.flushing && c.awaitsEarlierPull() {
 		return false
 	}
 	if shared.bytes >= max(minWindowBytes, serverShareBytes/len(s.Members)) {
@@ -80,6 +80,16 @@ func (c *channel) takeWindow(a *access) bool {
 	return true
 }
 
+// awaitsEarlierPull keeps call order: with no rounds, a server applies a push under a pull that it has yet to answer.
+func (c *channel) awaitsEarlierPull() bool {
+	for i := range c.asked {
+		if !(*c.pulls.At(i)).void {
+			return true
+		}
+	}
+	return false
+}
+
 // grant takes the server's count of what has closed.
 func (c *channel) grant(closed uint64) {
 	if closed <= c.closed || closed > c.pushes {
@@ -88,9 +98,8 @@ func (c *channel) grant(closed uint64) {
 	if s := c.key.store; s.async() {
 		s.windows[c.part.Server].reopen(int(closed-c.closed) * c.chunkBytes())
 	}
-	if c.closed = closed; c.sends.Len() > 0 {
-		c.stream.Wake()
-	}
+	c.closed = closed
+	c.resume()
 	for c.unapplied.Len() > 0 && c.unapplied.At(0).end <= closed {
 		c.unapplied.Pop().call.answered()
 	}
