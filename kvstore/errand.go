@@ -3,10 +3,12 @@ package kvstore
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
@@ -15,10 +17,8 @@ import (
 // errand is a series of requests, such as a save, that a goroutine makes while the store takes no others.
 type errand struct {
 	*Store
-	ctx  context.Context
-	verb string
-	// earlier is an unreported failure that one of its barriers met. The other members go on, so this one must too.
-	earlier error
+	ctx     context.Context
+	verb    string
 	staging []byte
 }
 
@@ -48,11 +48,7 @@ func (s *Store) runErrand(verb string, work func(*errand) error) (*core.Task, er
 	status.Go(func(err error) {
 		s.Abort(err.Error())
 		end(err)
-	}, func() {
-		e := &errand{Store: s, ctx: ctx, verb: verb}
-		err := work(e)
-		end(cmp.Or(err, e.earlier))
-	})
+	}, func() { end(work(&errand{Store: s, ctx: ctx, verb: verb})) })
 	return task, nil
 }
 
@@ -71,40 +67,56 @@ func (e *errand) do(begin func() (*core.Request, error)) (err error) {
 	return request.Result()
 }
 
+// meet is a barrier with one outcome: a failure that it reports to any member ends the errand for all.
 func (e *errand) meet() error {
-	e.earlier = cmp.Or(e.earlier, e.do(e.barrier))
-	return e.do(func() (*core.Request, error) { return nil, nil })
+	earlier, failed := e.do(e.barrier), []int64{-1}
+	if earlier != nil {
+		failed[0] = int64(e.Rank)
+		earlier = fmt.Errorf("the %s did nothing, because of an earlier failure on rank %d: %w", e.verb, e.Members[e.Rank], earlier)
+	}
+	last := []tensor.Tensor{{Spec: tensor.Spec{DType: tensor.Int64}, Data: tensor.BytesOf(failed)}}
+	err := e.collect(collective.Call{Kind: collective.AllReduce, Op: reduce.Max, Inputs: last, Outputs: last})
+	if err != nil || failed[0] < 0 {
+		return cmp.Or(earlier, err)
+	}
+	_, err = e.share(int(failed[0]), earlier, nil)
+	return err
 }
 
-// share gives every member member 0's outcome, and its message if it succeeded.
-func (e *errand) share(outcome error, message wire.Fields) (*wire.Reader, error) {
+// share gives every member root's outcome, and its message if it succeeded.
+func (e *errand) share(root int, outcome error, message wire.Fields) (*wire.Reader, error) {
 	data := []byte(append(wire.Fields(nil).Text(e.verb).Failure(outcome), message...))
 	length := []int64{int64(len(data))}
-	if err := e.broadcast(tensor.BytesOf(length)); err != nil {
+	if err := e.broadcast(root, tensor.BytesOf(length)); err != nil {
 		return nil, err
 	}
-	if e.Rank > 0 {
+	if e.Rank != root {
 		data = make([]byte, length[0])
 	}
-	if err := e.broadcast(data); err != nil {
+	if err := e.broadcast(root, data); err != nil {
 		return nil, err
 	}
 	reader := wire.Read(data)
 	if verb := reader.Text(); verb != e.verb {
-		failure := status.Errorf(status.Mismatch, "rank %d called %s, but rank %d called %s", e.Members[0], verb, e.Members[e.Rank], e.verb)
+		failure := status.Errorf(status.Mismatch, "rank %d called %s, but rank %d called %s", e.Members[root], verb, e.Members[e.Rank], e.verb)
 		e.Abort(failure.Error())
 		return nil, failure
 	}
 	return &reader, reader.Failure()
 }
 
-func (e *errand) broadcast(data []byte) error {
-	// The name is what a time-out prints.
-	call := collective.Call{Kind: collective.Broadcast, Name: "gradwire: save or load, which every worker must call", Outputs: []tensor.Tensor{
+func (e *errand) broadcast(root int, data []byte) error {
+	call := collective.Call{Kind: collective.Broadcast, Root: root, Outputs: []tensor.Tensor{
 		{Spec: tensor.Spec{DType: tensor.Uint8, Shape: []int64{int64(len(data))}}, Data: data},
 	}}
-	if e.Rank == 0 {
+	if e.Rank == root {
 		call.Inputs = call.Outputs
 	}
+	return e.collect(call)
+}
+
+func (e *errand) collect(call collective.Call) error {
+	// The name is what a time-out prints.
+	call.Name = "gradwire: save or load, which every worker must call"
 	return e.do(func() (*core.Request, error) { return e.collectives.Start(&call) })
 }

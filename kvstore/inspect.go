@@ -1,7 +1,6 @@
 package kvstore
 
 import (
-	"bytes"
 	"slices"
 
 	"github.com/gradwire/gradwire/core"
@@ -22,6 +21,25 @@ type StateInfo struct {
 type Planes struct {
 	Names   []string
 	Tensors []tensor.Tensor
+}
+
+// loan is what remains of a caller's plane. It is touched only under the lock, and only while the store
+// is usable: a close gives the memory back without waiting for the errand.
+type loan struct {
+	errand *errand
+	data   []byte
+}
+
+func (l *loan) Read(into []byte) (int, error)  { return l.move(into, l.data) }
+func (l *loan) Write(from []byte) (int, error) { return l.move(l.data, from) }
+
+func (l *loan) move(into, from []byte) (count int, err error) {
+	err = l.errand.do(func() (*core.Request, error) {
+		count = copy(into, from)
+		return nil, nil
+	})
+	l.data = l.data[count:]
+	return count, err
 }
 
 // visit is an errand on one key that needs no other member. It runs after this worker's earlier requests.
@@ -77,7 +95,7 @@ func (s *Store) ReadState(key Key, into Planes) (*core.Task, error) {
 		}
 		planes, err := into.resolve(known, state.Class)
 		for i := 0; err == nil && i < len(planes); i++ {
-			err = e.readPlane(known, planes[i], bytes.NewBuffer(into.Tensors[i].Data[:0]))
+			err = e.readPlane(known, planes[i], &loan{e, into.Tensors[i].Data})
 		}
 		return err
 	})
@@ -100,7 +118,7 @@ func (s *Store) WriteState(key Key, class string, steps uint64, from Planes) (*c
 			})
 		}
 		for i := 0; err == nil && i < len(planes); i++ {
-			err = e.writePlane(known, planes[i], bytes.NewReader(from.Tensors[i].Data))
+			err = e.writePlane(known, planes[i], &loan{e, from.Tensors[i].Data})
 		}
 		return err
 	})

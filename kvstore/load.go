@@ -29,7 +29,7 @@ func (s *Store) Load(directory string) (*core.Task, error) {
 				listing, outcome = e.list(reader)
 			}
 		}
-		listed, err := e.share(outcome, listing)
+		listed, err := e.share(0, outcome, listing)
 		if err != nil {
 			return err
 		}
@@ -41,7 +41,7 @@ func (s *Store) Load(directory string) (*core.Task, error) {
 			e.Node.Engine.Do(func() { e.Fail(fmt.Errorf("%s has failed partway through a load: %w", e.Label, err)) })
 			return err
 		}
-		return e.meet()
+		return e.do(e.barrier)
 	})
 }
 

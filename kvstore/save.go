@@ -25,7 +25,7 @@ func (s *Store) Save(directory string) (*core.Task, error) {
 			outcome = e.write(directory)
 		}
 		// The others wait here, so nothing changes while member 0 reads.
-		_, err := e.share(outcome, nil)
+		_, err := e.share(0, outcome, nil)
 		return err
 	})
 }

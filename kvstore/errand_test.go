@@ -1,0 +1,72 @@
+package kvstore_test
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore"
+)
+
+func finished(task *core.Task, refusal error) error {
+	if refusal != nil {
+		return refusal
+	}
+	if !task.Wait(patience) {
+		return fmt.Errorf("a task hung for %v", patience)
+	}
+	return task.Result()
+}
+
+func TestASaveOrLoadThatReportsAnEarlierMismatchDoesNothing(t *testing.T) {
+	onLayouts(t, pairs, func(t *testing.T, j *job) {
+		stores, of, folder := j.open(), floats(5), t.TempDir()
+		initEverywhere(t, stores, 1, of)
+		// Rank 0 is told at once, so only rank 1 has the mismatch left to hear of.
+		refused := func(errand func(*kvstore.Store, string) (*core.Task, error)) {
+			check(t, push(stores[1], 1, zeros(of)).wait())
+			check(t, failsWith(push(stores[0], 1, zeros(floats(6))).wait(), status.Mismatch))
+			each(t, stores, func(_ int, store *kvstore.Store) error {
+				return failsWith(finished(errand(store, folder)), status.Mismatch, "did nothing", "rank 1", "key 1")
+			})
+		}
+		refused((*kvstore.Store).Save)
+		if files, _ := os.ReadDir(folder); len(files) > 0 {
+			t.Fatalf("a save that failed wrote %v", files)
+		}
+		each(t, stores, func(rank int, store *kvstore.Store) error {
+			return cmp.Or(finished(store.Save(folder)), pushPull(store, 1, summed(of, rank+3)).wait())
+		})
+		refused((*kvstore.Store).Load)
+		check(t, pulls(stores[0], 1, of, 3, 4))
+	})
+}
+
+func TestAReadOfStateLeavesItsOutputAloneAfterAClose(t *testing.T) {
+	j, of := startJob(t, layout{1, 0, "auto"}), floats(32*chunk)
+	const attempts = 32
+	out := zeros(of)
+	planes := kvstore.Planes{Names: []string{"value"}, Tensors: list(out)}
+	for attempt := range attempts {
+		store := j.open()[0]
+		check(t, initKey(store, 1, zeros(of)).wait())
+		start := time.Now()
+		check(t, finished(store.ReadState(keys(1)[0], planes)))
+		took := time.Since(start)
+		task, err := store.ReadState(keys(1)[0], planes)
+		check(t, err)
+		// The closes fall all through the read.
+		time.Sleep(took * time.Duration(attempt) / attempts)
+		check(t, closeStore(store))
+		last := &tensor.View[float32](out.Data)[of.Elements()-1]
+		*last = 7
+		if !task.Wait(patience) || *last != 7 {
+			t.Fatalf("the read outlived its store, and left %v in its output", *last)
+		}
+	}
+}
