@@ -2,8 +2,8 @@ package cluster
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/gradwire/gradwire/core/status"
 )
@@ -52,7 +52,7 @@ func (s *Scheduler) apply(newcomer applicant) {
 	if slices.ContainsFunc(s.applicants, func(a applicant) bool { return a.session == newcomer.session }) {
 		return
 	}
-	if address, _ := netip.ParseAddrPort(newcomer.Contact.TCP); s.spansHosts && address.Addr().IsLoopback() {
+	if s.spansHosts && strings.HasPrefix(newcomer.Contact.TCP, "127.") {
 		s.reply(newcomer.session, Message{Kind: Stale})
 		return
 	}

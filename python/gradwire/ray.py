@@ -34,7 +34,7 @@ class _Process:
     """The body of every actor."""
 
     def address(self) -> str:
-        return str(ray.util.get_node_ip_address())
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def free_ports(self, address: str) -> tuple[int, int]:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
