@@ -106,8 +106,8 @@ class Cluster:
         listed = [subprocess.check_output(["ip", "netns", "pids", host.namespace]) for host in hosts]
         return sorted({int(pid) for pids in listed for pid in pids.split()} - {daemon.pid for daemon in self._daemons})
 
-    def is_idle_within(self, seconds):
-        return wait_until(lambda: not self.processes(), seconds)
+    def is_idle_within(self, seconds, but=()):
+        return wait_until(lambda: set(self.processes()) <= set(but), seconds)
 
     def end_processes(self):
         for pid in self.processes():

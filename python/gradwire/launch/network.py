@@ -11,7 +11,7 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 _ANY_PORT = 9  # For route look-ups, which send nothing.
-_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run")
+_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run/user")
 _SHARED_FILE_SYSTEMS = ("nfs", "ceph", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "wekafs", "fuse.")
 
 

@@ -118,8 +118,8 @@ class RemoteMachine:
             # In its own session, ssh gets no Ctrl-C, and so lives to pass that on.
             self._process = subprocess.Popen(
                 command,
-                stdin=theirs,
-                stdout=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=self._complaints,
                 start_new_session=True,
                 preexec_fn=keeper.die_with_parent,
