@@ -88,6 +88,7 @@ gw_status gw_store_create(const char *type, const gw_options *options, gw_store 
 EXPORT(store_close, (gw_store store), store)
 EXPORT(store_leave, (gw_store store, gw_request *request), store, request)
 EXPORT(store_abort, (gw_store store, const char *reason), store, reason)
+EXPORT(set_timeout, (gw_store store, double timeout), store, timeout)
 EXPORT(rank, (gw_store store, int32_t *rank), store, rank)
 EXPORT(num_workers, (gw_store store, int32_t *count), store, count)
 EXPORT(num_servers, (gw_store store, int32_t *count), store, count)

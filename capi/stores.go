@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"math"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/config"
@@ -115,6 +116,20 @@ func go_store_abort(message *C.char, handle C.gw_store, reason *C.char) C.gw_sta
 		}
 		store.Abort(C.GoString(reason))
 		return nil
+	})
+}
+
+//export go_set_timeout
+func go_set_timeout(message *C.char, handle C.gw_store, seconds C.double) C.gw_status {
+	return withStore(message, handle, func(store *kvstore.Store) error {
+		if !(seconds > 0) {
+			return status.Errorf(status.Argument, "the timeout is %v; use a number of seconds above 0", seconds)
+		}
+		timeout, err := duration(min(seconds, math.MaxInt32))
+		if err == nil {
+			store.SetTimeout(timeout)
+		}
+		return err
 	})
 }
 

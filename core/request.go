@@ -174,6 +174,11 @@ func (r *Request) Watch(completed func()) {
 	})
 }
 
+// SetTimeout moves every request's deadline, pending ones' too. It takes the lock itself.
+func (c *Customer) SetTimeout(timeout time.Duration) {
+	c.Node.Engine.Do(func() { c.timeout = timeout })
+}
+
 // tick holds the oldest request to its deadline. The others are younger, and fail with it.
 func (c *Customer) tick(now time.Time) {
 	oldest := c.oldest

@@ -197,6 +197,10 @@ gw_status gw_store_leave(gw_store store, gw_request *request);
  * that need this worker are also told. The store must still be closed. */
 gw_status gw_store_abort(gw_store store, const char *reason);
 
+/* Changes how long this store's requests, pending ones too, wait for live peers.
+ * `timeout` is in seconds, and above 0. */
+gw_status gw_set_timeout(gw_store store, double timeout);
+
 /* This worker's position among the store's members, and their number. */
 gw_status gw_rank(gw_store store, int32_t *rank);
 gw_status gw_num_workers(gw_store store, int32_t *count);
@@ -318,7 +322,8 @@ gw_status gw_write_state(gw_store store, const gw_key *key,
 
 /* Every member calls these, and all get the same status. They are barriers, and
  * the store takes no other data call until they complete. Only rank 0 opens the
- * folder. They cover values, optimizer settings, state and step counts.
+ * folder. They cover values, optimizer settings, state and step counts. One that
+ * reports an earlier request's failure does nothing else.
  *
  * gw_save replaces an earlier checkpoint atomically. gw_load verifies everything
  * before it changes anything, and creates the keys that are missing. */

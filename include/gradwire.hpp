@@ -407,6 +407,7 @@ class KVStoreDist {
   }
   Request leave_async() { return detail::start(gw_store_leave, handle()); }
   void abort(const std::string &reason) { detail::check(gw_store_abort(handle(), reason.c_str())); }
+  void set_timeout(double seconds) { detail::check(gw_set_timeout(handle(), seconds)); }
 
   gw_store handle() const noexcept { return handle_.get(); }
   int32_t rank() const { return detail::get<int32_t>(gw_rank, handle()); }

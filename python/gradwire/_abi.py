@@ -165,6 +165,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_store_close": (_HANDLE,),
     "gw_store_leave": (_HANDLE, _NEW_HANDLE),
     "gw_store_abort": (_HANDLE, c_char_p),
+    "gw_set_timeout": (_HANDLE, c_double),
     "gw_rank": (_HANDLE, POINTER(c_int32)),
     "gw_num_workers": (_HANDLE, POINTER(c_int32)),
     "gw_num_servers": (_HANDLE, POINTER(c_int32)),

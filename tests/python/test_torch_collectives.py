@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -241,11 +242,16 @@ def check_monitored_barrier(rank):
         group.monitored_barrier(timedelta(seconds=60))
 
 
-def check_shorter_timeouts(rank):
+def check_changed_timeouts(rank):
     brief = timedelta(seconds=0.2)
     by_option, by_setting = dist.new_group(), dist.new_group()
-    with pytest.raises(NotImplementedError, match="longest"):
-        by_setting.set_timeout(timedelta(days=1))
+    lengthened = dist.new_group(timeout=timedelta(seconds=1))
+    lengthened.set_timeout(timedelta(days=1))
+    with pytest.raises(gw.ArgumentError, match="above 0"):
+        lengthened.set_timeout(timedelta(0))
+    if rank > 0:
+        time.sleep(2)
+    dist.barrier(lengthened)
     if rank == 0:
         options = dist.AllreduceOptions()
         options.timeout = brief
@@ -303,7 +309,7 @@ def every_call():
         check_messages,
         check_traffic,
         check_monitored_barrier,
-        check_shorter_timeouts,
+        check_changed_timeouts,
         check_refusals,
     ):
         check(rank)

@@ -60,8 +60,7 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         self._store: dist.Store = description.store
         self._name: str = description.group_id
         self._description = ""
-        self._first_timeout: timedelta = description.timeout
-        self._limit = math.inf  # Seconds, if set_timeout has shortened the core's deadline.
+        self._timeout: timedelta = description.timeout
         self._coalescing: list[Request] | None = None
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
@@ -163,21 +162,21 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         else:
             source.append(peer)
             request = self._customer.ledger.start(loan, library.gw_collective, self._customer.handle, arguments)
-        return Work(self._pending([request], self._limit), [tensor], source)
+        return Work(self._pending([request], math.inf), [tensor], source)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
-        limit, customer = self._limit_for(timeout or opts), self._customer
+        limit, customer = _limit_for(timeout or opts), self._customer
         if not _is_async(opts) and limit == math.inf:
             customer.barrier()
             return Work(None, [])
         return self._begun([customer.ledger.start(None, _abi.library().gw_barrier, customer.handle)], [], opts, limit)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        seconds = min(self._limit, self._first_timeout.total_seconds()) if timeout is None else timeout.total_seconds()
+        seconds = (self._timeout if timeout is None else timeout).total_seconds()
         _monitor.monitored_barrier(self._customer, self._member, seconds, wait_all_ranks)
 
     def _run(self, calls: list[Call], outputs: Tensors, opts: Any) -> Work:
-        start, customer, limit = _abi.library().gw_collective, self._customer, self._limit_for(opts)
+        start, customer, limit = _abi.library().gw_collective, self._customer, _limit_for(opts)
         if len(calls) == 1 and limit == math.inf and not _is_async(opts):
             loan, arguments = calls[0]
             customer.ledger.run(loan, start, customer.handle, arguments)
@@ -205,26 +204,18 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         """torch's own methods take a bare rank in place of their options."""
         return self._member.peer(getattr(opts, "rootRank", opts), "the root of a collective")
 
-    def _limit_for(self, opts: Any) -> float:
-        timeout = getattr(opts, "timeout", opts)
-        return timeout.total_seconds() if type(timeout) is timedelta and timeout > _NO_TIME else self._limit
-
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalescing = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
         requests, self._coalescing = self._coalescing or [], None
-        return Work(Pending(requests, self._limit), [])
+        return Work(Pending(requests), [])
 
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing  # What C++ looks for.
 
     def set_timeout(self, timeout: timedelta) -> None:
-        if timeout > self._first_timeout:
-            raise NotImplementedError(
-                f"the gradwire backend does not support a timeout above the {self._first_timeout} that this group was "
-                "made with; make it with the longest that it will need"
-            )
-        self._limit = timeout.total_seconds()
+        _abi.check(_abi.library().gw_set_timeout(self._customer.handle, timeout.total_seconds()))
+        self._timeout = timeout
 
     def shutdown(self) -> None:
         # An exception would leave destroy_process_group half done.
@@ -266,6 +257,12 @@ class ProcessGroupGradwire(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+def _limit_for(opts: Any) -> float:
+    """A call's own timeout, in seconds. The core keeps the group's."""
+    timeout = getattr(opts, "timeout", opts)
+    return timeout.total_seconds() if type(timeout) is timedelta and timeout > _NO_TIME else math.inf
 
 
 def _is_async(opts: Any) -> bool:
