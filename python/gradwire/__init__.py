@@ -19,7 +19,7 @@ from gradwire.errors import (
     ResourceError,
     TimeoutError,
 )
-from gradwire.roles import role, run_scheduler, run_server
+from gradwire.roles import ServerEvent, current_event, role, run_scheduler, run_server
 from gradwire.store import Handle, Store, create
 
 __all__ = [
@@ -34,10 +34,12 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "ResourceError",
+    "ServerEvent",
     "Store",
     "TimeoutError",
     "build_info",
     "create",
+    "current_event",
     "optim",
     "role",
     "run_scheduler",

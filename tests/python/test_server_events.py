@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradwire as gw
-from gradwire.roles import current_event
+from gradwire import current_event
 
 
 def test_callbacks_tell_stores_senders_and_servers_apart(run_threads):
