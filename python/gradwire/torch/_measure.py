@@ -14,7 +14,7 @@ from torch import nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire import _abi
+from gradwire import _abi, _cuda
 from gradwire.bench import Timing, format_seconds, format_table
 from gradwire.errors import ArgumentError
 from gradwire.torch._group import BACKEND
@@ -121,6 +121,6 @@ def _await_device() -> None:
 
 
 def _keep_local(state: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-    done: Future[torch.Tensor] = Future()
+    done: Future[torch.Tensor] = Future(devices=_cuda.devices_of([bucket.buffer()]))
     done.set_result(bucket.buffer())
     return done
