@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 import gradwire.torch as hvd
+from gradwire import _abi
 from gradwire.torch.parallel import DistributedDataParallel
 
 
@@ -189,6 +190,17 @@ def check_one_exchange_a_step():
     assert weight.eq(-6).all()
 
 
+def check_layer_priorities():
+    """What the core is told, whatever the optimizer's own order. The core's tests show that it obeys."""
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+    optimizer = hvd.DistributedOptimizer(sgd(list(model.parameters())[::-1]), model.named_parameters())
+    with mock.patch.object(_abi, "collective_args", wraps=_abi.collective_args) as describe:
+        model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    sent = [(name.split()[-1], priority) for *_, priority, name in (call.args for call in describe.call_args_list)]
+    assert sent == [(b"2.weight", -2), (b"1.weight", -1), (b"0.weight", 0)]
+
+
 def check_scaling_and_clipping(rank):
     """Rank 1 overflows in the first step, which both must skip."""
     weight = nn.Parameter(torch.zeros(2))
@@ -300,6 +312,7 @@ def whole_api():
     for check in (check_data_parallel, check_scaling_and_clipping, check_crossing, check_refusals):
         check(rank)
     check_one_exchange_a_step()
+    check_layer_priorities()
 
     # Rank 0 leaves with an update owed, which rank 1 cannot finish without it.
     model = nn.Linear(600, 600)
