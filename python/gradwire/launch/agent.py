@@ -18,6 +18,8 @@ from gradwire.launch import keeper, link
 from gradwire.launch.machine import LocalChild, LocalMachine, Order
 
 _FIRST_BEAT_SECONDS = 600.0
+# One read empties a pipe, so a status never overtakes the output before it, which a slow reader would then lose.
+_LARGEST_PIPE_BYTES = 1024 * 1024
 
 
 class _Agent:
@@ -96,7 +98,7 @@ class _Agent:
                         self._write(link.encode(id=number, **message))
                         continue
                     keeper_status = child.reap()
-                elif data := os.read(descriptor, link.BLOCK_BYTES):
+                elif data := os.read(descriptor, _LARGEST_PIPE_BYTES):
                     self._write(
                         link.encode(id=number, stream=streams[descriptor], data=base64.b64encode(data).decode())
                     )
