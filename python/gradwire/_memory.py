@@ -82,6 +82,9 @@ class Loan:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             return self.view_tensor(value, access)
+        mxnet = sys.modules.get("mxnet")
+        if mxnet is not None and isinstance(value, mxnet.nd.NDArray):
+            return self._stage_mxnet(value, access)
         array, dtype = _as_array(value)
         address, layout = self._view_array(array, access)
         return address, (layout if dtype is None else Layout(dtype, layout.itemsize, layout.shape))
@@ -104,6 +107,15 @@ class Loan:
             return ctypes.addressof(_first_byte(array)), layout
         except (TypeError, ValueError):
             return array.ctypes.data, layout
+
+    def _stage_mxnet(self, value: Any, access: int) -> View:
+        """Through a copy: MXNet's engine knows nothing of a loan, and may rearrange an array that it only reads."""
+        if value.stype != "default":
+            raise ArgumentError(f"is an MXNet array of type {value.stype}, which is unsupported; pass a dense one")
+        array = value.asnumpy()
+        if access & WRITE:
+            self.copy_backs.append(functools.partial(value._sync_copyfrom, array))
+        return self._view_array(array, access)
 
     def view_tensor(self, tensor: Any, access: int) -> View:
         on_host = tensor.is_cpu

@@ -106,6 +106,17 @@ def blocked_layouts():
     assert_array_equal(convolve().asnumpy(), SIZE * expected)
 
 
+def plain_store():
+    """gw.create's stores take MXNet's arrays too, even those that its engine has yet to compute."""
+    with gw.create("dist_sync") as store:
+        for key, ones in enumerate([nd.ones((2, 3), dtype="float16"), mx.np.ones(4)]):
+            store.init(key, ones)
+            store.pushpull(key, value := ones * (RANK + 1))
+            assert_array_equal(value.asnumpy(), np.full(ones.shape, TOTAL))
+        with raises(gw.ArgumentError, "row_sparse"):
+            store.push(0, nd.ones((2, 3)).tostype("row_sparse"))
+
+
 def optimizers_match_mxnet():
     """Half way, the state goes through a file from each kind of store to a new one of the other kind."""
     for (name, own), dtype in itertools.product(OPTIMIZERS, ("float32", "float16")):

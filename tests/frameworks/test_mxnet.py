@@ -33,7 +33,7 @@ def run_checks(job, checks, env=None, expect=None):
 @pytest.mark.parametrize(
     "checks",
     [
-        ["direct_calls", "engine_order", "blocked_layouts", "asynchronous", "refusals"],
+        ["direct_calls", "engine_order", "blocked_layouts", "plain_store", "asynchronous", "refusals"],
         ["optimizers_match_mxnet", "changing_optimizers"],
         ["trainers_resume", "byteps_api"],
     ],
