@@ -72,7 +72,6 @@ func (e *errand) meet() error {
 	earlier, failed := e.do(e.barrier), []int64{-1}
 	if earlier != nil {
 		failed[0] = int64(e.Rank)
-		earlier = fmt.Errorf("the %s did nothing, because of an earlier failure on rank %d: %w", e.verb, e.Members[e.Rank], earlier)
 	}
 	last := []tensor.Tensor{{Spec: tensor.Spec{DType: tensor.Int64}, Data: tensor.BytesOf(failed)}}
 	err := e.collect(collective.Call{Kind: collective.AllReduce, Op: reduce.Max, Inputs: last, Outputs: last})
@@ -80,7 +79,7 @@ func (e *errand) meet() error {
 		return cmp.Or(earlier, err)
 	}
 	_, err = e.share(int(failed[0]), earlier, nil)
-	return err
+	return fmt.Errorf("the %s did nothing, because of an earlier failure on rank %d: %w", e.verb, e.Members[failed[0]], err)
 }
 
 // share gives every member root's outcome, and its message if it succeeded.
