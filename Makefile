@@ -1,6 +1,7 @@
 # make demo    train a network with 2 workers; DATA=DIR uses Fashion-MNIST, ARGS=... goes to the script
 # make test    run the tests, or one kind: test-go, test-c, test-python
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
+# make test-hosts   run jobs across network namespaces under ssh, mpirun, srun and Ray, which needs root
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
 # make lib     build libgradwire.so alone, which needs no Python
@@ -129,6 +130,13 @@ test-frameworks: venv
 	$(VENV_PYTHON) -m pytest tests/frameworks --junitxml=build/pytest-frameworks.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
+endif
+
+.PHONY: test-hosts
+test-hosts: venv
+	$(VENV_PYTHON) -m pytest tests/hosts --junitxml=build/pytest-hosts.xml $(ARGS)
+ifeq ($(CI),true)
+	$(PYTHON) .ci/check_skips.py pytest < build/pytest-hosts.xml
 endif
 
 # ---- Lint ----
