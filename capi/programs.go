@@ -64,15 +64,15 @@ func go_server_next(message *C.char, handle C.gw_server, seconds C.double, out *
 		if err != nil {
 			return err
 		}
-		event, err := program.Next(timeout)
+		var written C.gw_event
+		delivered, err := program.Next(timeout, func(event *server.Event) { written = eventOf(event) })
 		if err != nil {
 			return err
 		}
-		if event == nil {
+		if !delivered {
 			return errPending
 		}
 		// Copied as bytes: the collector must not be shown whatever the caller's struct held where pointers go.
-		written := eventOf(event)
 		written.struct_size = out.struct_size
 		*(*[C.sizeof_gw_event]byte)(unsafe.Pointer(out)) = *(*[C.sizeof_gw_event]byte)(unsafe.Pointer(&written))
 		return nil

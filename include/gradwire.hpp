@@ -753,7 +753,7 @@ class Server {
 
 enum class Role : int32_t { worker = GW_ROLE_WORKER, server = GW_ROLE_SERVER, scheduler = GW_ROLE_SCHEDULER };
 
-// The role that GRADWIRE_ROLE or DMLC_ROLE gives this process.
+// The role that the environment gives this process: see gw_role.
 inline Role role() { return static_cast<Role>(detail::get<int32_t>(gw_role)); }
 
 inline Request run_scheduler_async(const Options &options = {}) {

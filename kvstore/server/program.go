@@ -99,19 +99,25 @@ func (g *group) command(sender int, frame *wire.Frame) {
 
 var errStopped = status.Errorf(status.Cancelled, "the server has stopped")
 
-// Next returns nil and no error if timeout passes first.
-func (p *Program) Next(timeout time.Duration) (event *Event, err error) {
-	for event == nil && err == nil {
+// Next passes an event to deliver, under the lock, where no Close can unmap it. It returns false if timeout passes first.
+func (p *Program) Next(timeout time.Duration, deliver func(*Event)) (delivered bool, err error) {
+	for !delivered && err == nil {
 		queued, found := p.queue.Pop(timeout)
 		if !found {
 			if p.queue.Closed() {
-				return nil, errStopped
+				return false, errStopped
 			}
-			return nil, nil
+			return false, nil
 		}
-		p.Node.Engine.Do(func() { event, err = p.take(queued) })
+		p.Node.Engine.Do(func() {
+			var event *Event
+			if event, err = p.take(queued); event != nil {
+				deliver(event)
+				delivered = true
+			}
+		})
 	}
-	return event, err
+	return delivered, err
 }
 
 // take returns neither an event nor an error for one that nobody waits for any more.
