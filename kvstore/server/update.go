@@ -57,8 +57,8 @@ type update struct {
 	away              bool // with the compute pool or the server program
 }
 
-func (s *shard) newUpdate(index int) *update {
-	u, server := (*update)(nil), s.group.server
+func (s *shard) newUpdate(index int) (u *update) {
+	server := s.group.server
 	if last := len(server.spareUpdates) - 1; last >= 0 {
 		u, server.spareUpdates = server.spareUpdates[last], server.spareUpdates[:last]
 	} else {
