@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -123,6 +124,15 @@ func TestAFailedStreamKeepsTheEarlierCheckpoint(t *testing.T) {
 }
 
 func TestAFullDiskKeepsTheEarlierCheckpoint(t *testing.T) {
+	// The limit on file sizes would hit go test's own log too, so this runs in a process that keeps none.
+	if os.Getenv("LIMIT_FILE_SIZES") == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), "LIMIT_FILE_SIZES=1")
+		if output, err := child.CombinedOutput(); err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
+			t.Fatalf("%v\n%s", err, output)
+		}
+		return
+	}
 	directory, large := saved(t), sample(2)
 	large.Keys[0].Spec = spec(tensor.BFloat16, bufferBytes)
 	var original unix.Rlimit
