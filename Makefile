@@ -1,9 +1,13 @@
 # make demo    train a network with 2 workers; DATA=DIR uses Fashion-MNIST, ARGS=... goes to the script
 # make test    run the tests, or one kind: test-go, test-c, test-python
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
+# make test-rdma   test the RDMA transport, on a device or else in an emulated guest
+# make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
-# make lib     build libgradwire.so alone, which needs no Python
+# make lib     build libgradwire.so alone, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
+# make debug   build it with symbols; `make debug test` tests that build
+# make dist    put the sdist and the manylinux wheel in dist/
 # make install put the library, headers, pkg-config file and CMake package under PREFIX; it needs no Python either
 #
 # Each target sets up what it needs. Python packages go into VENV, which is made from PYTHON.
@@ -17,6 +21,7 @@ PREFIX ?= /usr/local
 LIBDIR ?= lib
 
 GOLANGCI_LINT_VERSION := 2.15.0
+GO_MODULE := $(shell sed -n 's/^module //p' go.mod)
 GO_VERSION := $(shell sed -n 's/^go //p' go.mod)
 VERSION := $(shell sed -n 's/^const Version = "\(.*\)"$$/\1/p' core/version.go)
 
@@ -24,7 +29,8 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib install venv demo bench test test-go test-c test-python test-frameworks lint lint-go lint-python clean check-go
+.PHONY: lib debug install dist venv older-torch clean demo bench lint lint-go lint-python
+.PHONY: test test-go test-c test-python test-frameworks test-rdma test-dist check-go check-cc check-rdma new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
 export VENV TOOLS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
@@ -39,20 +45,59 @@ SONAME := libgradwire.so.0
 LIBRARY_SOURCES := Makefile go.mod go.sum include/gradwire.h \
 	$(shell find capi core kvstore ! -name '*_test.go' ! -path '*/testdata/*' ! -path 'capi/packaging*')
 
-lib: $(LIBRARY) $(LIBRARY_DIR)/$(SONAME)
+RDMA_PROBE := $(CC) $(CGO_CPPFLAGS) $(CGO_CFLAGS) -fsyntax-only capi/packaging/rdma_probe.c
+RDMA_REMEDY := install libibverbs-dev (Debian, Ubuntu) or rdma-core-devel (Fedora, RHEL, SUSE)
+# "rdma" if the transport is to be built in, and otherwise empty.
+GO_TAGS := $(if $(filter 0,$(GRADWIRE_WITH_RDMA)),,$(shell $(RDMA_PROBE) >/dev/null 2>&1 && echo rdma))
+
+# It is exported so that the build which pip starts, for `make debug test`, is a debug one too.
+ifneq ($(filter debug,$(MAKECMDGOALS)),)
+export GRADWIRE_DEBUG := 1
+endif
+
+ifeq ($(GRADWIRE_DEBUG),1)
+# Without -trimpath, a debugger finds the sources.
+BUILD_FLAGS := '-gcflags=$(GO_MODULE)/...=-N -l'
+STRIP_FLAGS :=
+ifeq ($(SYMBOLIZER),1)
+BUILD_FLAGS += -modfile=build/symbolizer/go.mod -overlay=capi/packaging/symbolizer-overlay.json
+$(LIBRARY): build/symbolizer/go.mod
+endif
+else
+BUILD_FLAGS := -trimpath
+STRIP_FLAGS := -s -w
+endif
+
+# The library is rebuilt when these differ from the ones recorded beside it.
+export LIBRARY_SETTINGS := $(strip tags=$(GO_TAGS) $(BUILD_FLAGS) \
+	$(foreach name,CC GOARCH GOAMD64 CGO_CPPFLAGS CGO_CFLAGS CGO_LDFLAGS,$(name)=$($(name))))
+ifneq ($(LIBRARY_SETTINGS),$(shell cat $(LIBRARY_DIR)/.settings 2>/dev/null))
+$(LIBRARY): new-settings
+endif
+
+lib: check-rdma $(LIBRARY) $(LIBRARY_DIR)/$(SONAME)
+
+debug: lib
 
 # The rename leaves a running job's mapping intact. Go's cache does not look at headers outside a
 # package, so their checksum goes into the flags, which it does look at. Go is looked for only
 # when there is something to build, since `sudo make install` often has none on its PATH.
-$(LIBRARY): $(LIBRARY_SOURCES)
-	@$(MAKE) --no-print-directory check-go
-	@echo "Building $@"
+$(LIBRARY): $(LIBRARY_SOURCES) | check-rdma
+	@$(MAKE) --no-print-directory check-go check-cc
+	@echo "Building $@ $(if $(GO_TAGS),with,without) RDMA"
 	@mkdir -p $(@D)
 	@staging=$$(mktemp -d $(@D)/.build.XXXXXX); trap 'rm -rf "$$staging"' EXIT; \
 	CGO_ENABLED=1 CGO_CPPFLAGS="$${CGO_CPPFLAGS:-} -DGW_HEADER_CHECKSUM=$$(cat include/*.h | cksum | cut -d' ' -f1)" \
-	$(GO) build -trimpath -buildvcs=false -buildmode=c-shared -o "$$staging/$(@F)" \
-		-ldflags "-extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
-	mv -f "$$staging/$(@F)" $@
+	$(GO) build -tags=$(GO_TAGS) $(BUILD_FLAGS) -buildvcs=false -buildmode=c-shared -o "$$staging/$(@F)" \
+		-ldflags "$(STRIP_FLAGS) -extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
+	mv -f "$$staging/$(@F)" $@; \
+	printf '%s\n' "$$LIBRARY_SETTINGS" >$(@D)/.settings
+
+# Only this copy requires the symbolizer, and only the overlay imports it, so `go mod tidy` sees neither.
+build/symbolizer/go.mod: go.mod go.sum | check-go
+	@mkdir -p $(@D)
+	cp go.mod go.sum $(@D)
+	$(GO) get -modfile=$@ github.com/ianlancetaylor/cgosymbolizer
 
 $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)
 	@ln -sfn $(notdir $(LIBRARY)) $@
@@ -67,15 +112,35 @@ build/forwarder/$(SONAME): Makefile
 install: lib
 	@bash capi/packaging/install.sh $(LIBRARY) $(SONAME) $(VERSION)
 
+dist: check-go check-cc check-rdma
+	@PYTHON=$(PYTHON) bash capi/packaging/dist.sh "$$TOOLS/packaging"
+
+# An older Go fetches the release that go.mod names. If it cannot, its own version is the one to report.
 check-go:
-	@found=$$($(GO) env GOVERSION 2>/dev/null | sed -n 's/^[^0-9]*\([0-9][0-9.]*\).*/\1/p') || true; \
+	@found=$$({ $(GO) env GOVERSION || GOTOOLCHAIN=local $(GO) env GOVERSION; } 2>/dev/null | sed -n 's/^[^0-9]*\([0-9][0-9.]*\).*/\1/p') || true; \
 	if ! printf '%s\n' $(GO_VERSION) "$${found:-0}" | sort --check=silent --version-sort; then \
-		echo "gradwire needs Go $(GO_VERSION) or newer to build, but found $${found:-no Go that can build it}: install it from https://go.dev/dl/ and put it on PATH." >&2; \
+		echo "gradwire needs Go $(GO_VERSION) or newer to build, but found $${found:-none}: install it from https://go.dev/dl/ and put it on PATH." >&2; \
 		exit 1; \
 	fi
 
+check-cc:
+	@$(CC) --version >/dev/null 2>&1 || \
+		{ echo "gradwire needs a C compiler to build, but found none: install gcc, or name one in CC." >&2; exit 1; }
+
+check-rdma:
+ifneq ($(filter-out 0 1,$(GRADWIRE_WITH_RDMA)),)
+	@echo "GRADWIRE_WITH_RDMA must be 1 (require RDMA), 0 (omit it) or unset (detect it)." >&2; exit 1
+else ifeq ($(GO_TAGS)$(GRADWIRE_WITH_RDMA),1)
+	@$(RDMA_PROBE) || echo "GRADWIRE_WITH_RDMA=1, but the RDMA headers do not compile: $(RDMA_REMEDY)." >&2; exit 1
+else ifeq ($(GO_TAGS)$(GRADWIRE_WITH_RDMA),)
+	@echo "Warning: RDMA is left out, since its headers do not compile: $(RDMA_REMEDY), or set GRADWIRE_WITH_RDMA=0." >&2
+endif
+
 venv: lib
 	@$(PYTHON) .ci/prepare_venv.py "$$VENV"
+
+older-torch: lib
+	@test -z "$$OLDER_TORCH" || PYTHON=$(PYTHON) .ci/prepare_older_torch.sh "$$OLDER_TORCH"
 
 clean:
 	rm -rf build dist $(LIBRARY_DIR)
@@ -99,11 +164,11 @@ SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 
 test: test-go test-c test-python
 
-test-go: check-go
+test-go: check-go check-rdma
 ifeq ($(CI),true)
-	$(GO) test -race -json ./... | $(PYTHON) .ci/check_skips.py go
+	$(GO) test -tags=$(GO_TAGS) -race -json ./... | $(PYTHON) .ci/check_skips.py go
 else
-	$(GO) test -race ./...
+	$(GO) test -tags=$(GO_TAGS) -race ./...
 endif
 
 test-c: $(C_TESTS)
@@ -124,24 +189,34 @@ ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest.xml
 endif
 
-test-frameworks: venv
-	@test -z "$$OLDER_TORCH" || PYTHON=$(PYTHON) .ci/prepare_older_torch.sh "$$OLDER_TORCH"
+test-frameworks: venv older-torch
 	$(VENV_PYTHON) -m pytest tests/frameworks --junitxml=build/pytest-frameworks.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
+endif
+
+test-rdma: venv
+	@test -n "$(GO_TAGS)" || { echo "make test-rdma needs RDMA built in: $(RDMA_REMEDY), and unset GRADWIRE_WITH_RDMA." >&2; exit 1; }
+	PYTHON="$$(realpath --no-symlinks $(VENV_PYTHON))" tests/rdma/run.sh
+
+test-dist: venv older-torch dist
+	$(VENV_PYTHON) -m pytest tests/packaging --junitxml=build/pytest-dist.xml $(ARGS)
+ifeq ($(CI),true)
+	$(PYTHON) .ci/check_skips.py pytest < build/pytest-dist.xml
 endif
 
 # ---- Lint ----
 
 lint: lint-go lint-python
 
-lint-go: check-go
+lint-go: check-go check-rdma
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l $$(find capi core kvstore tests -name '*.go')); \
 	test -z "$$unformatted" || { echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
 	$(GO) vet ./...
+	$(if $(GO_TAGS),$(GO) vet -tags=$(GO_TAGS) ./...)
 	@test "$$("$$TOOLS/golangci-lint" version --short 2>/dev/null)" = $(GOLANGCI_LINT_VERSION) || \
 		GOBIN="$$(realpath -m "$$TOOLS")" $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
-	"$$TOOLS/golangci-lint" run
+	"$$TOOLS/golangci-lint" run --build-tags=$(GO_TAGS)
 
 PYTHON_SOURCES := setup.py python tests examples benchmarks .ci
 

@@ -31,6 +31,7 @@ def make(target: str) -> None:
 
 class BuildWithLibrary(build_py):
     def run(self) -> None:
+        # The Makefile probes for Go and for the RDMA headers, and reads GRADWIRE_WITH_RDMA.
         make("lib")
         if self.editable_mode:
             return
