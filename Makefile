@@ -71,7 +71,7 @@ endif
 # The library is rebuilt when these differ from the ones recorded beside it.
 export LIBRARY_SETTINGS := $(strip tags=$(GO_TAGS) $(BUILD_FLAGS) \
 	$(foreach name,CC GOARCH GOAMD64 CGO_CPPFLAGS CGO_CFLAGS CGO_LDFLAGS,$(name)=$($(name))))
-ifneq ($(LIBRARY_SETTINGS),$(shell cat $(LIBRARY_DIR)/.settings 2>/dev/null))
+ifneq ($(LIBRARY_SETTINGS),$(shell cat $(LIBRARY).settings 2>/dev/null))
 $(LIBRARY): new-settings
 endif
 
@@ -91,7 +91,7 @@ $(LIBRARY): $(LIBRARY_SOURCES) | check-rdma
 	$(GO) build -tags=$(GO_TAGS) $(BUILD_FLAGS) -buildvcs=false -buildmode=c-shared -o "$$staging/$(@F)" \
 		-ldflags "$(STRIP_FLAGS) -extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
 	mv -f "$$staging/$(@F)" $@; \
-	printf '%s\n' "$$LIBRARY_SETTINGS" >$(@D)/.settings
+	printf '%s\n' "$$LIBRARY_SETTINGS" >$@.settings
 
 # Only this copy requires the symbolizer, and only the overlay imports it, so `go mod tidy` sees neither.
 build/symbolizer/go.mod: go.mod go.sum | check-go
