@@ -3,6 +3,7 @@
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
 # make test-rdma   test the RDMA transport, on a device or else in an emulated guest
 # make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
+# make test-hosts   run jobs across network namespaces under ssh, mpirun, srun and Ray, which needs root
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
 # make lib     build libgradwire.so alone, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
@@ -30,7 +31,8 @@ SHELL := bash
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
 .PHONY: lib debug install dist venv older-torch clean demo bench lint lint-go lint-python
-.PHONY: test test-go test-c test-python test-frameworks test-rdma test-dist check-go check-cc check-rdma new-settings
+.PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist
+.PHONY: check-go check-cc check-rdma new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
 export VENV TOOLS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
@@ -203,6 +205,12 @@ test-dist: venv older-torch dist
 	$(VENV_PYTHON) -m pytest tests/packaging --junitxml=build/pytest-dist.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-dist.xml
+endif
+
+test-hosts: venv
+	$(VENV_PYTHON) -m pytest tests/hosts --junitxml=build/pytest-hosts.xml $(ARGS)
+ifeq ($(CI),true)
+	$(PYTHON) .ci/check_skips.py pytest < build/pytest-hosts.xml
 endif
 
 # ---- Lint ----
