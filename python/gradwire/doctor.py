@@ -9,6 +9,7 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _JOIN_SECONDS = "20"
 _WORKERS_PER_HOST = 2
 # Enough for several chunks, and for packets of full size.
 _PROBE_ELEMENTS = 1 << 20
+_RDMA_UNREPORTED = {"built": False, "usable": False, "reason": "this version of gradwire has none", "devices": []}
 
 
 def _say(verdict: str, topic: str, text: str) -> None:
@@ -81,6 +83,7 @@ def _check_hosts(connected: cluster.Cluster, variables: Mapping[str, str], repor
         return
     _say("ok", "hosts", "reached " + ", ".join(host.name for host in connected.machines))
     _check_builds(checkups, report)
+    _check_rdma(checkups, variables.get("GRADWIRE_TRANSPORT"))
     errors = {host: checkup["settings_error"] for host, checkup in checkups.items() if checkup["settings_error"]}
     if errors:
         report.problem("settings", _by_host(errors))
@@ -111,8 +114,25 @@ def _check_builds(checkups: Mapping[Host, Checkup], report: _Report) -> None:
         _say("note", "kernels", f"{_by_host(kernels)}; the CPUs differ, so the slowest may set the pace")
     else:
         _say("ok", "kernels", _by_host(kernels))
-    if any("rdma" in build for build in builds.values()):
-        _say("note", "rdma", _by_host({host: build.get("rdma", "not built") for host, build in builds.items()}))
+
+
+def _check_rdma(checkups: Mapping[Host, Checkup], transport: str | None) -> None:
+    reports = {host: checkup["build"].get("rdma", _RDMA_UNREPORTED) for host, checkup in checkups.items()}
+    text = _by_host({host: _describe_rdma(report) for host, report in reports.items()})
+    usable = sum(report["usable"] for report in reports.values())
+    if usable and transport == "tcp":
+        text += "; not in use, since GRADWIRE_TRANSPORT=tcp"
+    elif usable and len(checkups) == 1 and transport != "rdma":
+        text += "; used between hosts only, since shared memory serves within one"
+    elif 0 < usable < len(checkups):
+        text += "; a link uses it only if both hosts can"
+    _say("ok" if usable == len(checkups) else "note", "rdma", text)
+
+
+def _describe_rdma(report: Mapping[str, Any]) -> str:
+    state = "usable" if report["usable"] else f"not in use: {report['reason']}"
+    devices = f" ({'; '.join(report['devices'])})" if report["devices"] else ""
+    return f"{'built in' if report['built'] else 'not built in'}, {state}{devices}"
 
 
 def _check_token(checkups: Mapping[Host, Checkup], variables: Mapping[str, str]) -> None:

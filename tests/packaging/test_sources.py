@@ -75,9 +75,9 @@ def test_an_editable_install_follows_each_rebuild(source, home, headers, no_head
 
     assert make("debug") == (True, False, True)
     assert {".symtab", ".debug_info"} <= sections(source / LIBRARY)
-    [place] = re.findall(r" T gw_store_close\t(.+):\d+", run("nm", "--line-numbers", LIBRARY, cwd=source))
-    assert place.endswith(".c")
-    assert f"{source}/kvstore/".encode() in (source / LIBRARY).read_bytes()
+    line_tables = run("readelf", "--wide", "--debug-dump=rawline", LIBRARY, cwd=source)
+    assert "shim.c" in line_tables
+    assert f"{source}/kvstore" in line_tables
     home.check_job(source=source / "python")
 
     assert make() == (True, False, True)

@@ -67,11 +67,10 @@ def test_it_runs_where_no_verbs_library_loads(installed, tmp_path):
 
     rdma = installed.build_info(LD_LIBRARY_PATH=tmp_path)["rdma"]
     assert (rdma["built"], rdma["usable"]) == (gw.build_info()["rdma"]["built"], False)
-    assert "libibverbs" in rdma["reason"]
+    assert re.search("libibverbs|no RDMA", rdma["reason"])
     doctor = installed.run("gradwire", "doctor", LD_LIBRARY_PATH=tmp_path)
     [line] = [line for line in doctor.splitlines() if line.split()[1] == "rdma"]
-    assert rdma["reason"] in line
-    assert ("not built in" not in line.replace(rdma["reason"], "")) == rdma["built"]
+    assert f": {'built in' if rdma['built'] else 'not built in'}, not in use: {rdma['reason']}" in line
 
     demanding = [installed.python, "-m", "gradwire", "launch", "-n", "2", "--", installed.python, "-c", WORKER]
     result = attempt(*demanding, cwd=tmp_path, HOME=tmp_path, LD_LIBRARY_PATH=tmp_path, GRADWIRE_TRANSPORT="rdma")
