@@ -14,6 +14,7 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/transport/rdma"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -78,6 +79,9 @@ func putJSON(value any, out *C.char, capacity C.size_t, length *C.size_t) error 
 //export go_build_info
 func go_build_info(message, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
 	return guard(message, func() error {
-		return putJSON(map[string]any{"version": core.Version, "protocol": wire.Protocol, "kernels": reduce.Kernels()}, text, capacity, length)
+		return putJSON(map[string]any{
+			"version": core.Version, "protocol": wire.Protocol, "kernels": reduce.Kernels(),
+			"rdma": rdma.Inspect(getenv("GRADWIRE_RDMA_DEVICE")),
+		}, text, capacity, length)
 	})
 }

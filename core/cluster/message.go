@@ -68,6 +68,8 @@ type Contact struct {
 	TCP string `json:"tcp,omitempty"`
 	// Unix is empty if the node takes no shared-memory links.
 	Unix string `json:"unix,omitempty"`
+	// RDMA is set if the node takes RDMA links.
+	RDMA bool `json:"rdma,omitempty"`
 }
 
 // Application asks for a place in the job.

@@ -36,6 +36,7 @@ type Transport string
 const (
 	Auto Transport = "auto"
 	TCP  Transport = "tcp"
+	RDMA Transport = "rdma"
 )
 
 // Rendezvous is where a job's scheduler is found. At most one field is set; a job of one needs neither.
@@ -59,6 +60,8 @@ type Config struct {
 	SpansHosts bool
 	Transport  Transport
 	Interface  string
+	// RDMADevice overrides the choice of an RDMA port. Package rdma interprets it.
+	RDMADevice string
 	// Connections is how many TCP connections this node opens to a peer.
 	Connections int
 	// Token is empty only for a job of one, which opens no socket.

@@ -156,6 +156,7 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 	if c.Transport, err = parseTransport(env.first("GRADWIRE_TRANSPORT")); err != nil {
 		return err
 	}
+	c.RDMADevice = env("GRADWIRE_RDMA_DEVICE")
 	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(1, 1, MaxConnections); err != nil {
 		return err
 	}
@@ -184,9 +185,9 @@ func parseTransport(s setting) (Transport, error) {
 	case "tcp":
 		return TCP, nil
 	case "rdma":
-		return "", s.refuse("cannot be used, because this build has no RDMA transport; use auto or tcp")
+		return RDMA, nil
 	}
-	return "", s.refuse("is not a transport; use auto or tcp")
+	return "", s.refuse("is not a transport; use rdma, auto or tcp")
 }
 
 func parseLogLevel(s setting) (slog.Level, error) {

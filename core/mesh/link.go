@@ -64,6 +64,11 @@ func (m *Mesh) dial(peer int) (transport.Link, error) {
 			}
 			return nil, err
 		}
+		if lane == 0 {
+			if link, err := m.upgrade(peer, socket); link != nil || err != nil {
+				return link, err
+			}
+		}
 		sockets = append(sockets, socket)
 	}
 	return tcp.Join(sockets, m.config.PeerTimeout)
@@ -159,6 +164,9 @@ func (m *Mesh) complete(first *transport.Socket, caller introduction) (transport
 	_, _ = first.Write([]byte{1}) // a failure shows in the link
 	if _, shared := first.Conn.(*net.UnixConn); shared {
 		return asLink(shm.Accept(first))
+	}
+	if link, err := m.upgrade(int(caller.Node), first); link != nil || err != nil {
+		return link, err
 	}
 	ctx, cancel := context.WithTimeout(m.ctx, m.config.PeerTimeout)
 	defer cancel()

@@ -2,7 +2,8 @@
 //
 // Either end may dial. After the handshake the dialer sends its node ID and the listener answers one byte: 1 to
 // go on, or 0 if it is dialing too and has the lower ID, in which case its own connection becomes the link.
-// A TCP link of several connections then dials the others, one at a time.
+// If both ends offer RDMA, they set it up over that connection. Otherwise, or if that fails,
+// a TCP link of several connections then dials the others, one at a time.
 package mesh
 
 import (
@@ -19,6 +20,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/handshake"
+	"github.com/gradwire/gradwire/core/transport/rdma"
 )
 
 // Hooks run on the mesh's goroutines.
@@ -51,6 +53,9 @@ type Mesh struct {
 	claimed  map[int]bool                   // peers whose link is being made, or was
 	joining  map[int]chan *transport.Socket // takes a peer's further connections while its link is being made
 	fallback sync.Once
+
+	rdmaReport   rdma.Report
+	rdmaFallback sync.Once
 }
 
 // Listen binds this node's data ports, at localHost unless an interface is configured.
@@ -63,6 +68,10 @@ func Listen(settings config.Config, job handshake.JobID, localHost string, log *
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	if settings.Alone() {
 		return m, nil
+	}
+	if err := m.offerRDMA(); err != nil {
+		m.Close()
+		return nil, err
 	}
 	if err := m.bind(localHost); err != nil {
 		m.Close()
@@ -96,7 +105,9 @@ func (m *Mesh) bind(localHost string) (err error) {
 }
 
 func (m *Mesh) fallBack(cause error) {
-	m.fallback.Do(func() { m.log.Warn("shared memory is unavailable, so this host's peers use TCP", "cause", cause) })
+	m.fallback.Do(func() {
+		m.log.Warn("shared memory is unavailable, so this host's peers use the network", "cause", cause)
+	})
 }
 
 // Start begins to accept links. Until then, a peer's dial waits in the kernel.
