@@ -72,5 +72,7 @@ def test_a_host_whose_libibverbs_does_not_load(new_job, tmp_path):
         assert "cannot load libibverbs" in text
 
 
-def test_a_data_loader_forks_while_transfers_are_in_flight(run_workers):
-    assert run_workers(rdma_jobs.fork_beside_transfers, env=RDMA) == [["rdma"]] * 2
+def test_a_data_loader_forks_while_transfers_are_in_flight(new_job):
+    job = new_job().start(rdma_jobs.fork_beside_transfers, env=RDMA)
+    job.processes["worker0"].wait(600)  # under emulation, importing PyTorch can outlast the usual deadline
+    assert [job.wait().result(rank) for rank in range(2)] == [["rdma"]] * 2
