@@ -65,7 +65,7 @@ const char *gw_last_error(void);
 /* Functions that return text write at most `capacity` bytes, NUL included, and
  * set *length (if not NULL) to the whole text's length without the NUL. */
 
-/* A JSON object: "version", "protocol" and "kernels". */
+/* A JSON object: "version", "protocol", "kernels" and "rdma". */
 gw_status gw_build_info(char *text, size_t capacity, size_t *length);
 
 /* ---- Keys and tensors --------------------------------------------------- */

@@ -12,7 +12,7 @@ type Lender interface {
 }
 
 // Link carries frames to and from one peer, whole, in order and exactly once.
-// No method blocks, and the caller makes one call at a time. After an error, only Close is left.
+// No method but Close blocks, and the caller makes one call at a time. After an error, only Close is left.
 type Link interface {
 	// Ready reports whether the credit window has room for a frame of any legal size.
 	Ready() bool
