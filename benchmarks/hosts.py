@@ -1,13 +1,14 @@
 """All-reduce between hosts whose links are the limit, beside Gloo's ring. The hosts are network namespaces."""
 
 import functools
+import os
 import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks import jobs
 from benchmarks.compare import take_turns
-from benchmarks.network import INTERFACE, Host, Network, NetworkError, private_network
+from benchmarks.network import INTERFACE, Host, Network, NetworkError, private_network, unavailable
 from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import MIB, Timing, format_size, format_table
 
@@ -74,6 +75,8 @@ def link_loads(job: jobs.Job, hosts: list[Host], size: int) -> list[float]:
 
 
 def run(settings: Settings) -> Report:
+    if (reason := unavailable()) and not os.environ.get("CI"):
+        return Report(f"Skipped: {reason}.", [])
     size = (2 if settings.quick else 16) * MIB
     layouts = {name: LAYOUTS[name] for name in ("4 workers, 2 servers", PAIRS, PEER)} if settings.quick else LAYOUTS
     try:

@@ -44,6 +44,8 @@ class _Report:
 
 def run(slots: Sequence[Host], variables: Mapping[str, str], ssh: Ssh) -> int:
     """Takes a host for each slot, or none for this host. Returns an exit status, or minus a signal."""
+    # That variable is for other launchers, and would upset the trial.
+    variables = {**variables, "GRADWIRE_SERVER_RANKS": ""}
     counts = collections.Counter(slots)
     least = _WORKERS_PER_HOST if len(counts) <= 1 else 1
     wanted = {host: max(least, min(count, _WORKERS_PER_HOST)) for host, count in (counts or {LOCAL_HOST: 1}).items()}

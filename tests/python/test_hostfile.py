@@ -7,7 +7,7 @@ import pytest
 
 import gradwire as gw
 from gradwire import cli
-from gradwire.launch import hostfile, network, numa
+from gradwire.launch import hostfile, network, numa, remote
 from gradwire.launch.hostfile import Host
 
 SAMPLES = Path(__file__).parents[1] / "hosts" / "hostfiles"
@@ -139,3 +139,12 @@ def test_workers_are_dealt_to_numa_nodes(tmp_path):
     assert shares(2, allowed=[1, 7]) == [{1}, {7}]
     assert shares(2, allowed=[2, 3]) == [{2, 3}] * 2
     assert numa.cpus_of(1, 2, {0, 1}, tmp_path / "absent") == {0, 1}
+
+
+def test_ssh_gets_a_name_as_it_was_written(tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text("GPU1\ngpu1\n")
+    (tmp_path / "ssh").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    first, second = hostfile.read(str(tmp_path / "hosts"))
+    assert first == second
+    assert remote.Ssh().command(first, 30)[-2] == "GPU1"

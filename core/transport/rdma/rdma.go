@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -50,7 +51,10 @@ func Inspect(device string) Report {
 	for _, port := range ports {
 		report.Devices = append(report.Devices, port.String())
 	}
-	_, err := usablePorts(ports, device)
+	usable, err := usablePorts(ports, device)
+	if err == nil && device != "" { // it may name a GID that the port lacks
+		_, err = chooseSource(sysfs, usable, device, netip.Addr{}, "")
+	}
 	if err == nil {
 		err = checkLockLimit()
 	}

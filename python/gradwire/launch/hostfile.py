@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradwire.errors import ConfigError
@@ -29,6 +29,8 @@ class Host:
     name: str
     user: str | None = None
     port: int | None = None
+    spelling: str = field(default="", compare=False)
+    """The name as it was written. Names ignore case, but the aliases in ssh's configuration do not."""
 
 
 def read(path: str) -> list[Host]:
@@ -75,7 +77,7 @@ def _parse_line(words: list[str]) -> tuple[Host, int]:
     slots = numbers.get("slots", numbers.get("max_slots", 1))
     if slots > numbers.get("max_slots", slots):
         raise ValueError("slots is above max_slots; lower it")
-    return Host(name, settings.get("user"), numbers.get("port")), slots
+    return Host(name.lower(), settings.get("user"), numbers.get("port"), name), slots
 
 
 def _split_address(text: str) -> tuple[str, str | None]:
@@ -83,7 +85,7 @@ def _split_address(text: str) -> tuple[str, str | None]:
     match = _ADDRESS_AND_COUNT.fullmatch(text)
     name, count = (match["bracketed"] or match["plain"] or "", match["count"]) if match else (text, None)
     if _NAME.fullmatch(name):
-        return name.lower(), count
+        return name, count
     try:
         address = ipaddress.IPv6Address(name)
     except ValueError:

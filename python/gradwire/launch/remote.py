@@ -54,7 +54,7 @@ class Ssh:
         paths = [f"{name}={value}" for name, value in self.search_paths().items()]
         agent = shlex.join(["exec", "env", *paths, self.python or sys.executable, "-m", "gradwire.launch.agent"])
         options = [word for option in ours for word in ("-o", option)]
-        return [program, *login, *self.options, *options, "-T", "--", host.name, agent]
+        return [program, *login, *self.options, *options, "-T", "--", host.spelling or host.name, agent]
 
 
 def patience_of(variables: Mapping[str, str]) -> float:
