@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from gradwire import _abi, errors, roles
+from gradwire import _abi, _host, errors, roles
 from gradwire._customer import shutdown
 
 __all__ = ["JobError", "run"]
@@ -133,7 +133,7 @@ def _shared_environment(members: list[_Member], num_workers: int, num_servers: i
         "GRADWIRE_SERVER_RANKS": "",
         "GRADWIRE_NUM_WORKERS": str(num_workers),
         "GRADWIRE_NUM_SERVERS": str(num_servers),
-        "GRADWIRE_RENDEZVOUS": f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
+        "GRADWIRE_RENDEZVOUS": _host.tcp_url(host, port),
         "GRADWIRE_TOKEN": secrets.token_hex(32),
         "WORLD_SIZE": str(num_workers),
         "MASTER_ADDR": master,

@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from gradwire import _host
 from gradwire.errors import ConfigError
 from gradwire.launch import keeper, network, supervisor
 from gradwire.launch.hostfile import Host
@@ -83,7 +84,7 @@ class Cluster:
         address = self.address_of(job.hosts[0])
         rendezvous = job.rendezvous
         if not rendezvous and any(isinstance(machine, RemoteMachine) for machine in self.machines.values()):
-            rendezvous = network.tcp_url(address, self.machines[job.hosts[0]].ask("reserve_port", address=address))
+            rendezvous = _host.tcp_url(address, self.machines[job.hosts[0]].ask("reserve_port", address=address))
         first_worker = next(slot.host for slot in job.slots if slot.role is Role.WORKER)
         master_address = self.address_of(first_worker)
         master = (master_address, self.machines[first_worker].ask("reserve_port", address=master_address))

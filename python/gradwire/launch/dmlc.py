@@ -9,6 +9,7 @@ import glob
 import secrets
 from collections.abc import Mapping, Sequence
 
+from gradwire import _host
 from gradwire.errors import ConfigError
 from gradwire.launch import keeper, network, supervisor
 from gradwire.launch.machine import LocalMachine, Order
@@ -108,7 +109,7 @@ class OneRole:
             return ""
         if not host:
             raise ConfigError("DMLC_PS_ROOT_URI is not set; set it to the scheduler's host, the same for every role")
-        return network.tcp_url(host, self._number("DMLC_PS_ROOT_PORT", 1))
+        return _host.tcp_url(host, self._number("DMLC_PS_ROOT_PORT", 1))
 
     def _number(self, name: str, least: int, most: int = _LARGEST_NUMBER, default: int | None = None) -> int:
         text = self._environment.get(name)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import IO, Any, Protocol, TypedDict
 
+from gradwire import _host
 from gradwire.errors import ConfigError
 from gradwire.launch import checkup, keeper, network, numa
 
@@ -105,7 +106,7 @@ class LocalMachine:
             ) from None
 
     def identity(self) -> str:
-        return network.identity()
+        return _host.identity()
 
     def resolve(self, name: str) -> list[str]:
         return network.resolve(name)

@@ -67,18 +67,6 @@ def interfaces() -> dict[str, str]:
     return found
 
 
-def identity() -> str:
-    """Equal for processes that share a loopback interface."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
-    except OSError:
-        return socket.gethostname()
-
-
-def tcp_url(address: str, port: int | str) -> str:
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-
-
 def host_in(rendezvous: str) -> str | None:
     """The host of a tcp:// address."""
     scheme, _, address = rendezvous.partition("://")

@@ -13,12 +13,11 @@ import socket
 import time
 from collections.abc import Callable
 from ctypes import c_int32
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradwire import _abi, _serving, errors
+from gradwire import _abi, _host, _serving, errors
 from gradwire._customer import Customer
 from gradwire._options import make_options
 
@@ -58,7 +57,7 @@ def join(group: Any, parent: Customer | None) -> Customer:
     if len(ranks) == 1:
         return Customer(_STORE_TYPE, private())
     mailbox = _Mailbox(group.store, ranks, group.timeout.total_seconds())
-    return _host(mailbox, private) if group.group_rank == 0 else _visit(mailbox, group.group_rank, private)
+    return _invite(mailbox, private) if group.group_rank == 0 else _visit(mailbox, group.group_rank, private)
 
 
 def _join_training_ranks(group: Any, options: _MakeOptions) -> Customer:
@@ -116,7 +115,7 @@ class _Mailbox:
         return message
 
 
-def _host(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
+def _invite(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
     """Starts a private job as its rank 0, and invites the other members."""
     guests = range(1, len(mailbox.ranks))
     hellos = [mailbox.take(f"hello/{guest}", guest) for guest in guests]
@@ -130,7 +129,7 @@ def _host(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
 
     try:
         address = _listening_address(mailbox.store, hellos)
-        rendezvous = f"tcp://[{address}]:0" if ":" in address else f"tcp://{address}:0"
+        rendezvous = _host.tcp_url(address, 0)
         return Customer(
             _STORE_TYPE,
             options(rendezvous=rendezvous, token=token),
@@ -143,7 +142,7 @@ def _host(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
 
 def _visit(mailbox: _Mailbox, rank: int, options: _MakeOptions) -> Customer:
     route = _route_to_store(mailbox.store)
-    mailbox.put(f"hello/{rank}", {"host": _host_identity(), "store_address": route.remote if route else None})
+    mailbox.put(f"hello/{rank}", {"host": _host.identity(), "store_address": route.remote if route else None})
     invitation = mailbox.take(f"invitation/{rank}", 0)
     if "failure" in invitation:
         raise errors.PeerLostError(f"rank {mailbox.ranks[0]} could not start the group: {invitation['failure']}")
@@ -151,7 +150,7 @@ def _visit(mailbox: _Mailbox, rank: int, options: _MakeOptions) -> Customer:
 
 
 def _listening_address(store: dist.Store, hellos: list[dict[str, Any]]) -> str:
-    here = _host_identity()
+    here = _host.identity()
     remote = [hello for hello in hellos if hello["host"] != here]
     if not remote:
         return "127.0.0.1"
@@ -169,12 +168,6 @@ def _listening_address(store: dist.Store, hellos: list[dict[str, Any]]) -> str:
         "this process group spans hosts, but torch's store reveals no address at which they reach this one; "
         "set MASTER_ADDR to an address that every host can reach, or set GRADWIRE_RENDEZVOUS"
     )
-
-
-def _host_identity() -> str:
-    """Equal for processes that share a loopback interface."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _route_to_store(store: dist.Store) -> _Route | None:

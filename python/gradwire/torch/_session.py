@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from gradwire import _abi
+from gradwire import _abi, _host
 from gradwire._abi import Kind
 from gradwire._customer import Customer
 from gradwire._memory import READ, UPDATE, WRITE, Loan
 from gradwire._options import make_options
 from gradwire._requests import Request
 from gradwire.errors import ArgumentError
-from gradwire.torch._job import _host_identity
 
 _PRIORITIES = range(-(2**31), 2**31)
 
@@ -52,7 +51,7 @@ class Session:
         self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
         # Asking the ranks where they are works under any launcher, and under none.
-        here = int.from_bytes(hashlib.sha256(_host_identity().encode()).digest()[:7], "big")
+        here = int.from_bytes(hashlib.sha256(_host.identity().encode()).digest()[:7], "big")
         table = torch.empty(self.size, dtype=torch.int64, device="cpu")
         self.start(Kind.ALLGATHER, [torch.tensor(here, device="cpu")], table.unbind(), "hosts").wait()
         hosts = table.tolist()
