@@ -266,6 +266,72 @@ gw_status gw_send_barrier(gw_store store, gw_request *request);
  * that nobody has been told of. */
 gw_status gw_fetch_barrier(gw_store store, gw_request *request);
 
+/* ---- Rows and tables ---------------------------------------------------- */
+
+enum {
+  GW_ZEROS = 0,
+  GW_UNIFORM = 1, /* From mean - scale to mean + scale. */
+  GW_NORMAL = 2   /* With a standard deviation of scale. */
+};
+
+/* Start from GW_TABLE_INIT, and set `dim`. A limit of 0 is no limit. */
+typedef struct gw_table_options {
+  size_t struct_size;
+  int64_t dim;    /* float32 elements in a row, from 1 to GW_MAX_ROW_ELEMENTS. */
+  int64_t height; /* Ids must be from 0 to height - 1. 0 allows any int64. */
+
+  /* A row's first value depends on these four and its id alone. */
+  double mean;
+  double scale;
+  uint64_t seed;
+  int32_t initializer;
+
+  /* Nonzero makes room at the budget by dropping the rows that were pushed
+   * longest ago. With 0, a push that does not fit is GW_ERR_RESOURCE. */
+  int32_t evict;
+  int64_t max_rows; /* The budget, of which each server gets an equal share. */
+  int64_t max_bytes;
+  int64_t max_age; /* A row is dropped after this many rounds without a push. */
+
+  /* Above 1, an id reads as zeros and its gradients are dropped until it has
+   * occurred this many times in pushes. */
+  int64_t admit_after;
+} gw_table_options;
+
+#define GW_TABLE_INIT \
+  {sizeof(gw_table_options), 0, 0, 0.0, 1.0, 0, GW_ZEROS, 0, 0, 0, 0, 0}
+#define GW_MAX_ROW_ELEMENTS 16384
+
+/* gw_init for a hash table of rows, which is sharded over the servers by id. A
+ * row takes memory from its first push, and reads as its first value until then.
+ * gw_key_info gives a table's shape as {0, dim}. */
+gw_status gw_init_table(gw_store store, const gw_key *key,
+                        const gw_table_options *options, gw_request *request);
+
+/* These two take tables, and 2-D keys of up to GW_MAX_ROW_ELEMENTS columns. Each
+ * key has a tensor of GW_INT64 ids, of any shape and in any order, and a tensor
+ * of the key's dtype whose shape is that of the ids followed by the row's width.
+ * An id travels once, however often it is repeated. */
+
+/* gw_push for some rows. Those of a repeated id are summed, and a push of no rows
+ * still counts for its round. Only the rows that some worker pushed change: by
+ * the key's optimizer, or else by being replaced ("dist_async": added to). All
+ * the pushes of one round must be of rows, or all of whole values. */
+gw_status gw_row_sparse_push(gw_store store, size_t count, const gw_key *keys,
+                             const gw_tensor *ids, const gw_tensor *rows,
+                             int32_t priority, gw_request *request);
+
+/* gw_pull for some rows, in the order asked. */
+gw_status gw_row_sparse_pull(gw_store store, size_t count, const gw_key *keys,
+                             const gw_tensor *ids, const gw_tensor *outs,
+                             int32_t priority, gw_request *request);
+
+/* Blocks, as gw_state_info does. JSON: "options" (under their names above, with
+ * the initializer as "zeros", "uniform" or "normal"), and over all servers:
+ * "rows", "candidates" (ids that are not yet admitted), "evicted" and "bytes". */
+gw_status gw_table_info(gw_store store, const gw_key *key, char *text,
+                        size_t capacity, size_t *length);
+
 /* ---- Optimizers --------------------------------------------------------- */
 
 /* A hyperparameter. Booleans are 0 or 1. */
@@ -281,11 +347,12 @@ typedef struct gw_setting {
  * NULL `keys` means every key, present and future. Other keys must have been
  * initialized. Only keys of floats can have an optimizer.
  *
- * `optimizer` is "sgd", "adam", "adamw", "adagrad", "rmsprop", "ftrl", or NULL
- * for none. Settings have torch.optim's names and defaults, with "beta1" and
- * "beta2" for its betas, plus "rescale_grad" and "average". New settings keep a
- * key's state, and a new optimizer resets it. The names that begin "mxnet." have
- * MXNet's formulas and settings, and are for gradwire.mxnet. */
+ * `optimizer` is "sgd", "adam", "adamw", "sparse_adam", "adagrad",
+ * "rowwise_adagrad", "rmsprop", "ftrl", or NULL for none. Settings have
+ * torch.optim's names and defaults, with "beta1" and "beta2" for its betas, plus
+ * "rescale_grad" and "average". New settings keep a key's state, and a new
+ * optimizer resets it. The names that begin "mxnet." have MXNet's formulas and
+ * settings, and are for gradwire.mxnet. */
 gw_status gw_set_optimizer(gw_store store, const char *optimizer,
                            const gw_setting *settings, size_t num_settings,
                            const gw_key *keys, size_t count);
@@ -299,9 +366,10 @@ gw_status gw_get_optimizer(gw_store store, const gw_key *key, char *text,
 
 /* The servers keep planes of a key's shape: "value", "master" (the float32
  * weights of a 16-bit key) and the optimizer's state under torch.optim's names,
- * which is float32 for a 16-bit key. One worker may call these three alone. They
- * run after its earlier requests, and the store takes no other data call until
- * they complete. They do not hold off other workers' updates. */
+ * which is float32 for a 16-bit key. Row-wise state lacks the last dimension, and
+ * tables have no planes. One worker may call these three alone. They run after
+ * its earlier requests, and the store takes no other data call until they
+ * complete. They do not hold off other workers' updates. */
 
 /* Blocks. JSON: {"class": the optimizer that made the state or "", "steps": its
  * number of updates, "planes": [names]}. */
@@ -322,8 +390,8 @@ gw_status gw_write_state(gw_store store, const gw_key *key,
 
 /* Every member calls these, and all get the same status. They are barriers, and
  * the store takes no other data call until they complete. Only rank 0 opens the
- * folder. They cover values, optimizer settings, state and step counts. One that
- * reports an earlier request's failure does nothing else.
+ * folder. They cover values, tables, optimizer settings, state and step counts. One
+ * that reports an earlier request's failure does nothing else.
  *
  * gw_save replaces an earlier checkpoint atomically. gw_load verifies everything
  * before it changes anything, and creates the keys that are missing. */
