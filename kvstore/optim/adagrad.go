@@ -2,26 +2,38 @@ package optim
 
 import "github.com/gradwire/gradwire/core/tensor"
 
-var adagradClass = &class{
-	name: "adagrad",
-	settings: withCommon(
+var (
+	adagradClass = &class{
+		name: "adagrad", settings: adagradSettings, slotNames: []string{"sum"},
+		newRule: func(values map[string]float64) (rule, error) { return newAdagrad(values, false), nil },
+	}
+	// rowWiseAdagradClass is the exact row-wise Adagrad of FBGEMM and TorchRec. A row's one sum gains the mean of
+	// the squares of its gradient.
+	rowWiseAdagradClass = &class{
+		name: "rowwise_adagrad", settings: adagradSettings, slotNames: []string{"sum"}, rowWise: true,
+		newRule: func(values map[string]float64) (rule, error) { return newAdagrad(values, true), nil },
+	}
+	adagradSettings = withCommon(
 		setting{"lr", 1e-2, nonNegative},
 		setting{"lr_decay", 0, nonNegative},
 		setting{"weight_decay", 0, nonNegative},
 		setting{"initial_accumulator_value", 0, nonNegative},
 		setting{"eps", 1e-10, nonNegative},
 		setting{"maximize", 0, flag},
-	),
-	slotNames: []string{"sum"},
-	newRule: func(values map[string]float64) (rule, error) {
-		return &adagrad{
-			rate: values["lr"], rateDecay: values["lr_decay"], decay: values["weight_decay"],
-			initialSum: values["initial_accumulator_value"], eps: values["eps"],
-		}, nil
-	},
+	)
+)
+
+type adagrad struct {
+	rate, rateDecay, decay, initialSum, eps float64
+	rowWise                                 bool
 }
 
-type adagrad struct{ rate, rateDecay, decay, initialSum, eps float64 }
+func newAdagrad(values map[string]float64, rowWise bool) *adagrad {
+	return &adagrad{
+		rate: values["lr"], rateDecay: values["lr_decay"], decay: values["weight_decay"],
+		initialSum: values["initial_accumulator_value"], eps: values["eps"], rowWise: rowWise,
+	}
+}
 
 func (r *adagrad) slots() uint8 { return 1 }
 
@@ -42,9 +54,32 @@ func runAdagrad[T float](r *adagrad, u *Update, scale T) {
 		}
 	}
 	rate, decay, eps := T(r.rate/(1+mul(float64(u.Step-1), r.rateDecay))), T(r.decay), T(r.eps)
+	if r.rowWise {
+		for row := range sums {
+			weights, gradient := c.weights[row*u.Width:][:u.Width], c.gradient[row*u.Width:][:u.Width]
+			sums[row] += prepareRow(gradient, weights, scale, decay)
+			rowRate := rate / (sqrt(sums[row]) + eps)
+			for i, weight := range weights {
+				gradient[i] = weight - mul(gradient[i], rowRate)
+			}
+		}
+		return
+	}
 	for i, weight := range c.weights {
 		gradient := prepare(c.gradient[i], scale, weight, decay)
 		sums[i] += mul(gradient, gradient)
 		c.gradient[i] = weight - mul(gradient, rate)/(sqrt(sums[i])+eps)
 	}
+}
+
+// prepareRow prepares a row's gradient in place, and returns the mean of its squares. They are summed as float64,
+// since a wide row would lose the small ones.
+func prepareRow[T float](gradient, weights []T, scale, decay T) T {
+	var squares float64
+	for i, weight := range weights {
+		prepared := prepare(gradient[i], scale, weight, decay)
+		gradient[i] = prepared
+		squares += mul(float64(prepared), float64(prepared))
+	}
+	return T(squares / float64(len(weights)))
 }

@@ -21,6 +21,22 @@ var (
 		slotNames: adamSlotNames,
 		newRule:   func(values map[string]float64) (rule, error) { return newAdam(values, true), nil },
 	}
+	sparseAdamClass = &class{
+		name: "sparse_adam",
+		settings: withCommon(
+			setting{"lr", 1e-3, nonNegative},
+			setting{"beta1", 0.9, belowOne},
+			setting{"beta2", 0.999, belowOne},
+			setting{"eps", 1e-8, nonNegative},
+			setting{"maximize", 0, flag},
+		),
+		slotNames: adamSlotNames[:2],
+		newRule: func(values map[string]float64) (rule, error) {
+			r := newAdam(values, false)
+			r.epsFirst = true
+			return r, nil
+		},
+	}
 	adamSlotNames = []string{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 )
 
@@ -41,6 +57,8 @@ type adam struct {
 	// Weight decay either joins the gradient, as decay, or multiplies the weights, as shrink.
 	decay, shrink float64
 	amsgrad       bool
+	// epsFirst adds eps to the root of the squares before their bias is corrected, as SparseAdam does.
+	epsFirst bool
 }
 
 func newAdam(values map[string]float64, decoupled bool) *adam {
@@ -75,13 +93,15 @@ type adamStep[T float] = struct {
 }
 
 func newAdamStep[T float](r *adam, step uint64, scale float64) adamStep[T] {
+	rate, bias := r.rate/(1-math.Pow(r.beta1, float64(step))), math.Sqrt(1-math.Pow(r.beta2, float64(step)))
+	if r.epsFirst {
+		rate, bias = mul(rate, bias), 1
+	}
 	return adamStep[T]{
 		scale: T(scale), decay: T(r.decay), shrink: T(r.shrink),
 		beta1: T(r.beta1), take1: T(1 - r.beta1), meanFloor: meanFloor[T](r.eps),
 		beta2: T(r.beta2), take2: T(1 - r.beta2), squareFloor: squareFloor[T](r.eps, r.beta2),
-		rate:   T(r.rate / (1 - math.Pow(r.beta1, float64(step)))),
-		unbias: T(1 / math.Sqrt(1-math.Pow(r.beta2, float64(step)))),
-		eps:    T(r.eps),
+		rate: T(rate), unbias: T(1 / bias), eps: T(r.eps),
 	}
 }
 

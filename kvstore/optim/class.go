@@ -17,12 +17,14 @@ type class struct {
 	slotNames []string
 	// coasts says that momentum goes on moving the weights at a rate of 0.
 	coasts bool
+	// rowWise says that each slot has one element for each row of the weights.
+	rowWise bool
 	// newRule is given every setting, each within its domain.
 	newRule func(values map[string]float64) (rule, error)
 }
 
 var classes = []*class{
-	sgdClass, adamClass, adamWClass, adagradClass, rmspropClass, ftrlClass,
+	sgdClass, adamClass, adamWClass, adagradClass, rmspropClass, ftrlClass, sparseAdamClass, rowWiseAdagradClass,
 	mxnetSGDClass, mxnetNAGClass, mxnetAdamClass, mxnetAdagradClass, mxnetRMSpropClass, mxnetFTRLClass,
 }
 
@@ -66,6 +68,16 @@ func SlotNames(class string) []string {
 		return nil
 	}
 	return slices.Clone(found.slotNames)
+}
+
+// RowWise reports whether a class keeps one element of state for each row of the weights, and not for each element.
+func RowWise(class string) bool {
+	for _, known := range classes {
+		if known.name == class {
+			return known.rowWise
+		}
+	}
+	return false
 }
 
 func findClass(name string) (*class, error) {

@@ -30,6 +30,8 @@ func variants(t testing.TB) []*Settings {
 		mustNew(t, "adam", values{"lr": 0.01, "beta1": 0, "beta2": 0.9, "eps": 0.1, "weight_decay": 0.1, "amsgrad": 1}),
 		mustNew(t, "adam", values{"weight_decay": 0.5, "decoupled_weight_decay": 1, "eps": 0, "maximize": 1}),
 		mustNew(t, "adamw", values{"lr": 0.01, "eps": 0.5, "average": 1, "rescale_grad": 2}),
+		mustNew(t, "sparse_adam", nil),
+		mustNew(t, "sparse_adam", values{"lr": 0.01, "beta1": 0.5, "beta2": 0.99, "eps": 0.1, "maximize": 1, "average": 1}),
 		mustNew(t, "adagrad", nil),
 		mustNew(t, "adagrad", values{"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 2, "maximize": 1}),
 		mustNew(t, "rmsprop", nil),

@@ -26,6 +26,7 @@ func (r *reference) step(class string, v values, g, t float64) {
 	}
 	map[string]func(v values, g, t float64){
 		"sgd": r.sgd, "adam": r.adam, "adamw": r.adam, "adagrad": r.adagrad, "rmsprop": r.rmsprop, "ftrl": r.ftrl,
+		"sparse_adam": r.sparseAdam,
 	}[class](v, g, t)
 }
 
@@ -57,6 +58,12 @@ func (r *reference) adam(v values, g, t float64) {
 	}
 	mean, square = mean/(1-math.Pow(v["beta1"], t)), square/(1-math.Pow(v["beta2"], t))
 	r.weight -= v["lr"] * mean / (math.Sqrt(square) + v["eps"])
+}
+
+func (r *reference) sparseAdam(v values, g, t float64) {
+	mean, square := r.blend("exp_avg", v["beta1"], g), r.blend("exp_avg_sq", v["beta2"], g*g)
+	stepSize := v["lr"] * math.Sqrt(1-math.Pow(v["beta2"], t)) / (1 - math.Pow(v["beta1"], t))
+	r.weight -= stepSize * mean / (math.Sqrt(square) + v["eps"])
 }
 
 func (r *reference) adagrad(v values, g, t float64) {

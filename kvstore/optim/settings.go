@@ -64,6 +64,15 @@ func (s *Settings) Values() map[string]float64 { return maps.Clone(s.values) }
 // Slots has bit i set if these settings use state slot i.
 func (s *Settings) Slots() uint8 { return s.rule.slots() }
 
+// InitialState is what each element of a slot holds before its first update. A caller that fills new state with it
+// need not set Update.Fresh, though SGD then dampens the first gradient too.
+func (s *Settings) InitialState(slot int) float64 {
+	if slot != 0 {
+		return 0
+	}
+	return s.values["initial_accumulator_value"]
+}
+
 // String shows lr and whatever is not a default, as in "sgd(lr=0.1, momentum=0.9)".
 func (s *Settings) String() string {
 	var shown []string

@@ -5,7 +5,7 @@ import "github.com/gradwire/gradwire/core/tensor"
 // MaxSlots is the most tensors of state that an optimizer keeps for one tensor of weights.
 const MaxSlots = 3
 
-// Update is one step on one chunk. Its buffers are equally long and do not overlap.
+// Update is one step on one chunk. Its buffers do not overlap, and are equally long but for row-wise state.
 type Update struct {
 	// DType is Float32 or Float64, and is the type of every buffer.
 	DType tensor.DType
@@ -13,6 +13,9 @@ type Update struct {
 	Weights, Gradient []byte
 	// State is updated in place. Slots that the settings do not use are ignored.
 	State [MaxSlots][]byte
+	// Width is the elements in a row. Only a row-wise class needs it: its weights are whole rows, and each of its
+	// slots has one element a row.
+	Width int
 	// Fresh has bit i set if slot i holds garbage, to be initialized.
 	Fresh uint8
 	// Step counts from 1 and includes this update.
@@ -58,10 +61,16 @@ func (s *Settings) requireValid(u *Update) {
 		panic("optim: an average needs a contributor")
 	case len(u.Gradient) != len(u.Weights) || len(u.Weights)%u.DType.Size() != 0:
 		panic("optim: the weights and the gradient must hold the same number of whole elements")
+	case s.class.rowWise && (u.Width < 1 || len(u.Weights)%(u.Width*u.DType.Size()) != 0):
+		panic("optim: a row-wise update must hold whole rows")
+	}
+	stateBytes := len(u.Weights)
+	if s.class.rowWise {
+		stateBytes /= u.Width
 	}
 	for slot, state := range u.State {
-		if s.Slots()&(1<<slot) != 0 && len(state) != len(u.Weights) {
-			panic("optim: the state and the weights differ in length")
+		if s.Slots()&(1<<slot) != 0 && len(state) != stateBytes {
+			panic("optim: the length of the state does not fit the weights")
 		}
 	}
 }
