@@ -24,6 +24,7 @@ CANCELLED = 4
 UNSET = -1
 ALL_SERVERS = -1
 MAX_NDIM = 32
+MAX_ROW_ELEMENTS = 16384
 MAX_COMMAND_BYTES = 262144
 EVENT_UPDATE = 1
 EVENT_COMMAND = 2
@@ -55,6 +56,7 @@ DTYPES = {
     "bool": 10,
 }
 OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3, "prod": 4, "band": 5, "bor": 6, "bxor": 7}
+INITIALIZERS = {"zeros": 0, "uniform": 1, "normal": 2}
 ROLES = {"worker": 1, "server": 2, "scheduler": 4}
 
 
@@ -103,6 +105,23 @@ class CollectiveArgs(ctypes.Structure):
         ("num_inputs", c_size_t),
         ("outputs", c_char_p),
         ("num_outputs", c_size_t),
+    )
+
+
+class TableOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dim", c_int64),
+        ("height", c_int64),
+        ("mean", c_double),
+        ("scale", c_double),
+        ("seed", c_uint64),
+        ("initializer", c_int32),
+        ("evict", c_int32),
+        ("max_rows", c_int64),
+        ("max_bytes", c_int64),
+        ("max_age", c_int64),
+        ("admit_after", c_int64),
     )
 
 
@@ -180,6 +199,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_barrier": (_HANDLE, _NEW_HANDLE),
     "gw_send_barrier": (_HANDLE, _NEW_HANDLE),
     "gw_fetch_barrier": (_HANDLE, _NEW_HANDLE),
+    "gw_init_table": (_HANDLE, c_char_p, POINTER(TableOptions), _NEW_HANDLE),
+    "gw_row_sparse_push": (*_KEYS, c_char_p, c_char_p, c_int32, _NEW_HANDLE),
+    "gw_row_sparse_pull": (*_KEYS, c_char_p, c_char_p, c_int32, _NEW_HANDLE),
+    "gw_table_info": (_HANDLE, c_char_p, *_TEXT),
     "gw_set_optimizer": (_HANDLE, c_char_p, POINTER(Setting), c_size_t, c_char_p, c_size_t),
     "gw_set_learning_rate": (_HANDLE, c_double, c_char_p, c_size_t),
     "gw_get_optimizer": (_HANDLE, c_char_p, *_TEXT),
@@ -235,7 +258,8 @@ def _load() -> ctypes.CDLL:
     try:
         loaded = _open_library()
         for name, parameters in SIGNATURES.items():
-            getattr(loaded, name).argtypes = parameters
+            if hasattr(loaded, name):
+                getattr(loaded, name).argtypes = parameters
     except (OSError, AttributeError) as cause:
         raise errors.ConfigError(
             f"cannot load gradwire's library: {cause}; reinstall gradwire, or run `make lib` in a source checkout"

@@ -106,7 +106,7 @@ class Backlog:
             if (call := self.calls.get(request)) is None:
                 return False
             # Peers would match this worker's next call with the one that it never made. A pull involves none.
-            if call.start is not library.gw_pull:
+            if call.start is not library.gw_pull and call.start is not library.gw_row_sparse_pull:
                 library.gw_store_abort(self._store, str(error).encode(errors="replace"))
             self._ledger.settle(request, error)
             self._remove(request)

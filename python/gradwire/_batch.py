@@ -15,7 +15,7 @@ from gradwire.errors import ArgumentError
 
 Key = int | str
 
-_LISTS = (list, tuple)
+LISTS = (list, tuple)
 _KEY_LISTS = (list, tuple, range)
 _KEY_NUMBERS = range(-(2**63), 2**63)
 
@@ -86,19 +86,24 @@ class Batch:
             raise ArgumentError(f"an out of key {key!r} {refusal}") from None
         return outs[:count]
 
+    def _each(self, given: Any, role: str) -> Sequence[Any]:
+        """What was given for each key."""
+        if not self._many:
+            return (given,)
+        if not isinstance(given, LISTS) or len(given) != len(self._keys):
+            found = f"a list of {len(given)}" if isinstance(given, LISTS) else f"of type {type(given).__name__}"
+            raise ArgumentError(f"{len(self._keys)} keys need a list of as many, but {role} is {found}")
+        return given
+
     def _views(self, given: Any, access: int, role: str) -> tuple[list[View], list[int]]:
         """Every view in the keys' order, and how many of them each key has."""
-        if not self._many:
-            given = (given,)
-        elif not isinstance(given, _LISTS) or len(given) != len(self._keys):
-            found = f"a list of {len(given)}" if isinstance(given, _LISTS) else f"of type {type(given).__name__}"
-            raise ArgumentError(f"{len(self._keys)} keys need a list of as many, but {role} is {found}")
+        given = self._each(given, role)
         view = self.loan.view
         views: list[View] = []
         counts: list[int] = []
         try:
             for item in given:
-                if not isinstance(item, _LISTS):
+                if not isinstance(item, LISTS):
                     views.append(view(item, access))
                     counts.append(1)
                 elif item:

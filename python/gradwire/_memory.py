@@ -85,7 +85,7 @@ class Loan:
         mxnet = sys.modules.get("mxnet")
         if mxnet is not None and isinstance(value, mxnet.nd.NDArray):
             return self._stage_mxnet(value, access)
-        array, dtype = _as_array(value)
+        array, dtype = as_array(value)
         address, layout = self._view_array(array, access)
         return address, (layout if dtype is None else Layout(dtype, layout.itemsize, layout.shape))
 
@@ -187,7 +187,7 @@ def new_array(dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return np.empty(shape, ml_dtypes.bfloat16)
 
 
-def _as_array(value: Any) -> tuple[NDArray[Any], str | None]:
+def as_array(value: Any) -> tuple[NDArray[Any], str | None]:
     """An array over the value's own memory, and its true dtype if the array's only stands in for it."""
     if isinstance(value, np.ndarray):
         return np.asarray(value), None

@@ -14,6 +14,8 @@ from gradwire._memory import READ, WRITE, Loan, new_array
 from gradwire.errors import ArgumentError
 
 _VALUE = "value"
+_MASTER = "master"
+_ROW_WISE = "rowwise_adagrad"
 _FIELDS = ("class", "steps", "planes")
 
 
@@ -30,7 +32,9 @@ def read(customer: Customer, key: Key) -> dict[str, Any]:
     state: dict[str, Any] = json.loads(_abi.read_text(library.gw_state_info, customer.handle, packed))
     dtype, shape = _abi.key_info(customer.handle, packed)
     plane_dtype = "float64" if dtype == "float64" else "float32"
-    state["planes"] = {name: new_array(plane_dtype, shape) for name in state["planes"] or () if name != _VALUE}
+    state_shape = shape[:-1] if state["class"] == _ROW_WISE else shape
+    names = [name for name in state["planes"] or () if name != _VALUE]
+    state["planes"] = {name: new_array(plane_dtype, shape if name == _MASTER else state_shape) for name in names}
     fill(state["planes"])
     return state
 

@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat, TypeVar
 
 from gradwire.errors import ArgumentError
 
-__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "RowWiseAdagrad", "SparseAdam"]
 
 _Class = TypeVar("_Class", bound="Optimizer")
 
@@ -83,7 +83,17 @@ class AdamW(_AdamFamily):
 
 
 @dataclass(frozen=True)
-class Adagrad(Optimizer):
+class SparseAdam(Optimizer):
+    """torch.optim.SparseAdam, which differs from Adam in where it adds `eps`."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class _AdagradFamily(Optimizer):
     lr: float = 1e-2
     lr_decay: float = 0
     weight_decay: float = 0
@@ -94,6 +104,16 @@ class Adagrad(Optimizer):
     maximize: bool = False
     differentiable: bool = _switch(False)
     fused: bool | None = _switch(None)
+
+
+@dataclass(frozen=True)
+class Adagrad(_AdagradFamily):
+    pass
+
+
+@dataclass(frozen=True)
+class RowWiseAdagrad(_AdagradFamily):
+    """Adagrad with one accumulator for each row, which adds up the means of the row's squared gradients."""
 
 
 @dataclass(frozen=True)
@@ -121,14 +141,22 @@ class FTRL(Optimizer):
 
 
 _CLASSES: dict[str, type[Optimizer]] = {
-    kind.__name__.lower(): kind for kind in (SGD, Adam, AdamW, Adagrad, RMSprop, FTRL)
+    "sgd": SGD,
+    "adam": Adam,
+    "adamw": AdamW,
+    "sparse_adam": SparseAdam,
+    "adagrad": Adagrad,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "rmsprop": RMSprop,
+    "ftrl": FTRL,
 }
+_NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
 def to_settings(optimizer: Optimizer) -> tuple[str, dict[str, float]]:
     """The library's name for the class, and its settings."""
     kind = type(optimizer)
-    if kind not in _CLASSES.values():
+    if kind not in _NAMES:
         raise ArgumentError(_refusal(optimizer))
     given = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(kind) if field.compare}
     if "betas" in given:
@@ -137,7 +165,7 @@ def to_settings(optimizer: Optimizer) -> tuple[str, dict[str, float]]:
             given["beta1"], given["beta2"] = betas
         except (TypeError, ValueError):
             raise ArgumentError(f"{kind.__name__}'s betas must be two numbers, not {betas!r}") from None
-    return kind.__name__.lower(), {name: to_number(given[name], f"{kind.__name__}'s {name}") for name in given}
+    return _NAMES[kind], {name: to_number(given[name], f"{kind.__name__}'s {name}") for name in given}
 
 
 def from_settings(name: str, settings: Mapping[str, float]) -> Optimizer:
@@ -166,7 +194,7 @@ def to_number(value: object, what: str) -> float:
 def _refusal(optimizer: object) -> str:
     kind = optimizer if isinstance(optimizer, type) else type(optimizer)
     name = f"{kind.__module__}.{kind.__qualname__}"
-    if kind in _CLASSES.values():
+    if kind in _NAMES:
         return f"{name} is a class; pass an instance, such as {name}(lr=0.1)"
     choices = ", ".join(known.__name__ for known in _CLASSES.values())
     reason = "they run no code of a worker's, so not a subclass either"

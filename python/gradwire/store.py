@@ -12,12 +12,13 @@ from ctypes import c_int32, c_int64, c_uint64
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
-from gradwire import _abi, _requests, _state, optim
+from gradwire import _abi, _requests, _rows, _state, optim
 from gradwire._batch import Batch, Key
 from gradwire._customer import Customer
 from gradwire._memory import UPDATE, Loan
 from gradwire._options import make_options
 from gradwire._requests import Request
+from gradwire._rows import RowBatch
 from gradwire.errors import ArgumentError, Error
 
 __all__ = ["Handle", "Store", "create"]
@@ -177,6 +178,59 @@ class Store:
         self._ledger.run(*pull)
         return out
 
+    def init_table(
+        self,
+        key: Key,
+        dim: int,
+        initializer: str = "zeros",
+        *,
+        mean: float = 0.0,
+        scale: float = 1.0,
+        seed: int = 0,
+        height: int | None = None,
+        admit_after: int = 1,
+        max_age: int | None = None,
+        max_rows: int | None = None,
+        max_bytes: int | None = None,
+        evict: bool = False,
+    ) -> None:
+        """Like init, for a hash table of float32 rows. It takes any int64 id, or with `height` those from 0 below it.
+
+        A row starts as "zeros", "uniform" in mean ± scale or "normal", by `seed` and its id alone. An id reads as zeros
+        until it has been pushed `admit_after` times, and is dropped after `max_age` rounds without a push. At
+        `max_rows` or `max_bytes`, `evict` drops the rows pushed longest ago; without it, new rows raise ResourceError.
+        """
+        budget = {"max_age": max_age, "max_rows": max_rows, "max_bytes": max_bytes}
+        options = _rows.table_options(
+            dim, initializer, mean, scale, seed, evict, height=height, admit_after=admit_after, **budget
+        )
+        batch = Batch([key])
+        self._ledger.run(batch.loan, _abi.library().gw_init_table, self._customer.handle, batch.keys()[0], options)
+
+    def table_info(self, key: Key) -> dict[str, Any]:
+        """A table's "options", and its "rows", "candidates" (ids not yet admitted), "evicted" rows and "bytes"."""
+        return _rows.table_info(self._customer, key)
+
+    def row_sparse_push(self, key: Keys, row_ids: Any, rows: Any, priority: int = 0) -> None:
+        """Like push, for some rows of a 2-D key or a table. Only rows that some worker pushed change.
+
+        Ids are integers of any shape and order. The rows of a repeated id are summed, and an empty push counts.
+        """
+        self._ledger.run(*self._push_rows(key, row_ids, rows, priority))
+
+    def row_sparse_push_async(self, key: Keys, row_ids: Any, rows: Any, priority: int = 0) -> Handle[None]:
+        return Handle(self, self._ledger.start(*self._push_rows(key, row_ids, rows, priority)), None)
+
+    def row_sparse_pull(self, key: Keys, row_ids: Any, out: Any = None, priority: int = 0) -> Any:
+        """Like pull, for some rows in the order asked. The result's shape is that of the ids, then the row's width."""
+        call, out = self._pull_rows(key, row_ids, out, priority)
+        self._ledger.run(*call)
+        return out
+
+    def row_sparse_pull_async(self, key: Keys, row_ids: Any, out: Any = None, priority: int = 0) -> Handle[Any]:
+        call, out = self._pull_rows(key, row_ids, out, priority)
+        return Handle(self, self._ledger.start(*call), out)
+
     def allreduce(self, value: T, op: str = "sum", name: str | None = None, priority: int = 0) -> T:
         """Combines every member's `value` in place, and stores nothing. `op` is sum, mean, min, max or prod.
 
@@ -325,6 +379,15 @@ class Store:
     def _pushpull(self, key: Keys, value: Any, out: Any, priority: int) -> _Call:
         start, handle, batch = _abi.library().gw_pushpull, self._customer.handle, Batch(key)
         return batch.loan, start, handle, *batch.values_and_outs(value, out), _priority(priority)
+
+    def _push_rows(self, key: Keys, row_ids: Any, rows: Any, priority: int) -> _Call:
+        start, handle, batch = _abi.library().gw_row_sparse_push, self._customer.handle, RowBatch(key)
+        return batch.loan, start, handle, *batch.pushed(handle, row_ids, rows), _priority(priority)
+
+    def _pull_rows(self, key: Keys, row_ids: Any, out: Any, priority: int) -> tuple[_Call, Any]:
+        start, handle, batch = _abi.library().gw_row_sparse_pull, self._customer.handle, RowBatch(key)
+        arguments, out = batch.pulled(handle, row_ids, out)
+        return (batch.loan, start, handle, *arguments, _priority(priority)), out
 
     def _allreduce(self, value: Any, op: str, name: str | None, priority: int) -> _Call:
         start, handle, loan = _abi.library().gw_collective, self._customer.handle, Loan()

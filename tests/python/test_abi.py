@@ -21,13 +21,16 @@ def python(code):
 
 def test_layouts_and_numbers_match_the_header(tmp_path):
     expected = {"sizeof(gw_tensor)": _abi.TENSOR.size, "sizeof(gw_key)": _abi.KEY.size}
-    for structure in (_abi.Options, _abi.CollectiveArgs, _abi.Setting, _abi.Key, _abi.Tensor, _abi.Event):
+    options = _abi.Options, _abi.TableOptions
+    for structure in (*options, _abi.CollectiveArgs, _abi.Setting, _abi.Key, _abi.Tensor, _abi.Event):
         name = "gw_" + "_".join(re.findall("[A-Z][a-z]+", structure.__name__)).lower()
         expected[f"sizeof({name})"] = ctypes.sizeof(structure)
         expected |= {f"offsetof({name}, {field})": getattr(structure, field).offset for field, _ in structure._fields_}
-    numbers = _abi.DTYPES | _abi.OPS | {kind.name: kind.value for kind in _abi.Kind}
+    numbers = _abi.DTYPES | _abi.OPS | _abi.INITIALIZERS | {kind.name: kind.value for kind in _abi.Kind}
     numbers |= {name: getattr(_abi, name) for name in ("OK", "PENDING", "UNSET", "MAX_NDIM", "ALL_SERVERS")}
-    numbers |= {name: getattr(_abi, name) for name in ("MAX_COMMAND_BYTES", "EVENT_UPDATE", "EVENT_COMMAND")}
+    numbers |= {
+        name: getattr(_abi, name) for name in ("MAX_COMMAND_BYTES", "EVENT_UPDATE", "EVENT_COMMAND", "MAX_ROW_ELEMENTS")
+    }
     numbers |= {f"ROLE_{name}": number for name, number in _abi.ROLES.items()}
     for status, error in _abi.ERRORS.items():
         numbers["ERR_" + "_".join(re.findall("[A-Z][a-z]+", error.__name__)[:-1])] = status
