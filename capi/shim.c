@@ -107,6 +107,14 @@ EXPORT(pull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor 
 EXPORT(pushpull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, const gw_tensor *outs,
                   int32_t priority, gw_request *request),
        store, count, keys, values, outs, priority, request)
+EXPORT(init_table, (gw_store store, const gw_key *key, const gw_table_options *options, gw_request *request),
+       store, key, options, request)
+EXPORT(row_sparse_push, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *ids, const gw_tensor *rows,
+                         int32_t priority, gw_request *request),
+       store, count, keys, ids, rows, priority, request)
+EXPORT(row_sparse_pull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *ids, const gw_tensor *outs,
+                         int32_t priority, gw_request *request),
+       store, count, keys, ids, outs, priority, request)
 EXPORT(key_info, (gw_store store, const gw_key *key, gw_dtype *dtype, int32_t *ndim, int64_t *shape),
        store, key, dtype, ndim, shape)
 EXPORT(barrier, (gw_store store, gw_request *request), store, request)

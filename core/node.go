@@ -34,6 +34,11 @@ type Service interface {
 	Dissolved(group uint64)
 }
 
+// Closer is a Service with memory to free when its node has stopped.
+type Closer interface {
+	Close()
+}
+
 // Node is one worker or server of one job. Its engine's lock guards it, its customers and its services.
 type Node struct {
 	Config config.Config
@@ -149,6 +154,13 @@ func (n *Node) teardown() error {
 		n.mesh.Close()
 	}
 	n.Engine.Close()
+	n.Engine.Do(func() {
+		for _, service := range n.services {
+			if closer, ok := service.(Closer); ok {
+				closer.Close()
+			}
+		}
+	})
 	if cause == errReleased { //nolint:errorlint // it is never wrapped
 		return nil
 	}

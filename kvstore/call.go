@@ -12,6 +12,8 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/rows"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 type verb string
@@ -21,7 +23,13 @@ const (
 	verbPush     verb = "push"
 	verbPull     verb = "pull"
 	verbPushPull verb = "pushpull"
+	verbPushRows verb = "row_sparse_push"
+	verbPullRows verb = "row_sparse_pull"
 )
+
+func (v verb) pushes() bool { return v == verbPush || v == verbPushPull || v == verbPushRows }
+func (v verb) pulls() bool  { return v == verbPull || v == verbPushPull || v == verbPullRows }
+func (v verb) byRows() bool { return v == verbPushRows || v == verbPullRows }
 
 // call is one request on any number of keys.
 type call struct {
@@ -32,6 +40,8 @@ type call struct {
 	accesses []access
 	barriers uint64 // that began before it
 	step     uint32
+	table    *table.Spec     // of an init of one
+	ids      []tensor.Tensor // by key, of a call by rows
 
 	// unsent counts the accesses that wait for a layout, and the frames that the links have yet to give back.
 	unsent int
@@ -48,8 +58,12 @@ type access struct {
 	key  *entry
 	// spec is that of the values, which may not be the key's.
 	spec         tensor.Spec
+	table        *table.Spec
 	values, outs []tensor.Tensor
-	settings     *optim.Settings
+	// In a call by rows, each of the values or outs has its ids.
+	ids      []tensor.Tensor
+	rows     *rows.Selection
+	settings *optim.Settings
 	// round is the one pushed to. bound is the first that a pull does not wait for.
 	round, bound round.Round
 	// forfeit, if set, goes to the servers in place of the values.
@@ -81,9 +95,24 @@ func (c *call) gather(keys []Key, values, outs []tensor.Tensor) error {
 			return err
 		}
 		if err != nil {
-			known = s.addEntry(key, values[i].Spec)
+			known = s.addEntry(key, values[i].Spec, c.table)
 		}
-		if err := c.include(known, one(values, i), one(outs, i)); err != nil {
+		if c.verb.pushes() {
+			if err := known.checkOptimizable(known.settings); err != nil {
+				return err
+			}
+		}
+		if c.verb.byRows() {
+			err = c.includeRows(known, one(c.ids, i), one(values, i), one(outs, i))
+		} else {
+			err = c.include(known, one(values, i), one(outs, i))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	for i := 0; c.verb.byRows() && i < len(c.accesses); i++ {
+		if err := c.accesses[i].selectRows(); err != nil {
 			return err
 		}
 	}
@@ -99,15 +128,13 @@ func one(tensors []tensor.Tensor, i int) []tensor.Tensor {
 }
 
 func (c *call) include(key *entry, value, out []tensor.Tensor) error {
-	if c.verb == verbPush || c.verb == verbPushPull {
-		if err := key.checkOptimizable(key.settings); err != nil {
-			return err
-		}
+	if key.table != nil && c.verb != verbInit {
+		return status.Errorf(status.Argument, "key %s is a table, which has no whole value to %s; use row_sparse_push and row_sparse_pull", key.name, c.verb)
 	}
 	a := key.gathering
 	switch {
 	case a == nil:
-		c.accesses = append(c.accesses, access{call: c, key: key, spec: key.spec, values: value, outs: out, settings: key.settings})
+		c.accesses = append(c.accesses, access{call: c, key: key, spec: key.spec, table: c.table, values: value, outs: out, settings: key.settings})
 		a = &c.accesses[len(c.accesses)-1]
 		if key.gathering = a; value != nil && !value[0].Equal(key.spec) {
 			a.spec = tensor.Spec{DType: value[0].DType, Shape: append([]int64(nil), value[0].Shape...)}
@@ -130,10 +157,10 @@ func (c *call) include(key *entry, value, out []tensor.Tensor) error {
 func (c *call) start() {
 	s := c.store
 	s.Begin(&c.Request, c)
-	if c.sending = s.sending.join(); c.verb != verbPull && (c.verb != verbInit || s.Rank == 0) {
+	if c.sending = s.sending.join(); c.verb.pushes() || c.verb == verbInit && s.Rank == 0 {
 		c.writing = s.writing.join()
 	}
-	if c.verb == verbPull || c.verb == verbPushPull {
+	if c.verb.pulls() {
 		c.pulling = s.pulling.join()
 	}
 	c.unsent = 1 + len(c.accesses)
@@ -152,13 +179,13 @@ func (a *access) start() {
 	c, key := a.call, a.key
 	defer c.Release()
 	if c.verb == verbInit {
-		if !a.spec.Equal(key.spec) {
-			a.fail(key.mismatch("called init again with", a.spec))
+		if !a.fits() {
+			a.fail(a.mismatch("called init again with"))
 		}
 		return
 	}
-	if key.store.async() && !a.spec.Equal(key.spec) {
-		a.fail(key.mismatch("pushed", a.spec)) // no round waits for it
+	if key.store.async() && !a.fits() {
+		a.fail(a.mismatch("pushed")) // no round waits for it
 		return
 	}
 	a.round = key.upcoming(c.step)
@@ -168,8 +195,10 @@ func (a *access) start() {
 	if key.faults != nil {
 		a.fail(key.faults.report(a.bound))
 	}
-	if !a.spec.Equal(key.spec) {
+	if !a.fits() {
 		a.forfeitRound("pushed")
+	} else if a.rows != nil {
+		a.rows.Split(len(key.channels), key.partOf)
 	}
 	a.enqueue()
 }
@@ -183,7 +212,7 @@ func (a *access) fail(failure error) {
 // forfeitRound spends the access's round on telling the other members, who would otherwise wait for it.
 func (a *access) forfeitRound(verb string) {
 	key := a.key
-	a.forfeit, a.outs = key.mismatch(verb, a.spec), nil
+	a.forfeit, a.outs = a.mismatch(verb), nil
 	a.fail(a.forfeit)
 	if key.faults = key.store.faultsOf(key.layout.ID); !a.round.Before(key.faults.heard) {
 		key.faults.own = append(key.faults.own, a.round)
@@ -200,7 +229,7 @@ func (a *access) enqueue() {
 func (e *entry) place(layout *protocol.Layout) {
 	s := e.store
 	first, later := e.backlog[0], e.backlog[1:]
-	e.layout, e.spec, e.backlog, e.faults = layout, layout.Spec, nil, s.faults[layout.ID]
+	e.layout, e.spec, e.table, e.backlog, e.faults = layout, layout.Spec, layout.Table, nil, s.faults[layout.ID]
 	e.openChannels()
 	delete(s.placing, e.name)
 	s.placed[layout.ID] = e
@@ -209,9 +238,9 @@ func (e *entry) place(layout *protocol.Layout) {
 		first.enqueue()
 		first.call.unsent++ // until the commit
 		e.creating = len(e.channels)
-	case first.spec.Equal(e.spec):
+	case first.fits():
 	case s.async():
-		first.forfeit = e.mismatch("called init with", first.spec)
+		first.forfeit = first.mismatch("called init with")
 		first.fail(first.forfeit)
 	default:
 		first.round = e.upcoming(first.call.step)
@@ -269,6 +298,9 @@ func (c *call) completeIfDone() {
 	if c.unsent == 0 && c.unanswered == 0 {
 		c.Complete(c.failure)
 		c.stopPulling()
+		for i := 0; c.verb.byRows() && i < len(c.accesses); i++ {
+			c.store.selections.give(c.accesses[i].rows)
+		}
 	}
 }
 
@@ -280,7 +312,7 @@ func (c *call) stopPulling() {
 
 // Withdraw implements core.Withdrawable.
 func (c *call) Withdraw() bool {
-	if c.verb != verbPull {
+	if c.verb != verbPull && c.verb != verbPullRows {
 		return false
 	}
 	for i := range c.accesses {

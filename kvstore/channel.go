@@ -15,11 +15,12 @@ import (
 type channel struct {
 	key    *entry
 	part   placement.Part
+	index  int // among the key's channels
 	peer   *engine.Peer
 	stream engine.Stream
 
 	sends, pulls   fifo.Queue[*access]
-	sent, answered int // chunks of the oldest of each
+	sent, answered int // frames of the oldest of each
 	asked          int // pulls that have gone to the server
 
 	credit
@@ -30,7 +31,7 @@ func (e *entry) openChannels() {
 	e.channels = make([]channel, len(e.layout.Parts))
 	for i, part := range e.layout.Parts {
 		c := &e.channels[i]
-		c.key, c.part, c.peer = e, part, e.store.server(part.Server)
+		c.key, c.part, c.index, c.peer = e, part, i, e.store.server(part.Server)
 		c.stream.Open(c.peer, c, 0)
 	}
 }
@@ -38,8 +39,18 @@ func (e *entry) openChannels() {
 func (a *access) pushes() bool { return a.values != nil && a.forfeit == nil && a.call.verb != verbInit }
 
 func (c *channel) frames(a *access) int {
-	if a.values == nil || a.forfeit != nil {
+	switch {
+	case a.forfeit == nil && a.rows != nil:
+		return a.requestFormat().Frames(len(a.rows.Part(c.index)))
+	case a.values == nil || a.forfeit != nil:
 		return 1
+	}
+	return c.part.Chunks
+}
+
+func (c *channel) answers(a *access) int {
+	if a.rows != nil {
+		return a.answerFormat().Frames(len(a.rows.Part(c.index)))
 	}
 	return c.part.Chunks
 }
@@ -50,7 +61,7 @@ func (c *channel) enqueue(a *access) {
 		a.call.unanswered++
 	}
 	if a.outs != nil {
-		a.call.unanswered += c.part.Chunks
+		a.call.unanswered += c.answers(a)
 		c.pulls.Push(a)
 	}
 	if c.sends.Push(a); c.sends.Len() == 1 {
@@ -84,6 +95,8 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	frame.Step, frame.Turn, frame.Chunk, frame.Priority = a.round.Step, a.round.Turn, uint32(c.sent), a.call.priority
 	var lender transport.Lender = a.call
 	switch {
+	case a.rows != nil && a.forfeit == nil:
+		lender = c.fillRows(a, frame)
 	case a.pushes():
 		lender = c.fillPush(a, frame)
 	case a.forfeit != nil:
@@ -154,16 +167,26 @@ func (s *Store) scratch(size int) []byte {
 	return tensor.BytesOf(s.scratchWords)[:size]
 }
 
+// deliver copies the next frame of an answer to the outputs. It reports whether the size was right.
+func (c *channel) deliver(a *access, payload []byte) bool {
+	if a.rows != nil {
+		return c.scatterRows(a, payload)
+	}
+	if len(payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
+		return false
+	}
+	for i := 0; i < len(a.outs) && !a.void; i++ {
+		copy(c.chunk(a.outs[i], c.answered), payload)
+	}
+	return true
+}
+
 func (c *channel) takeValue(frame *wire.Frame) error {
-	if c.asked == 0 || int(frame.Chunk) != c.answered ||
-		len(frame.Payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
+	if c.asked == 0 || int(frame.Chunk) != c.answered || !c.deliver(*c.pulls.At(0), frame.Payload) {
 		return wire.Malformed("chunk %d of key %s came out of turn", frame.Chunk, c.key.name)
 	}
 	a := *c.pulls.At(0)
-	for i := 0; i < len(a.outs) && !a.void; i++ {
-		copy(c.chunk(a.outs[i], c.answered), frame.Payload)
-	}
-	if c.answered++; c.answered == c.part.Chunks {
+	if c.answered++; c.answered == c.answers(a) {
 		c.answered, c.asked = 0, c.asked-1
 		c.pulls.Pop()
 		c.resume()

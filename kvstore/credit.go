@@ -1,6 +1,8 @@
 package kvstore
 
 import (
+	"cmp"
+
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
@@ -12,6 +14,8 @@ const (
 	// A server's share is split among the members, but each gets minWindowBytes.
 	serverShareBytes = 64 << 20
 	minWindowBytes   = 4 << 20
+	// keyWindowPushes bounds the pushes of rows, which are applied whole and so cannot be held to a window of bytes.
+	keyWindowPushes = 2
 )
 
 // credit slows a worker that runs ahead of a server.
@@ -28,8 +32,9 @@ type credit struct {
 
 // unapplied is an asynchronous push, which is done when closed reaches end.
 type unapplied struct {
-	call *call
-	end  uint64
+	call   *call
+	end    uint64
+	byRows bool
 }
 
 // window is what an asynchronous store has waiting at one server.
@@ -42,6 +47,8 @@ type window struct {
 func (c *channel) takeCredit(a *access) bool {
 	s := c.key.store
 	switch {
+	case s.async() && a.rows != nil:
+		return c.sent > 0 || c.takeRowWindow(a)
 	case s.async():
 		return c.takeWindow(a)
 	case c.sent > 0:
@@ -73,11 +80,30 @@ func (c *channel) takeWindow(a *access) bool {
 		return false
 	}
 	if c.sent == 0 {
-		c.unapplied.Push(unapplied{a.call, c.pushes + uint64(c.part.Chunks)})
+		c.unapplied.Push(unapplied{a.call, c.pushes + uint64(c.part.Chunks), false})
 	}
 	c.pushes++
 	shared.bytes += c.chunkBytes()
 	return true
+}
+
+// takeRowWindow counts a push of rows as one of every chunk.
+func (c *channel) takeRowWindow(a *access) bool {
+	if c.unapplied.Len() >= keyWindowPushes || !c.key.store.flushing && c.awaitsEarlierPull() {
+		return false
+	}
+	c.pushes += uint64(c.part.Chunks)
+	c.unapplied.Push(unapplied{a.call, c.pushes, true})
+	return true
+}
+
+// refuse fails the asynchronous push that ends at end.
+func (c *channel) refuse(end uint64, refusal error) {
+	for i := range c.unapplied.Len() {
+		if push := c.unapplied.At(i); push.end == end {
+			push.call.failure = cmp.Or(push.call.failure, refusal)
+		}
+	}
 }
 
 // awaitsEarlierPull keeps call order: with no rounds, a server applies a push under a pull that it has yet to answer.
@@ -95,14 +121,18 @@ func (c *channel) grant(closed uint64) {
 	if closed <= c.closed || closed > c.pushes {
 		return
 	}
-	if s := c.key.store; s.async() {
-		s.windows[c.part.Server].reopen(int(closed-c.closed) * c.chunkBytes())
+	for c.unapplied.Len() > 0 && c.closed < closed {
+		oldest := *c.unapplied.At(0)
+		reached := min(closed, oldest.end)
+		if !oldest.byRows {
+			c.key.store.windows[c.part.Server].reopen(int(reached-c.closed) * c.chunkBytes())
+		}
+		if c.closed = reached; reached == oldest.end {
+			c.unapplied.Pop().call.answered()
+		}
 	}
 	c.closed = closed
 	c.resume()
-	for c.unapplied.Len() > 0 && c.unapplied.At(0).end <= closed {
-		c.unapplied.Pop().call.answered()
-	}
 }
 
 func (w *window) reopen(bytes int) {

@@ -11,6 +11,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // MaxKeyBytes bounds a string key.
@@ -52,8 +53,9 @@ func (k Key) check() error {
 type entry struct {
 	store *Store
 	name  string
-	// spec is the one given to init, until the layout brings the stored one.
+	// spec and table are those given to init, until the layout brings the stored ones.
 	spec     tensor.Spec
+	table    *table.Spec // nil for a dense key
 	layout   *protocol.Layout
 	grid     placement.Grid
 	channels []channel // one for each part
@@ -86,10 +88,24 @@ func (e *entry) upcoming(step uint32) round.Round {
 	return round.Later(e.next, round.Round{Step: step})
 }
 
-func (e *entry) mismatch(verb string, given tensor.Spec) error {
+// fits reports whether an access is of the key's form.
+func (a *access) fits() bool {
+	if own, given := a.key.table, a.table; own != nil || given != nil {
+		return own != nil && given != nil && *own == *given
+	}
+	return a.spec.Equal(a.key.spec)
+}
+
+func (a *access) mismatch(verb string) error {
+	e := a.key
+	if e.table != nil || a.table != nil {
+		return status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d %s %s, but rank %d initialized it as %s; "+
+			"make the same init or init_table call on every worker", e.name, e.store.Members[e.store.Rank], verb,
+			describeForm(a.spec, a.table), e.store.Members[0], describeForm(e.spec, e.table))
+	}
 	members := e.store.Members
 	return status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d %s %v, but it holds the %v that rank %d initialized; "+
-		"use one shape and dtype for the key on every worker", e.name, members[e.store.Rank], verb, given, e.spec, members[0])
+		"use one shape and dtype for the key on every worker", e.name, members[e.store.Rank], verb, a.spec, e.spec, members[0])
 }
 
 // hear returns false for a fault that this worker already knows.

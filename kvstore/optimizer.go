@@ -6,6 +6,8 @@ import (
 
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // chosen resolves a list of keys, where nil means all.
@@ -27,6 +29,10 @@ func (e *entry) checkOptimizable(settings *optim.Settings) error {
 	if settings != nil && !e.spec.DType.IsFloat() {
 		return status.Errorf(status.Argument, "key %s holds %v, and %s updates floats only; set that key's optimizer to none",
 			e.name, e.spec.DType, settings.Class())
+	}
+	if settings != nil && optim.RowWise(settings.Class()) && !protocol.HasRows(e.spec) {
+		return status.Errorf(status.Argument, "key %s holds %v, and %s needs a table, or a 2-D key of 1 to %d columns; give that key another optimizer",
+			e.name, e.spec, settings.Class(), table.MaxWidth)
 	}
 	return nil
 }

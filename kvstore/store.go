@@ -17,6 +17,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 	"github.com/gradwire/gradwire/kvstore/server"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // Store is a customer with its keys and collectives. Any thread may call its exported methods.
@@ -37,6 +38,7 @@ type Store struct {
 	barriers, settled uint64
 
 	scratchWords    []uint64
+	selections      selections
 	windows         []window // by server
 	defaultSettings *optim.Settings
 	queries         map[uint64]*query // by ticket
@@ -156,13 +158,13 @@ func (s *Store) entry(key Key) (*entry, error) {
 }
 
 // addEntry copies what it keeps: a call's keys and shapes are the caller's memory.
-func (s *Store) addEntry(key Key, spec tensor.Spec) *entry {
+func (s *Store) addEntry(key Key, spec tensor.Spec, hashed *table.Spec) *entry {
 	key.Name, spec.Shape = strings.Clone(key.Name), append([]int64(nil), spec.Shape...)
-	added := &entry{store: s, name: key.String(), spec: spec, settings: s.defaultSettings}
+	added := &entry{store: s, name: key.String(), spec: spec, table: hashed, settings: s.defaultSettings}
 	s.keys[key], s.placing[added.name] = added, added
 	frame := wire.Frame{Header: s.header(protocol.Lookup, 0), Meta: wire.Fields(nil).Text(added.name)}
 	if s.Rank == 0 {
-		frame.Kind, frame.Meta = protocol.Declare, wire.Fields(frame.Meta).Spec(spec)
+		frame.Kind, frame.Meta = protocol.Declare, protocol.AppendForm(frame.Meta, spec, hashed)
 	}
 	s.server(0).Post(&frame)
 	return added
@@ -207,7 +209,7 @@ type Stats struct {
 
 // Stats reads the counters.
 func (s *Store) Stats() (stats Stats) {
-	s.Node.Engine.Do(func() { stats = Stats{s.Node.Stats(), core.ServiceOf[*server.Server](s.Node).StoredBytes} })
+	s.Node.Engine.Do(func() { stats = Stats{s.Node.Stats(), core.ServiceOf[*server.Server](s.Node).StoredBytes()} })
 	return stats
 }
 

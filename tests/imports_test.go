@@ -15,7 +15,7 @@ import (
 const module = "github.com/gradwire/gradwire/"
 
 var (
-	purePackages  = []string{"core/cluster", "kvstore/optim", "kvstore/placement", "kvstore/round"}
+	purePackages  = []string{"core/cluster", "kvstore/optim", "kvstore/placement", "kvstore/round", "kvstore/rows"}
 	impureImports = []string{"net", "os", "time", "syscall", "sync", "golang.org/x/sys"}
 )
 

@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // MaxOpenRounds is how far a worker's pushes of one key may run ahead of the slowest.
@@ -20,7 +21,7 @@ const MaxOpenRounds = 2
 // From a worker to a server. The directory is the group's first server.
 const (
 	Greet    = iota // Meta: Greeting. It precedes a member's other frames.
-	Declare         // to the directory, from member 0. Meta: name, spec. Answered by Placed.
+	Declare         // to the directory, from member 0. Meta: name, form. Answered by Placed.
 	Create          // Chunk of the first value. Meta, on chunk 0: Layout.
 	Commit          // to the directory: every server has the first value
 	Lookup          // to the directory. Meta: name. Answered by Placed, once the key is committed.
@@ -34,6 +35,8 @@ const (
 	Export          // Chunk of the plane in Flags. Answered by a Reply, whose payload is empty for zeros.
 	Reset           // drops every plane but the value. Meta: class, steps.
 	Import          // Chunk of the plane in Flags
+	PushRows        // Chunk counts its rows, in PushFormat. The Last has Meta and Ticket as in Push.
+	PullRows        // Chunk counts its ids. Answered by Values that hold their rows.
 )
 
 // From a server to a worker.
@@ -41,19 +44,21 @@ const (
 	Placed   = iota // Meta: Layout
 	Value           // Chunk of the oldest pull's answer. Turn is as in Credit.
 	Credit          // Turn counts the member's pushes whose rounds have closed, or its chunks applied if asynchronous.
-	Fault           // This round failed. Meta and Ticket: as in Forfeit. It precedes every Value that it concerns.
+	Fault           // This round failed. Meta and Ticket: as in Forfeit. It precedes every Value that it concerns. If asynchronous, Turn is the Credit that ends the push.
 	Stranded        // Credit will never exceed Turn. Meta: the failure.
 	Awaited         // Meta: node IDs
 	Failure         // The member's store must fail. Meta: the failure.
 	Reply           // Ticket and Chunk are the request's. Meta: a failure or none, then fields.
 )
 
-// Flags of Push.
+// Flags of pushes and pulls.
 const (
 	// ThenPull, on chunk 0, is a Pull of the round's result.
 	ThenPull = 1 << iota
 	// Widened marks a payload in the accumulator's type.
 	Widened
+	// Last ends a push or pull of rows.
+	Last
 )
 
 // RoundOf reads a header's round.
@@ -88,15 +93,26 @@ func ReadGreeting(meta []byte) (Greeting, error) {
 // Layout says where a key is.
 type Layout struct {
 	// Name is the key as users write it, which tells 3 from "3".
-	Name  string
-	ID    uint32
-	Spec  tensor.Spec
+	Name string
+	ID   uint32
+	Spec tensor.Spec
+	// Table is set for a hash table, which has one empty chunk on every server, in the servers' order.
+	Table *table.Spec
 	Parts []placement.Part
+}
+
+// PlaceTable makes the parts of a table.
+func PlaceTable(servers int) []placement.Part {
+	parts := make([]placement.Part, servers)
+	for server := range parts {
+		parts[server] = placement.Part{Server: server, Chunks: 1}
+	}
+	return parts
 }
 
 // Append encodes the layout.
 func (l *Layout) Append(fields wire.Fields) wire.Fields {
-	fields = fields.Text(l.Name).Int(int(l.ID)).Spec(l.Spec).Int(len(l.Parts))
+	fields = AppendForm(fields.Text(l.Name).Int(int(l.ID)), l.Spec, l.Table).Int(len(l.Parts))
 	for _, part := range l.Parts {
 		fields = fields.Int(part.Server).Int(part.Chunks)
 	}
@@ -106,7 +122,15 @@ func (l *Layout) Append(fields wire.Fields) wire.Fields {
 // ReadLayout decodes a layout whose parts cover the key exactly.
 func ReadLayout(meta []byte, servers int) (*Layout, error) {
 	reader := wire.Read(meta)
-	layout := &Layout{Name: reader.Text(), ID: uint32(reader.Int(math.MaxUint32)), Spec: reader.Spec()}
+	layout := &Layout{Name: reader.Text(), ID: uint32(reader.Int(math.MaxUint32))}
+	var err error
+	if layout.Spec, layout.Table, err = ReadForm(&reader); err != nil {
+		return nil, err
+	}
+	if layout.Table != nil {
+		layout.Parts = PlaceTable(servers)
+		return layout, nil
+	}
 	chunks, first := placement.GridOf(layout.Spec).Chunks, 0
 	for range reader.Int(servers) {
 		part := placement.Part{Server: reader.Int(servers - 1), First: first, Chunks: reader.Int(chunks - first)}

@@ -57,8 +57,10 @@ type Open[T any] struct {
 	Round
 	// Failure, once set, makes the round change nothing.
 	Failure error
-	State   T
-	sealed  int
+	// Whole is set for a round whose chunks all close at once, and which is given no Seal.
+	Whole  bool
+	State  T
+	sealed int
 }
 
 // Sink takes a ledger's decisions, in order.
@@ -110,17 +112,27 @@ func (l *Ledger[T]) Contribute(from int, round Round, chunk int) (*Open[T], erro
 	return nil, nil
 }
 
-// Forfeit records that a member has nothing for a round, which therefore fails.
-func (l *Ledger[T]) Forfeit(from int, round Round, failure error) error {
+// ContributeWhole is Contribute for all of a round's chunks at once.
+func (l *Ledger[T]) ContributeWhole(from int, round Round) (*Open[T], error) {
 	next := &l.members[from].next
 	if next.chunk > 0 || round.Before(next.Round) {
-		return wire.Malformed("round %v was forfeited when round %v was due", round, next.Round)
+		return nil, wire.Malformed("all of round %v came when chunk %d of round %v was due", round, next.chunk, next.Round)
 	}
 	*next = place{Round: round.Next()}
 	if open := l.find(round); open != nil && open.Failure == nil {
+		open.Whole = true
+		return open, nil
+	}
+	return nil, nil
+}
+
+// Forfeit records that a member has nothing for a round, which therefore fails.
+func (l *Ledger[T]) Forfeit(from int, round Round, failure error) error {
+	open, err := l.ContributeWhole(from, round)
+	if open != nil {
 		open.Failure = failure
 	}
-	return nil
+	return err
 }
 
 func (l *Ledger[T]) find(round Round) *Open[T] {
@@ -163,6 +175,11 @@ func (l *Ledger[T]) findFrontier() {
 			}
 		}
 	}
+	for _, open := range l.open {
+		if open.Whole && open.Round == l.frontier.Round {
+			l.frontier.chunk = 0
+		}
+	}
 }
 
 // Advance gives sink all that has become complete. Call it after any change.
@@ -177,6 +194,9 @@ func (l *Ledger[T]) Advance(sink Sink[T]) {
 		for ; oldest.Failure == nil && oldest.sealed < l.chunks; oldest.sealed++ {
 			if !(place{oldest.Round, oldest.sealed}).before(l.frontier) {
 				return
+			}
+			if oldest.Whole {
+				break
 			}
 			sink.Seal(oldest, oldest.sealed)
 		}

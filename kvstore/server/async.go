@@ -52,7 +52,7 @@ func (c *client) lags(member int) bool {
 		}
 		pushes -= s.group.Staleness
 	}
-	return pushes > 0 && int(s.clients[member].closed) <= (pushes-1)*s.part.Chunks+c.sent
+	return pushes > 0 && int(s.clients[member].closed) <= (pushes-1)*s.part.Chunks+c.lastNeeded()
 }
 
 func (c *client) freshEnough() bool {

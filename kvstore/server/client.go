@@ -19,7 +19,7 @@ type client struct {
 	member int
 
 	pulls     fifo.Queue[pull]
-	sent      int // chunks of the oldest pull
+	sent      int // frames of the oldest pull
 	stream    engine.Stream
 	streaming bool
 
@@ -30,19 +30,25 @@ type client struct {
 	// In an asynchronous group: the settings of the push that is arriving, and which chunks after closed are applied.
 	settings *optim.Settings
 	applying fifo.Queue[bool]
+
+	// A push and a pull of rows, until their last frames.
+	arriving rowPush
+	asking   []int64
 }
 
 type pull struct {
 	bound    round.Round
 	priority int32
+	byRows   bool
+	ids      []int64
 }
 
-func (c *client) pull(bound round.Round, priority int32) {
+func (c *client) pull(asked pull) {
 	if !c.streaming {
 		c.streaming = true
-		c.stream.Open(c.shard.group.members[c.member].peer, c, priority)
+		c.stream.Open(c.shard.group.members[c.member].peer, c, asked.priority)
 	}
-	if c.pulls.Push(pull{bound, priority}); c.pulls.Len() == 1 {
+	if c.pulls.Push(asked); c.pulls.Len() == 1 {
 		c.beginOldest()
 	} else {
 		c.hold()
@@ -52,7 +58,7 @@ func (c *client) pull(bound round.Round, priority int32) {
 // hold keeps later rounds off what has yet to be sent. A second pull of the same value needs every chunk again.
 func (c *client) hold() {
 	bound, chunk := c.pulls.At(0).bound, c.sent
-	if c.pulls.Len() > 1 && c.pulls.At(1).bound == bound {
+	if c.pulls.At(0).byRows || c.pulls.Len() > 1 && c.pulls.At(1).bound == bound {
 		chunk = 0
 	}
 	c.shard.ledger.Hold(c.member, bound, chunk)
@@ -80,7 +86,21 @@ func (c *client) answerable() bool {
 	case s.group.Async:
 		return c.freshEnough()
 	}
-	return s.ledger.Sealed(c.pulls.At(0).bound, c.sent) && s.chunks[c.sent].queue.Len() == 0
+	if !s.ledger.Sealed(c.pulls.At(0).bound, c.lastNeeded()) || s.line.Len() > 0 {
+		return false
+	}
+	if c.pulls.At(0).byRows {
+		return s.updating == 0
+	}
+	return s.chunks[c.sent].queue.Len() == 0
+}
+
+// lastNeeded is the last chunk that the oldest pull's next frame may read.
+func (c *client) lastNeeded() int {
+	if c.pulls.At(0).byRows {
+		return c.shard.part.Chunks - 1
+	}
+	return c.sent
 }
 
 // Next implements engine.Source.
@@ -88,18 +108,26 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 	if !c.answerable() {
 		return nil, false
 	}
-	s := c.shard
-	value := s.chunks[c.sent].value.Retain()
-	frame.Header, frame.Payload = s.group.header(protocol.Value, s.id), value.Data
+	s, frames := c.shard, c.shard.part.Chunks
+	var lender transport.Lender
+	if oldest := c.pulls.At(0); oldest.byRows {
+		if lender, frames = s.gatherRows(oldest.ids, c.sent, frame), s.answerFormat().Frames(len(oldest.ids)); lender == nil {
+			return nil, false
+		}
+	} else {
+		value := s.chunks[c.sent].value.Retain()
+		frame.Payload, lender = value.Data, value
+	}
+	frame.Header = s.group.header(protocol.Value, s.id)
 	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed
-	if c.sent++; c.sent < s.part.Chunks {
+	if c.sent++; c.sent < frames {
 		c.hold()
 	} else {
 		c.pulls.Pop()
 		c.beginOldest()
 	}
 	s.advance()
-	return value, true
+	return lender, true
 }
 
 // update acts on a change in the shard's rounds.

@@ -48,11 +48,14 @@ func (d *directory) handle(g *group, sender int, frame *wire.Frame) error {
 		key.checkStranded(g)
 		return reader.Err()
 	}
-	spec := reader.Spec()
-	if reader.Err() != nil || key.layout != nil {
+	spec, hashed, err := protocol.ReadForm(&reader)
+	if err != nil || key.layout != nil {
 		return wire.Malformed("key %s was declared badly, or twice", name)
 	}
-	key.layout = &protocol.Layout{Name: name, ID: uint32(len(d.byID)), Spec: spec, Parts: d.balancer.Place(spec)}
+	key.layout = &protocol.Layout{Name: name, ID: uint32(len(d.byID)), Spec: spec, Table: hashed, Parts: protocol.PlaceTable(len(d.balancer))}
+	if hashed == nil {
+		key.layout.Parts = d.balancer.Place(spec)
+	}
 	d.byID = append(d.byID, key)
 	key.answer(g, sender)
 	return nil

@@ -16,13 +16,33 @@ import (
 
 // Server is a node's share of every group's keys. The engine's lock guards it.
 type Server struct {
-	// StoredBytes is the size of the values that it holds.
-	StoredBytes int
-
 	node         *core.Node
 	groups       map[uint64]*group
 	program      *Program // nil unless a server program started this node
 	spareUpdates []*update
+	rowWork      rowWork
+	denseBytes   int
+}
+
+// StoredBytes is the size of the values that it holds.
+func (s *Server) StoredBytes() int {
+	bytes := s.denseBytes
+	for _, g := range s.groups {
+		for _, shard := range g.tables {
+			bytes += int(shard.table.Stats().Rows) * shard.wideRowBytes()
+		}
+	}
+	return bytes
+}
+
+// Close implements core.Closer. Tables are the only memory that the engine's pool does not own.
+func (s *Server) Close() {
+	for _, g := range s.groups {
+		for _, shard := range g.tables {
+			shard.table.Free()
+		}
+	}
+	clear(s.groups)
 }
 
 // Install adds a server to a node.
@@ -42,6 +62,7 @@ type group struct {
 	departed  []int       // members
 	steps     []uint32    // that each member has ended
 	shards    map[uint32]*shard
+	tables    []*shard
 	active    []*shard                   // that the end of a step may let advance
 	settings  map[string]*optim.Settings // recently decoded
 	directory directory

@@ -4,24 +4,34 @@ import (
 	"fmt"
 
 	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // shard is this server's part of one key.
 type shard struct {
-	group *group
-	id    uint32
-	name  string
-	dtype tensor.DType
-	grid  placement.Grid
-	part  placement.Part
+	group  *group
+	id     uint32
+	name   string
+	dtype  tensor.DType
+	grid   placement.Grid
+	part   placement.Part
+	layout *protocol.Layout
+	// width is the last dimension, and chunkRows the number of such rows in a chunk.
+	width, chunkRows int
 
-	chunks  []chunk
+	chunks   []chunk
+	table    *table.Table // nil unless the key is a table
+	updating int          // updates in the chunks' queues
+	line     fifo.Queue[turn]
+	rowRun   rowRun
+
 	ledger  round.Ledger[sums]
 	clients []client // by member
 	active  bool     // it is in group.active
@@ -30,7 +40,13 @@ type shard struct {
 func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
 	s := &shard{
 		group: g, id: layout.ID, name: layout.Name, dtype: layout.Spec.DType, grid: placement.GridOf(layout.Spec), part: part,
-		ledger: round.New[sums](part.Chunks, g.steps), clients: make([]client, len(g.members)),
+		ledger: round.New[sums](part.Chunks, g.steps), clients: make([]client, len(g.members)), layout: layout, width: 1,
+	}
+	if shape := layout.Spec.Shape; len(shape) > 1 {
+		s.width = max(1, int(shape[len(shape)-1]))
+	}
+	if s.chunkRows = s.grid.ChunkElements / s.width; layout.Table != nil {
+		s.table, g.tables = table.New(*layout.Table, len(g.Servers)), append(g.tables, s)
 	}
 	for member := range s.clients {
 		s.clients[member].shard, s.clients[member].member = s, member
@@ -43,6 +59,21 @@ func (s *shard) pool() *buffer.Pool { return &s.group.server.node.Engine.Pool }
 // bytes is the size of one of the shard's chunks in the given type.
 func (s *shard) bytes(chunk int, dtype tensor.DType) int {
 	return s.grid.Length(s.part.First+chunk) * dtype.Size()
+}
+
+// stateBytes is the size of one slot of a chunk's optimizer state.
+func (s *shard) stateBytes(chunk int, class string) int {
+	if optim.RowWise(class) {
+		return s.bytes(chunk, s.dtype.Accumulator()) / s.width
+	}
+	return s.bytes(chunk, s.dtype.Accumulator())
+}
+
+func (s *shard) sentType(frame *wire.Frame) tensor.DType {
+	if frame.Flags&protocol.Widened != 0 {
+		return s.dtype.Accumulator()
+	}
+	return s.dtype
 }
 
 func (s *shard) checkChunk(frame *wire.Frame, dtype tensor.DType) error {
@@ -65,7 +96,7 @@ func (s *shard) create(frame *wire.Frame) error {
 		return nil
 	}
 	s.chunks = append(s.chunks, chunk{value: value})
-	s.group.server.StoredBytes += len(value.Data)
+	s.group.server.denseBytes += len(value.Data)
 	return nil
 }
 
@@ -76,7 +107,11 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 	case protocol.Push:
 		err = s.push(sender, frame)
 	case protocol.Pull:
-		s.clients[sender].pull(protocol.RoundOf(&frame.Header), frame.Priority)
+		s.clients[sender].pull(pull{bound: protocol.RoundOf(&frame.Header), priority: frame.Priority})
+	case protocol.PushRows:
+		err = s.clients[sender].pushRows(frame)
+	case protocol.PullRows:
+		err = s.clients[sender].pullRows(frame)
 	case protocol.Forfeit:
 		reader := wire.Read(frame.Meta)
 		if failure := reader.Failure(); failure != nil {
@@ -94,15 +129,12 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 }
 
 func (s *shard) push(sender int, frame *wire.Frame) error {
-	dtype, pusher := s.dtype, &s.clients[sender]
-	if frame.Flags&protocol.Widened != 0 {
-		dtype = dtype.Accumulator()
-	}
+	dtype, pusher := s.sentType(frame), &s.clients[sender]
 	if err := s.checkChunk(frame, dtype); err != nil {
 		return err
 	}
 	if frame.Flags&protocol.ThenPull != 0 {
-		pusher.pull(protocol.RoundOf(&frame.Header).Next(), frame.Priority)
+		pusher.pull(pull{bound: protocol.RoundOf(&frame.Header).Next(), priority: frame.Priority})
 	}
 	if s.group.Async {
 		return pusher.pushAsync(frame, dtype)
@@ -181,12 +213,16 @@ func (s *shard) dropDepartedReaders() {
 func (s *shard) free() {
 	for member := range s.clients {
 		s.clients[member].dropPulls()
+		s.clients[member].arriving.release()
+	}
+	if s.dropLine(); s.table != nil {
+		s.table.Free()
 	}
 	for _, open := range s.ledger.Pending() {
 		open.State.release()
 	}
 	for i := range s.chunks {
-		s.group.server.StoredBytes -= len(s.chunks[i].value.Data)
+		s.group.server.denseBytes -= len(s.chunks[i].value.Data)
 		s.chunks[i].free()
 	}
 	s.chunks = nil

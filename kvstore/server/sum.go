@@ -10,7 +10,9 @@ import (
 // sums is an open round's data. A pushed chunk is added here at once, so waiting for other members holds no link's credit.
 type sums struct {
 	// slots holds buffers of the accumulator's type: one for each chunk, or one for each chunk and member.
-	slots        []*buffer.Buffer
+	slots []*buffer.Buffer
+	// rows has each member's push, in a round of rows. They are summed when it closes, in the members' order.
+	rows         []rowPush
 	contributors []int // whose whole push has arrived
 
 	// settings are those that founder's push named. Every other push must name the same.
@@ -67,5 +69,11 @@ func (s *sums) release() {
 	for _, slot := range s.slots {
 		slot.Release()
 	}
-	s.slots = nil
+	for i := range s.rows {
+		s.rows[i].release()
+	}
+	s.slots, s.rows = nil, nil
 }
+
+// meanDivisor counts a member that skipped the round as one that pushed zeros.
+func (s *shard) meanDivisor(*sums) int { return len(s.clients) }

@@ -20,17 +20,25 @@ type forfeit struct {
 
 func (f forfeit) Unwrap() error { return f.error }
 
-// contribution is who pushed, and after how many barriers.
+// contribution is who pushed, after how many barriers, and whether it was rows.
 type contribution struct {
 	member   int
 	barriers uint64
+	byRows   bool
+}
+
+func (c contribution) what() string {
+	if c.byRows {
+		return "rows"
+	}
+	return "a whole value"
 }
 
 func (c *client) pushSync(frame *wire.Frame, dtype tensor.DType) error {
 	s, index := c.shard, int(frame.Chunk)
 	open, err := s.ledger.Contribute(c.member, protocol.RoundOf(&frame.Header), index)
 	if err == nil && open != nil && index == 0 {
-		err = s.agree(open, contribution{c.member, frame.Ticket}, frame.Meta)
+		err = s.agree(open, contribution{c.member, frame.Ticket, false}, frame.Meta)
 	}
 	if err != nil {
 		return err
@@ -41,13 +49,18 @@ func (c *client) pushSync(frame *wire.Frame, dtype tensor.DType) error {
 		}
 	}
 	if index == s.part.Chunks-1 {
-		if c.pushes++; open != nil {
-			open.State.contributors = append(open.State.contributors, c.member)
-		} else {
-			c.closed++
-		}
+		c.pushed(open)
 	}
 	return nil
+}
+
+// pushed counts a push that has all arrived. Its round is nil if that has failed.
+func (c *client) pushed(open *round.Open[sums]) {
+	if c.pushes++; open != nil {
+		open.State.contributors = append(open.State.contributors, c.member)
+	} else {
+		c.closed++
+	}
 }
 
 func describeSettings(settings *optim.Settings) string {
@@ -60,14 +73,17 @@ func describeSettings(settings *optim.Settings) string {
 // agree compares a push's settings with its round's. No chunk can be sealed before every member's have been.
 func (s *shard) agree(open *round.Open[sums], by contribution, encoded []byte) error {
 	settings, err := s.readSettings(encoded)
-	state := &open.State
+	state, members := &open.State, s.group.Members
 	switch {
 	case err != nil:
 		return err
 	case !state.founded:
 		state.settings, state.founder, state.founded = settings, by, true
+	case by.byRows != state.founder.byRows:
+		open.Failure = forfeit{status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed %s, but rank %d %s; "+
+			"use push on every worker, or row_sparse_push on every worker", s.name, members[state.founder.member],
+			state.founder.what(), members[by.member], by.what()), max(by.barriers, state.founder.barriers)}
 	case settings != state.settings && (settings == nil || state.settings == nil || !bytes.Equal(encoded, state.settings.Encoded())):
-		members := s.group.Members
 		open.Failure = forfeit{status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed with %s, but rank %d with %s; "+
 			"make the same set_optimizer and set_learning_rate calls on every worker", s.name, members[state.founder.member],
 			describeSettings(state.settings), members[by.member], describeSettings(settings)), max(by.barriers, state.founder.barriers)}
@@ -87,19 +103,24 @@ func (s *shard) Seal(open *round.Open[sums], index int) {
 
 // Close implements round.Sink.
 func (s *shard) Close(open *round.Open[sums]) {
-	open.State.closed = true
-	s.creditIfApplied(&open.State)
-	if open.Failure == nil {
+	state := &open.State
+	if state.closed = true; open.Whole && open.Failure == nil {
+		state.unapplied++
+		s.submitRows(&rowUpdate{pushes: state.rows, settings: state.settings, round: open})
 		return
 	}
-	open.State.release()
-	header := s.group.header(protocol.Fault, s.id)
-	header.Step, header.Turn = open.Step, open.Turn
-	if cause, ok := errors.AsType[forfeit](open.Failure); ok {
-		header.Ticket = cause.barriers
+	if s.creditIfApplied(state); open.Failure != nil {
+		state.release()
+		cause, _ := errors.AsType[forfeit](open.Failure)
+		s.announceFault(open.Round, cause.barriers, open.Failure)
 	}
+}
+
+func (s *shard) announceFault(failed round.Round, barriers uint64, failure error) {
+	header := s.group.header(protocol.Fault, s.id)
+	header.Step, header.Turn, header.Ticket = failed.Step, failed.Turn, barriers
 	for member := range s.clients {
-		s.group.postFailure(member, header, open.Failure)
+		s.group.postFailure(member, header, failure)
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 
 // chunk is the unit of storage, and of atomic update.
 type chunk struct {
-	// value is never written. An update swaps in a new buffer, so a link can borrow
+	// value is never written while it is shared. A dense update swaps in a new buffer, so a link can borrow
 	// the old one for as long as it likes, and no chunk is ever read torn.
 	value *buffer.Buffer
 	// master is the float32 value of a 16-bit key, once an update has built on it.
@@ -89,20 +89,13 @@ func (s *shard) inTurn(index int, visit func(*chunk)) {
 	u.submit()
 }
 
-func (u *update) submit() {
-	queue := &u.shard.chunks[u.index].queue
-	if queue.Push(u); queue.Len() == 1 {
-		u.shard.runQueue(u.index)
-	}
-}
-
 // runQueue goes through a chunk's updates until one has to finish elsewhere.
 func (s *shard) runQueue(index int) {
 	for queue := &s.chunks[index].queue; queue.Len() > 0 && s.group.failure == nil; {
 		u := *queue.At(0)
 		if u.visit != nil {
 			u.visit(&s.chunks[index])
-			queue.Pop().recycle()
+			s.dequeue(index)
 			continue
 		}
 		if err := u.prepare(); err != nil {
@@ -135,7 +128,7 @@ func (u *update) replaces() bool {
 // prepare gets all the memory that the update needs, since the pool is not for use without the lock.
 func (u *update) prepare() (err error) {
 	s := u.shard
-	c, wideBytes := &s.chunks[u.index], len(u.gradient.Data)
+	c := &s.chunks[u.index]
 	if s.dtype.IsHalf() {
 		if u.narrowed, err = s.pool().Get(len(c.value.Data)); err != nil {
 			return err
@@ -154,17 +147,17 @@ func (u *update) prepare() (err error) {
 	}
 	c.class, c.steps = u.settings.Class(), c.steps+1
 	u.work = optim.Update{
-		DType: s.dtype.Accumulator(), Weights: u.weights.Data, Gradient: u.gradient.Data, Step: c.steps, Contributors: 1,
+		DType: s.dtype.Accumulator(), Weights: u.weights.Data, Gradient: u.gradient.Data, Width: s.width, Step: c.steps, Contributors: 1,
 	}
 	if u.round != nil {
-		u.work.Contributors = len(s.clients)
+		u.work.Contributors = s.meanDivisor(&u.round.State)
 	}
 	for slot := range c.state {
 		if u.settings.Slots()&(1<<slot) == 0 {
 			continue
 		}
 		if c.state[slot] == nil {
-			if c.state[slot], err = s.pool().Get(wideBytes); err != nil {
+			if c.state[slot], err = s.pool().Get(s.stateBytes(u.index, c.class)); err != nil {
 				return err
 			}
 			u.work.Fresh |= 1 << slot
@@ -213,6 +206,7 @@ func (u *update) Finish() {
 	}
 	u.commit()
 	s.runQueue(index)
+	s.runLine()
 	s.advance()
 }
 
@@ -243,7 +237,7 @@ func (u *update) commit() {
 	} else {
 		s.clients[u.sender].applied(u.sequence)
 	}
-	c.queue.Pop().recycle()
+	s.dequeue(u.index)
 }
 
 // free leaves an update that is away to its Finish.

@@ -1,0 +1,47 @@
+// Package rows is the bookkeeping of sparse calls: which ids are distinct, and where each occurs. It is pure logic.
+package rows
+
+import "math/bits"
+
+// MaxIDs bounds the ids that one call, or one round at one server, may have for a key.
+const MaxIDs = 1 << 30
+
+// Distinct numbers ids in the order of their first occurrence. Its memory is reused from one Reset to the next.
+type Distinct struct {
+	// IDs are by number.
+	IDs []int64
+	// cells is an open-addressed table of numbers plus one, at most half full.
+	cells []int32
+	shift int
+}
+
+// Reset forgets every id, and makes room for most of them.
+func (d *Distinct) Reset(most int) {
+	width := bits.Len(uint(most)) + 1
+	d.IDs, d.shift, d.cells = d.IDs[:0], 64-width, resized(d.cells, 1<<width)
+	clear(d.cells)
+}
+
+// Add returns an id's number, and whether it is new.
+func (d *Distinct) Add(id int64) (number int32, added bool) {
+	const odd = 0x9e3779b97f4a7c15
+	mixed := uint64(id) * odd
+	for at := ((mixed ^ mixed>>32) * odd) >> d.shift; ; at = (at + 1) & uint64(len(d.cells)-1) {
+		switch cell := d.cells[at]; {
+		case cell == 0:
+			d.IDs = append(d.IDs, id)
+			d.cells[at] = int32(len(d.IDs))
+			return int32(len(d.IDs) - 1), true
+		case d.IDs[cell-1] == id:
+			return cell - 1, false
+		}
+	}
+}
+
+// resized has undefined contents.
+func resized[T any](items []T, length int) []T {
+	if cap(items) < length {
+		return make([]T, length)
+	}
+	return items[:length]
+}
