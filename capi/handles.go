@@ -10,16 +10,16 @@ import (
 // lastHandle is shared by every table, so that a handle of one kind is never valid as another.
 var lastHandle atomic.Uint64
 
-// table maps handles, which are never reused, to Go values.
-type table[T any] struct {
+// handleTable maps handles, which are never reused, to Go values.
+type handleTable[T any] struct {
 	kind    string
 	mutex   sync.Mutex
 	entries map[uint64]T
 }
 
-func newTable[T any](kind string) *table[T] { return &table[T]{kind: kind, entries: map[uint64]T{}} }
+func newTable[T any](kind string) *handleTable[T] { return &handleTable[T]{kind: kind, entries: map[uint64]T{}} }
 
-func (t *table[T]) add(value T) uint64 {
+func (t *handleTable[T]) add(value T) uint64 {
 	handle := lastHandle.Add(1)
 	t.mutex.Lock()
 	t.entries[handle] = value
@@ -27,11 +27,11 @@ func (t *table[T]) add(value T) uint64 {
 	return handle
 }
 
-func (t *table[T]) get(handle uint64) (T, error) { return t.find(handle, false) }
+func (t *handleTable[T]) get(handle uint64) (T, error) { return t.find(handle, false) }
 
-func (t *table[T]) remove(handle uint64) (T, error) { return t.find(handle, true) }
+func (t *handleTable[T]) remove(handle uint64) (T, error) { return t.find(handle, true) }
 
-func (t *table[T]) find(handle uint64, remove bool) (T, error) {
+func (t *handleTable[T]) find(handle uint64, remove bool) (T, error) {
 	t.mutex.Lock()
 	value, found := t.entries[handle]
 	if remove {

@@ -143,7 +143,7 @@ func TestAnUrgentPushOvertakesALargeOne(t *testing.T) {
 }
 
 func storedBytes(node *core.Node) (stored int) {
-	node.Engine.Do(func() { stored = core.ServiceOf[*server.Server](node).StoredBytes })
+	node.Engine.Do(func() { stored = core.ServiceOf[*server.Server](node).StoredBytes() })
 	return stored
 }
 

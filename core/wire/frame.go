@@ -8,7 +8,7 @@ import (
 )
 
 // Protocol is the version of every format that crosses a connection. The handshake compares it.
-const Protocol = 1
+const Protocol = 2
 
 // Limits on a frame. A receiver checks them before it sets memory aside.
 const (
