@@ -13,7 +13,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 )
 
-// A plane is one array of a key's shape. The others are named after the optimizer's slots.
+// A plane is one of a key's arrays. The others are named after the optimizer's slots.
 const (
 	Value  = "value"
 	Master = "master" // the float32 weights of a 16-bit key
@@ -39,6 +39,8 @@ type Key struct {
 	Steps      uint64
 	// Planes is Value, then Master if there is one, then slot names.
 	Planes []string
+	// Table is nil for a dense key.
+	Table *Table
 }
 
 // Contents is everything in a checkpoint but the planes' bytes.
@@ -56,11 +58,34 @@ func (k *Key) label() string {
 	return strconv.FormatInt(k.Number, 10)
 }
 
-func (k *Key) planeSpec(plane string) tensor.Spec {
-	if plane == Value {
-		return k.Spec
+// SlotShape is the shape of a class's state for weights of the given shape.
+func SlotShape(class string, weights []int64) []int64 {
+	if optim.RowWise(class) && len(weights) > 0 {
+		return weights[:len(weights)-1]
 	}
-	return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: k.Spec.Shape}
+	return weights
+}
+
+func (k *Key) planeSpec(plane string) tensor.Spec {
+	switch plane {
+	case Value:
+		return k.Spec
+	case Master:
+		return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: k.Spec.Shape}
+	case IDs, Ages:
+		return indexSpec(k.Table.Rows)
+	case CandidateIDs, CandidateCounts, CandidateAges:
+		return indexSpec(k.Table.Candidates)
+	}
+	return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: SlotShape(k.StateClass, k.Spec.Shape)}
+}
+
+// allPlanes includes those that every table has.
+func (k *Key) allPlanes() []string {
+	if k.Table == nil {
+		return k.Planes
+	}
+	return slices.Concat(k.Planes, tablePlanes)
 }
 
 // check runs on saving as well as on opening, so that nothing is written that would not open.
@@ -93,6 +118,9 @@ func (o *Optimizer) check() error {
 
 func (k *Key) check() error {
 	if err := k.Spec.Check(); err != nil {
+		return err
+	}
+	if err := k.Table.check(k); err != nil {
 		return err
 	}
 	if err := k.Optimizer.check(); err != nil {

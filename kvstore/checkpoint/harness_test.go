@@ -66,7 +66,7 @@ func load(directory string) (*Contents, error) {
 	defer reader.Close()
 	contents, pending := &reader.Contents, map[string]bool{}
 	for i, key := range contents.Keys {
-		for _, plane := range key.Planes {
+		for _, plane := range key.allPlanes() {
 			pending[fmt.Sprint(i, plane)] = true
 		}
 	}

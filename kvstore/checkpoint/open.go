@@ -112,6 +112,43 @@ func (d *dataFile) verify(ctx context.Context) error {
 	return nil
 }
 
+// Plane reads one plane from its start, so that a table's planes can be read side by side. It takes no checksum:
+// the caller must not use what it read unless a later Stream returns nil. A plane that the key lacks is nil.
+func (r *Reader) Plane(key int, plane string) *Plane {
+	for _, data := range r.files {
+		offset := data.dataStart
+		for _, entry := range data.entries {
+			if entry.key == key && entry.plane == plane {
+				return &Plane{data.file, offset}
+			}
+			offset += entry.bytes()
+		}
+	}
+	return nil
+}
+
+// Plane is a position in one of a Reader's planes.
+type Plane struct {
+	file   *os.File
+	offset int64
+}
+
+// Next fills into with the next bytes, which must be within the plane.
+func (p *Plane) Next(into []byte) error {
+	if _, err := p.file.ReadAt(into, p.offset); err != nil {
+		return unusable(p.file.Name(), whileReading(err))
+	}
+	p.offset += int64(len(into))
+	return nil
+}
+
+func whileReading(err error) error {
+	if errors.Is(err, io.EOF) {
+		return errors.New("it was truncated while it was being read")
+	}
+	return err
+}
+
 // Stream calls take once for each plane: all values first, then the state. key is an index into
 // Contents.Keys, and what take leaves unread is skipped. Each file's checksum is checked again at
 // its end, so the caller must not use what it took unless Stream returns nil.
@@ -188,11 +225,8 @@ func (i *input) Read(into []byte) (int, error) {
 	count, err := i.data.file.ReadAt(into[:min(int64(len(into)), left, bufferBytes)], i.offset)
 	i.sum = crc32.Update(i.sum, castagnoli, into[:count])
 	i.offset += int64(count)
-	if errors.Is(err, io.EOF) {
-		err = errors.New("it was truncated while it was being read")
-	}
 	if err != nil {
-		i.err = unusable(i.data.file.Name(), err)
+		i.err = unusable(i.data.file.Name(), whileReading(err))
 	}
 	return count, i.err
 }

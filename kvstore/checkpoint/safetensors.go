@@ -64,23 +64,46 @@ func nameTensors(keys []Key) []string {
 		if keys[i].Named {
 			natural = strings.ToValidUTF8(keys[i].Name, "\uFFFD")
 		}
-		name := natural
-		for n := 1; taken[name]; n++ {
-			name = fmt.Sprintf("%s#%d", natural, n)
-		}
-		names[i], taken[name] = name, true
+		names[i] = claim(natural, taken)
 	}
 	return names
+}
+
+// nameIDs names the tables' ids, which choose after every key.
+func nameIDs(keys []Key, tensorNames []string) []string {
+	names, taken := make([]string, len(keys)), map[string]bool{}
+	for _, name := range tensorNames {
+		taken[name] = true
+	}
+	for i := range keys {
+		if keys[i].Table != nil {
+			names[i] = claim(tensorNames[i]+"/"+IDs, taken)
+		}
+	}
+	return names
+}
+
+// claim takes the first free name of natural, natural#1, natural#2 and so on.
+func claim(natural string, taken map[string]bool) string {
+	name := natural
+	for n := 1; taken[name]; n++ {
+		name = fmt.Sprintf("%s#%d", natural, n)
+	}
+	taken[name] = true
+	return name
 }
 
 // entries lists what each file holds. Wider types come first, which aligns every tensor for
 // readers that map the file. State names cannot collide, as no plane's name has a slash.
 func (c *catalog) entries() (files [fileCount][]entry) {
 	for i := range c.Keys {
-		for _, plane := range c.Keys[i].Planes {
-			kind, name := weightsFile, c.tensorNames[i]
-			if plane != Value {
-				kind, name = stateFile, name+"/"+plane
+		for _, plane := range c.Keys[i].allPlanes() {
+			kind, name := stateFile, c.tensorNames[i]+"/"+plane
+			switch plane {
+			case Value:
+				kind, name = weightsFile, c.tensorNames[i]
+			case IDs:
+				kind, name = weightsFile, c.idsNames[i]
 			}
 			files[kind] = append(files[kind], entry{i, plane, name, c.Keys[i].planeSpec(plane)})
 		}

@@ -70,7 +70,7 @@ func (s *saver) plan(contents *Contents) (err error) {
 	if err := contents.check(); err != nil {
 		return err
 	}
-	listed := &catalog{*contents, nameTensors(contents.Keys)}
+	listed := newCatalog(contents)
 	s.keys, s.entries = contents.Keys, listed.entries()
 	for kind, entries := range s.entries {
 		if s.headers[kind], err = encodeHeader(entries); err != nil {

@@ -12,11 +12,13 @@ import (
 // The types of section. A manifest has at most one of each.
 const (
 	denseType            = "dense"
+	tablesType           = "tables"
 	defaultOptimizerType = "default_optimizer"
 )
 
 var sectionDecoders = map[string]func(*catalog, []byte) error{
 	denseType:            (*catalog).decodeDense,
+	tablesType:           (*catalog).decodeTables,
 	defaultOptimizerType: (*catalog).decodeDefaultOptimizer,
 }
 
@@ -48,18 +50,33 @@ type keyRecord struct {
 	Planes     []string   `json:"planes"`
 }
 
-// catalog is what the sections say: the contents, and each key's name in the weights file.
+// catalog is what the sections say: the contents, and their names in the weights file.
 type catalog struct {
 	Contents
 	tensorNames []string
+	idsNames    []string // empty for dense keys
+}
+
+func newCatalog(contents *Contents) *catalog {
+	names := nameTensors(contents.Keys)
+	return &catalog{*contents, names, nameIDs(contents.Keys, names)}
 }
 
 func (c *catalog) encode() ([]json.RawMessage, error) {
-	dense := denseSection{sectionHead{denseType}, make([]keyRecord, len(c.Keys))}
+	dense, tables := denseSection{sectionHead{denseType}, []keyRecord{}}, tablesSection{sectionHead{tablesType}, nil}
 	for i := range c.Keys {
-		dense.Keys[i] = recordOf(&c.Keys[i], c.tensorNames[i])
+		record := recordOf(&c.Keys[i], c.tensorNames[i])
+		if saved := c.Keys[i].Table; saved != nil {
+			tables.Keys = append(tables.Keys, tableRecord{record, c.idsNames[i], saved.Options, saved.Candidates})
+		} else {
+			dense.Keys = append(dense.Keys, record)
+		}
 	}
 	sections := []any{dense}
+	// A release that knows nothing of tables can open whatever has none.
+	if tables.Keys != nil {
+		sections = append(sections, tables)
+	}
 	if c.Default != nil {
 		sections = append(sections, defaultOptimizerSection{sectionHead{defaultOptimizerType}, c.Default})
 	}
@@ -90,7 +107,32 @@ func decodeCatalog(sections []json.RawMessage) (*catalog, error) {
 			return nil, err
 		}
 	}
-	return decoded, decoded.check()
+	if err := decoded.check(); err != nil {
+		return nil, err
+	}
+	return decoded, decoded.checkNames()
+}
+
+// checkNames covers the state file too, whose names are made from these.
+func (c *catalog) checkNames() error {
+	taken := make(map[string]bool, len(c.Keys))
+	for _, entry := range c.entries()[weightsFile] {
+		if taken[entry.name] {
+			return fmt.Errorf("two keys share the tensor %q", entry.name)
+		}
+		taken[entry.name] = true
+	}
+	return nil
+}
+
+func (c *catalog) add(record *keyRecord, saved *Table, idsName string) error {
+	key, err := record.key()
+	if err != nil {
+		return fmt.Errorf("the key of tensor %q: %w", record.Tensor, err)
+	}
+	key.Table = saved
+	c.Keys, c.tensorNames, c.idsNames = append(c.Keys, key), append(c.tensorNames, record.Tensor), append(c.idsNames, idsName)
+	return nil
 }
 
 func (c *catalog) decodeDense(text []byte) error {
@@ -98,17 +140,10 @@ func (c *catalog) decodeDense(text []byte) error {
 	if err := decodeStrictly(text, &section); err != nil {
 		return err
 	}
-	taken := make(map[string]bool, len(section.Keys))
 	for _, record := range section.Keys {
-		key, err := record.key()
-		if err != nil {
-			return fmt.Errorf("the key of tensor %q: %w", record.Tensor, err)
+		if err := c.add(&record, nil, ""); err != nil {
+			return err
 		}
-		if taken[record.Tensor] {
-			return fmt.Errorf("two keys share the tensor %q", record.Tensor)
-		}
-		taken[record.Tensor] = true
-		c.Keys, c.tensorNames = append(c.Keys, key), append(c.tensorNames, record.Tensor)
 	}
 	return nil
 }
