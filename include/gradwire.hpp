@@ -371,6 +371,31 @@ struct Options {
   }
 };
 
+// As gw_table_options, without the width. A limit of 0 is no limit.
+struct TableOptions {
+  int32_t initializer = GW_ZEROS;
+  double mean = 0, scale = 1;
+  uint64_t seed = 0;
+  int64_t height = 0, admit_after = 1, max_age = 0, max_rows = 0, max_bytes = 0;
+  bool evict = false;
+
+  gw_table_options c(int64_t dim) const noexcept {
+    gw_table_options options = GW_TABLE_INIT;
+    options.dim = dim;
+    options.height = height;
+    options.mean = mean;
+    options.scale = scale;
+    options.seed = seed;
+    options.initializer = initializer;
+    options.evict = evict;
+    options.max_rows = max_rows;
+    options.max_bytes = max_bytes;
+    options.max_age = max_age;
+    options.admit_after = admit_after;
+    return options;
+  }
+};
+
 using Settings = std::map<std::string, double>;
 using Planes = std::vector<std::string>;
 
@@ -469,6 +494,53 @@ class KVStoreDist {
     std::vector<T> values(Tensor(nullptr, DType<T>::value, shape).size());
     pull(key, Tensor(values.data(), shape));
     return values;
+  }
+
+  // Rows and tables. Ids are int64, and the shape of their rows is theirs followed by the key's width.
+
+  Request init_table_async(const Key &key, int64_t dim, const TableOptions &options = {}) {
+    const gw_key given = key.c();
+    const gw_table_options table = options.c(dim);
+    return detail::start(gw_init_table, handle(), &given, &table);
+  }
+  Request row_sparse_push_async(const Keys &keys, const Inputs &ids, const Inputs &rows, int32_t priority = 0) {
+    // Gathered before the call, since nothing may throw once the library borrows them.
+    Inputs inputs = rows;
+    inputs.items.insert(inputs.items.end(), ids.items.begin(), ids.items.end());
+    const auto request =
+        with_keys(gw_row_sparse_push, keys, paired(keys, ids).data(), paired(keys, rows).data(), priority);
+    return Request(request, std::move(inputs));
+  }
+  Request row_sparse_pull_async(const Keys &keys, Inputs ids, const Outputs &outs, int32_t priority = 0) {
+    const auto request =
+        with_keys(gw_row_sparse_pull, keys, paired(keys, ids).data(), paired(keys, outs).data(), priority);
+    return Request(request, std::move(ids));
+  }
+
+  void init_table(const Key &key, int64_t dim, const TableOptions &options = {}) {
+    init_table_async(key, dim, options).wait();
+  }
+  void row_sparse_push(const Keys &keys, const Inputs &ids, const Inputs &rows, int32_t priority = 0) {
+    row_sparse_push_async(keys, ids, rows, priority).wait();
+  }
+  void row_sparse_pull(const Keys &keys, Inputs ids, const Outputs &outs, int32_t priority = 0) {
+    row_sparse_pull_async(keys, std::move(ids), outs, priority).wait();
+  }
+
+  // The rows, flattened.
+  template <class T>
+  std::vector<T> row_sparse_pull(const Key &key, const ConstTensor &ids) {
+    const Shape whole = key_info(key).shape;
+    Shape shape = ids.shape();
+    shape.push_back(whole.size() == 2 ? whole[1] : 0);  // The library refuses a key that has no rows.
+    std::vector<T> rows(Tensor(nullptr, DType<T>::value, shape).size());
+    row_sparse_pull(key, ids, Tensor(rows.data(), shape));
+    return rows;
+  }
+
+  std::string table_info(const Key &key) const {
+    const gw_key given = key.c();
+    return detail::get_text(gw_table_info, handle(), &given);
   }
 
   // Barriers and checkpoints.
