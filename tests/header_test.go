@@ -14,6 +14,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore"
 	"github.com/gradwire/gradwire/kvstore/server"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 var goConstants = map[string]int{
@@ -35,6 +36,8 @@ var goConstants = map[string]int{
 
 	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": kvstore.AllServers,
 	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),
+
+	"ZEROS": int(table.Zeros), "UNIFORM": int(table.Uniform), "NORMAL": int(table.Normal), "MAX_ROW_ELEMENTS": table.MaxWidth,
 
 	"UNSET": config.Unset, "MAX_NDIM": tensor.MaxDimensions,
 }
