@@ -131,6 +131,8 @@ EXPORT(get_optimizer, (gw_store store, const gw_key *key, char *text, size_t cap
        store, key, text, capacity, length)
 EXPORT(state_info, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
        store, key, text, capacity, length)
+EXPORT(table_info, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
+       store, key, text, capacity, length)
 EXPORT(read_state, (gw_store store, const gw_key *key, size_t count, const char *const *planes, const gw_tensor *outs,
                     gw_request *request),
        store, key, count, (char **)planes, outs, request)

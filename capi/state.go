@@ -28,23 +28,31 @@ func readPlanes(given *C.gw_key, count C.size_t, names **C.char, tensors *C.gw_t
 	return keys[0], planes, nil
 }
 
+// putInfo waits for what ask finds out about one key, and gives it as JSON.
+func putInfo[Info any](ask func(kvstore.Key, *Info) (*core.Task, error), given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) error {
+	keys, err := readKeys(given, 1)
+	if err != nil {
+		return err
+	}
+	var info Info
+	task, err := ask(keys[0], &info)
+	if err == nil {
+		err = hand(task, nil)
+	}
+	if err != nil {
+		return err
+	}
+	return putJSON(info, text, capacity, length)
+}
+
 //export go_state_info
 func go_state_info(message *C.char, handle C.gw_store, given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
-		keys, err := readKeys(given, 1)
-		if err != nil {
-			return err
-		}
-		var info kvstore.StateInfo
-		task, err := store.StateInfo(keys[0], &info)
-		if err == nil {
-			err = hand(task, nil)
-		}
-		if err != nil {
-			return err
-		}
-		return putJSON(info, text, capacity, length)
-	})
+	return withStore(message, handle, func(store *kvstore.Store) error { return putInfo(store.StateInfo, given, text, capacity, length) })
+}
+
+//export go_table_info
+func go_table_info(message *C.char, handle C.gw_store, given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
+	return withStore(message, handle, func(store *kvstore.Store) error { return putInfo(store.TableInfo, given, text, capacity, length) })
 }
 
 //export go_read_state

@@ -6,8 +6,10 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // StateInfo says what the servers keep for a key.
@@ -17,7 +19,13 @@ type StateInfo struct {
 	Planes []string `json:"planes"`
 }
 
-// Planes are named arrays of a key's shape.
+// TableInfo is a table's options, and its counts over all servers.
+type TableInfo struct {
+	Options table.Spec `json:"options"`
+	table.Stats
+}
+
+// Planes are named arrays of a dense key.
 type Planes struct {
 	Names   []string
 	Tensors []tensor.Tensor
@@ -62,9 +70,32 @@ func (s *Store) visit(verb string, key Key, work func(*errand, *entry) error) (*
 	})
 }
 
+// visitPlanes is visit for a key that must be dense.
+func (s *Store) visitPlanes(verb string, key Key, work func(*errand, *entry) error) (*core.Task, error) {
+	return s.visit(verb, key, func(e *errand, known *entry) error {
+		if known.table != nil {
+			return status.Errorf(status.Argument, "key %s is a table, which has no planes to read or write; "+
+				"use row_sparse_pull for its rows, table_info for its size, or save and load for its state", known.name)
+		}
+		return work(e, known)
+	})
+}
+
+// TableInfo fills in info by the time that the task completes.
+func (s *Store) TableInfo(key Key, info *TableInfo) (*core.Task, error) {
+	return s.visit("table_info", key, func(e *errand, known *entry) error {
+		if known.table == nil {
+			return status.Errorf(status.Argument, "key %s is %v, not a table; table_info takes the keys of init_table", known.name, known.spec)
+		}
+		state, err := e.describeTable(known)
+		*info = TableInfo{Options: *known.table, Stats: state.Stats}
+		return err
+	})
+}
+
 // StateInfo fills in info by the time that the task completes.
 func (s *Store) StateInfo(key Key, info *StateInfo) (*core.Task, error) {
-	return s.visit("read of state", key, func(e *errand, known *entry) error {
+	return s.visitPlanes("read of state", key, func(e *errand, known *entry) error {
 		state, err := e.describe(known)
 		*info = StateInfo{Class: state.Class, Steps: state.Steps, Planes: planeNames(state)}
 		return err
@@ -73,12 +104,19 @@ func (s *Store) StateInfo(key Key, info *StateInfo) (*core.Task, error) {
 
 // resolve holds planes against a key, and the class that names its slots.
 func (p Planes) resolve(key *entry, class string) (resolved []protocol.Plane, err error) {
+	if err := checkStateFits(key.name, key.spec, class); err != nil {
+		return nil, err
+	}
 	for i, name := range p.Names {
 		plane := planeNamed(name, class)
 		if name == "" || !plane.Valid(key.spec.DType) || slices.Contains(resolved, plane) {
 			return nil, status.Errorf(status.Argument, "key %s with optimizer %q has no plane %q, or that is listed twice", key.name, class, name)
 		}
-		if wanted := (tensor.Spec{DType: plane.DType(key.spec.DType), Shape: key.spec.Shape}); !p.Tensors[i].Equal(wanted) {
+		wanted := tensor.Spec{DType: plane.DType(key.spec.DType), Shape: key.spec.Shape}
+		if plane >= protocol.FirstSlotPlane {
+			wanted.Shape = checkpoint.SlotShape(class, wanted.Shape)
+		}
+		if !p.Tensors[i].Equal(wanted) {
 			return nil, status.Errorf(status.Argument, "plane %q of key %s is %v, not %v", name, key.name, wanted, p.Tensors[i].Spec)
 		}
 		resolved = append(resolved, plane)
@@ -88,14 +126,14 @@ func (p Planes) resolve(key *entry, class string) (resolved []protocol.Plane, er
 
 // ReadState copies planes from the servers.
 func (s *Store) ReadState(key Key, into Planes) (*core.Task, error) {
-	return s.visit("read of state", key, func(e *errand, known *entry) error {
+	return s.visitPlanes("read of state", key, func(e *errand, known *entry) error {
 		state, err := e.describe(known)
 		if err != nil {
 			return err
 		}
 		planes, err := into.resolve(known, state.Class)
 		for i := 0; err == nil && i < len(planes); i++ {
-			err = e.readPlane(known, planes[i], &loan{e, into.Tensors[i].Data})
+			err = e.readPlane(known, planes[i], state.Class, &loan{e, into.Tensors[i].Data})
 		}
 		return err
 	})
@@ -106,7 +144,7 @@ func (s *Store) WriteState(key Key, class string, steps uint64, from Planes) (*c
 	if class != "" && optim.SlotNames(class) == nil {
 		return nil, status.Errorf(status.Argument, "there is no optimizer %q", class)
 	}
-	return s.visit("write of state", key, func(e *errand, known *entry) error {
+	return s.visitPlanes("write of state", key, func(e *errand, known *entry) error {
 		planes, err := from.resolve(known, class)
 		if err == nil {
 			err = e.do(func() (*core.Request, error) {
@@ -118,7 +156,7 @@ func (s *Store) WriteState(key Key, class string, steps uint64, from Planes) (*c
 			})
 		}
 		for i := 0; err == nil && i < len(planes); i++ {
-			err = e.writePlane(known, planes[i], &loan{e, from.Tensors[i].Data})
+			err = e.writePlane(known, planes[i], class, &loan{e, from.Tensors[i].Data})
 		}
 		return err
 	})

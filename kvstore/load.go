@@ -12,6 +12,8 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // Load restores a checkpoint. Every member calls it, and member 0 alone opens the directory.
@@ -67,43 +69,94 @@ func readOptimizer(listed *wire.Reader) (*optim.Settings, error) {
 	return nil, listed.Err()
 }
 
+// checkFits refuses a saved key that cannot be loaded into known, which is nil if the store lacks the key.
+func checkFits(saved *checkpoint.Key, known *entry) error {
+	key := keyOf(saved)
+	if err := key.check(); err != nil {
+		return err
+	}
+	if saved.Table == nil {
+		if err := checkStateFits(key.String(), saved.Spec, saved.StateClass); err != nil {
+			return err
+		}
+	}
+	switch {
+	case known == nil:
+		return nil
+	case saved.Table == nil && known.table == nil && known.spec.Equal(saved.Spec):
+		return nil
+	case saved.Table != nil && known.table != nil && sameRows(saved.Table.Options, *known.table):
+		return nil
+	}
+	return status.Errorf(status.Mismatch, "the checkpoint has key %v as %s, but the store holds it as %s; nothing was loaded",
+		key, describeForm(saved.Spec, optionsOf(saved)), describeForm(known.spec, known.table))
+}
+
+// optionsOf is nil for a dense key.
+func optionsOf(saved *checkpoint.Key) *table.Spec {
+	if saved.Table == nil {
+		return nil
+	}
+	return &saved.Table.Options
+}
+
 // list holds the checkpoint against the store, and encodes what every member must know of it.
 func (e *errand) list(reader *checkpoint.Reader) (wire.Fields, error) {
 	listing, err := appendOptimizer(wire.Fields(nil).Int(len(reader.Contents.Keys)), reader.Contents.Default)
 	for i := 0; err == nil && i < len(reader.Contents.Keys); i++ {
 		saved := &reader.Contents.Keys[i]
 		key := keyOf(saved)
-		if known := e.keys[key]; known != nil && !known.spec.Equal(saved.Spec) {
-			return nil, status.Errorf(status.Mismatch, "the checkpoint has key %v as %v, but the store holds it as %v; nothing was loaded",
-				key, saved.Spec, known.spec)
+		known := e.keys[key]
+		if err := checkFits(saved, known); err != nil {
+			return nil, err
 		}
-		if err = key.check(); err == nil {
-			listing, err = appendOptimizer(listing.Text(key.String()).Spec(saved.Spec), saved.Optimizer)
+		options := optionsOf(saved)
+		if known != nil {
+			options = known.table // The store's limits stay in force.
 		}
+		listing, err = appendOptimizer(protocol.AppendForm(listing.Text(key.String()), saved.Spec, options), saved.Optimizer)
 	}
 	return listing, err
 }
 
-// adopt creates the keys that are missing, as zeros, and takes over every key's optimizer.
+// listedKey is what list says of one key.
+type listedKey struct {
+	key      Key
+	spec     tensor.Spec
+	table    *table.Spec
+	settings *optim.Settings
+}
+
+func readListedKey(listed *wire.Reader) (listedKey, error) {
+	key, keyErr := ParseKey(listed.Text())
+	spec, options, formErr := protocol.ReadForm(listed)
+	settings, err := readOptimizer(listed)
+	return listedKey{key, spec, options, settings}, cmp.Or(keyErr, formErr, err)
+}
+
+// adopt creates the keys that are missing, as zeros or empty tables, and takes over every key's optimizer.
 func (e *errand) adopt(listed *wire.Reader) error {
 	count := listed.Int(math.MaxInt32)
 	forFutureKeys, err := readOptimizer(listed)
-	var keys []Key
+	var all []listedKey
+	var dense []Key
 	var values []tensor.Tensor
-	var settings []*optim.Settings
-	for err == nil && len(keys) < count {
-		key, keyErr := ParseKey(listed.Text())
-		keys, values = append(keys, key), append(values, tensor.Tensor{Spec: listed.Spec()})
-		optimizer, optimizerErr := readOptimizer(listed)
-		settings, err = append(settings, optimizer), cmp.Or(keyErr, optimizerErr)
+	for err == nil && len(all) < count {
+		var next listedKey
+		next, err = readListedKey(listed)
+		if all = append(all, next); next.table == nil {
+			dense, values = append(dense, next.key), append(values, tensor.Tensor{Spec: next.spec})
+		} else if err == nil {
+			err = e.do(func() (*core.Request, error) { return e.startTable(next.key, *next.table) })
+		}
 	}
 	if err != nil {
 		return err
 	}
 	return e.do(func() (*core.Request, error) {
-		request, err := e.start(&call{verb: verbInit}, keys, values, nil)
+		request, err := e.start(&call{verb: verbInit}, dense, values, nil)
 		for i := 0; err == nil && i < count; i++ {
-			e.keys[keys[i]].settings = settings[i]
+			e.keys[all[i].key].settings = all[i].settings
 		}
 		e.defaultSettings = forFutureKeys
 		return request, err
@@ -112,12 +165,19 @@ func (e *errand) adopt(listed *wire.Reader) error {
 
 func (e *errand) install(reader *checkpoint.Reader) error {
 	saved := reader.Contents.Keys
-	e.Node.Engine.Do(func() {
-		for i := range saved {
-			e.resetState(e.keys[keyOf(&saved[i])], saved[i].StateClass, saved[i].Steps)
+	for i := range saved {
+		if saved[i].Table == nil {
+			e.Node.Engine.Do(func() { e.resetState(e.keys[keyOf(&saved[i])], saved[i].StateClass, saved[i].Steps) })
+		} else if err := e.installTable(reader, i); err != nil {
+			return err
 		}
-	})
+	}
+	// This comes last, since its checksums also vouch for what the tables read.
 	return reader.Stream(e.ctx, func(index int, plane string, in io.Reader) error {
-		return e.writePlane(e.keys[keyOf(&saved[index])], planeNamed(plane, saved[index].StateClass), in)
+		if saved[index].Table != nil {
+			return nil
+		}
+		class := saved[index].StateClass
+		return e.writePlane(e.keys[keyOf(&saved[index])], planeNamed(plane, class), class, in)
 	})
 }

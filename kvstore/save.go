@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
 // Save writes a checkpoint. Every member calls it, and member 0 alone opens the directory.
@@ -37,19 +38,29 @@ func savedOptimizer(settings *optim.Settings) *checkpoint.Optimizer {
 	return &checkpoint.Optimizer{Class: settings.Class(), Settings: settings.Values()}
 }
 
+func (e *errand) describeForSaving(key Key) (saved checkpoint.Key, err error) {
+	known := e.keys[key]
+	saved = checkpoint.Key{Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.spec, Optimizer: savedOptimizer(known.settings)}
+	var state protocol.TableState
+	if known.table == nil {
+		state.State, err = e.describe(known)
+	} else {
+		state, err = e.describeTable(known)
+		saved.Table = &checkpoint.Table{Options: *known.table, Rows: state.Rows, Candidates: state.Candidates}
+		saved.Spec = saved.Table.Spec()
+	}
+	saved.StateClass, saved.Steps, saved.Planes = state.Class, state.Steps, planeNames(state.State)
+	return saved, err
+}
+
 // write reads the store's keys without the lock: after the barrier each has its layout, and no call can add one.
 func (e *errand) write(directory string) error {
 	keys := slices.SortedFunc(maps.Keys(e.keys), func(a, b Key) int { return cmp.Compare(e.keys[a].layout.ID, e.keys[b].layout.ID) })
 	contents := &checkpoint.Contents{Default: savedOptimizer(e.defaultSettings)}
 	for _, key := range keys {
-		known := e.keys[key]
-		state, err := e.describe(known)
+		saved, err := e.describeForSaving(key)
 		if err != nil {
 			return err
-		}
-		saved := checkpoint.Key{
-			Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.spec,
-			Optimizer: savedOptimizer(known.settings), StateClass: state.Class, Steps: state.Steps, Planes: planeNames(state),
 		}
 		contents.Keys = append(contents.Keys, saved)
 	}
@@ -63,6 +74,10 @@ func (e *errand) write(directory string) error {
 	defer waiting.Stop()
 	return checkpoint.Save(ctx, directory, contents, func(index int, plane string, out io.Writer) error {
 		waiting.Stop()
-		return e.readPlane(e.keys[keys[index]], planeNamed(plane, contents.Keys[index].StateClass), out)
+		known, class := e.keys[keys[index]], contents.Keys[index].StateClass
+		if known.table != nil {
+			return e.readTablePlane(known, plane, class, out)
+		}
+		return e.readPlane(known, planeNamed(plane, class), class, out)
 	})
 }

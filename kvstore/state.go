@@ -5,6 +5,8 @@ import (
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
@@ -37,6 +39,14 @@ func planeNamed(name, class string) (plane protocol.Plane) {
 	return plane
 }
 
+// checkStateFits refuses row-wise state for a key whose chunks are not whole rows.
+func checkStateFits(name string, spec tensor.Spec, class string) error {
+	if optim.RowWise(class) && !protocol.HasRows(spec) {
+		return status.Errorf(status.Argument, "key %s holds %v, which has no rows for the state of %s", name, spec, class)
+	}
+	return nil
+}
+
 // describe asks for the state of a key's first chunk, which every push updates with all the rest.
 func (e *errand) describe(key *entry) (state protocol.State, err error) {
 	err = e.do(func() (*core.Request, error) {
@@ -54,15 +64,20 @@ func (e *errand) describe(key *entry) (state protocol.State, err error) {
 type stretch struct {
 	*channel
 	plane      protocol.Plane
+	covers     int // elements of the key for each of the plane
 	first, end int // within the channel's part
 	data       []byte
 }
 
 // eachStretch goes through a plane in order. data is valid during the call.
-func (e *errand) eachStretch(key *entry, plane protocol.Plane, visit func(stretch) error) error {
+func (e *errand) eachStretch(key *entry, plane protocol.Plane, class string, visit func(stretch) error) error {
+	covers := 1
+	if plane >= protocol.FirstSlotPlane && optim.RowWise(class) {
+		covers = key.width()
+	}
 	for i := range key.channels {
 		for first, c := 0, &key.channels[i]; first < c.part.Chunks; first += batchChunks {
-			run := stretch{channel: c, plane: plane, first: first, end: min(first+batchChunks, c.part.Chunks)}
+			run := stretch{channel: c, plane: plane, covers: covers, first: first, end: min(first+batchChunks, c.part.Chunks)}
 			_, bytes := run.span(run.end - 1)
 			if cap(e.staging) < bytes {
 				e.staging = make([]byte, bytes)
@@ -81,7 +96,7 @@ func (s stretch) span(chunk int) (first, end int) {
 	size := s.plane.DType(s.key.spec.DType).Size()
 	origin, _ := s.key.grid.Span(s.part.First + s.first)
 	first, end = s.key.grid.Span(s.part.First + chunk)
-	return (first - origin) * size, (end - origin) * size
+	return (first - origin) / s.covers * size, (end - origin) / s.covers * size
 }
 
 func (s stretch) frame(kind uint8, chunk int) *wire.Frame {
@@ -101,12 +116,15 @@ func (s stretch) takeChunk(_ *engine.Peer, _ *wire.Reader, frame *wire.Frame) er
 	return wire.Malformed("chunk %d of key %s was exported unasked, or at the wrong size", frame.Chunk, s.key.name)
 }
 
-func (e *errand) readPlane(key *entry, plane protocol.Plane, out io.Writer) error {
-	return e.eachStretch(key, plane, func(run stretch) error {
+func (e *errand) readPlane(key *entry, plane protocol.Plane, class string, out io.Writer) error {
+	return e.eachStretch(key, plane, class, func(run stretch) error {
 		err := e.do(func() (*core.Request, error) {
 			q := e.beginQuery(new(query), e.verb+" of key "+key.name, run.takeChunk)
 			for chunk := run.first; chunk < run.end; chunk++ {
-				q.ask(run.peer, run.frame(protocol.Export, chunk))
+				frame := run.frame(protocol.Export, chunk)
+				first, end := run.span(chunk)
+				frame.Meta = wire.Fields(nil).Int(end - first)
+				q.ask(run.peer, frame)
 			}
 			return &q.Request, nil
 		})
@@ -124,8 +142,8 @@ func (e *errand) resetState(key *entry, class string, steps uint64) {
 	}
 }
 
-func (e *errand) writePlane(key *entry, plane protocol.Plane, in io.Reader) error {
-	return e.eachStretch(key, plane, func(run stretch) error {
+func (e *errand) writePlane(key *entry, plane protocol.Plane, class string, in io.Reader) error {
+	return e.eachStretch(key, plane, class, func(run stretch) error {
 		if _, err := io.ReadFull(in, run.data); err != nil {
 			return err
 		}

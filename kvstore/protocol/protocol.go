@@ -32,7 +32,7 @@ const (
 	EndStep         // Step counts the steps that the member has ended.
 	Command         // Key is its head. Answered by Reply.
 	Describe        // Answered by a Reply with the State of the part's first chunk.
-	Export          // Chunk of the plane in Flags. Answered by a Reply, whose payload is empty for zeros.
+	Export          // Chunk of the plane in Flags. Meta: its bytes. Answered by a Reply, whose payload is empty for zeros.
 	Reset           // drops every plane but the value. Meta: class, steps.
 	Import          // Chunk of the plane in Flags
 	PushRows        // Chunk counts its rows, in PushFormat. The Last has Meta and Ticket as in Push.

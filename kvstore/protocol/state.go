@@ -8,7 +8,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 )
 
-// Plane is one of the arrays that servers keep for a key, each of the key's shape.
+// Plane is one of the arrays that servers keep for a key. Each has the key's shape, but for row-wise state.
 type Plane int
 
 // The planes. The optimizer's slots follow FirstSlotPlane in order.

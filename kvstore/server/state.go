@@ -10,6 +10,9 @@ import (
 
 // handleState reads and writes whole planes of a shard. Each step takes its turn among a chunk's updates.
 func (s *shard) handleState(sender int, frame *wire.Frame) error {
+	if s.table != nil {
+		return s.handleTableState(sender, frame)
+	}
 	header, plane := frame.Header, protocol.Plane(frame.Flags)
 	if int(header.Chunk) >= s.part.Chunks || !plane.Valid(s.dtype) {
 		return wire.Malformed("key %s has no chunk %d of plane %d here", s.name, header.Chunk, plane)
@@ -18,7 +21,10 @@ func (s *shard) handleState(sender int, frame *wire.Frame) error {
 	case protocol.Describe:
 		s.inTurn(0, func(c *chunk) { s.group.reply(sender, header, c.describe().Append(nil), nil) })
 	case protocol.Export:
-		s.inTurn(int(header.Chunk), func(c *chunk) { s.export(sender, header, c) })
+		reader := wire.Read(frame.Meta)
+		bytes := reader.Int(wire.MaxPayloadBytes)
+		s.inTurn(int(header.Chunk), func(c *chunk) { s.export(sender, header, bytes, c) })
+		return reader.Err()
 	case protocol.Reset:
 		return s.reset(frame.Meta)
 	default:
@@ -47,7 +53,8 @@ func (c *chunk) describe() protocol.State {
 	return state
 }
 
-func (s *shard) export(to int, request wire.Header, c *chunk) {
+// export gives zeros for state of another size than the asker expects, which a push has just put in place.
+func (s *shard) export(to int, request wire.Header, bytes int, c *chunk) {
 	plane := protocol.Plane(request.Flags)
 	var data []byte // none stands for zeros
 	if plane == protocol.MasterPlane {
@@ -58,7 +65,7 @@ func (s *shard) export(to int, request wire.Header, c *chunk) {
 		}
 		defer master.Release()
 		data = master.Data
-	} else if held := *c.plane(plane); held != nil {
+	} else if held := *c.plane(plane); held != nil && len(held.Data) == bytes {
 		data = held.Data
 	}
 	s.group.reply(to, request, nil, data)
@@ -78,7 +85,9 @@ func (s *shard) reset(meta []byte) error {
 }
 
 func (s *shard) importChunk(frame *wire.Frame, plane protocol.Plane) error {
-	if err := s.checkChunk(frame, plane.DType(s.dtype)); err != nil {
+	index, isSlot := int(frame.Chunk), plane >= protocol.FirstSlotPlane
+	rowWise := isSlot && len(frame.Payload)*s.width == s.bytes(index, s.dtype.Accumulator())
+	if err := s.checkChunk(frame, plane.DType(s.dtype)); err != nil && !rowWise {
 		return err
 	}
 	data, err := s.pool().Copy(frame.Payload)
@@ -86,8 +95,13 @@ func (s *shard) importChunk(frame *wire.Frame, plane protocol.Plane) error {
 		s.fail(err)
 		return nil
 	}
-	u := s.newUpdate(int(frame.Chunk))
-	u.gradient, u.visit = data, func(c *chunk) { swap(c.plane(plane), data.Retain()) }
+	u := s.newUpdate(index)
+	u.gradient, u.visit = data, func(c *chunk) {
+		// Another worker's push may have changed the class since the reset.
+		if !isSlot || len(data.Data) == s.stateBytes(index, c.class) {
+			swap(c.plane(plane), data.Retain())
+		}
+	}
 	u.submit()
 	return nil
 }
