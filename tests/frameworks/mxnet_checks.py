@@ -255,12 +255,7 @@ def asynchronous():
 def refusals():
     store, value = mx.kv.create(SYNC), nd.ones((2, 2))
     store.init(0, value)
-    embedding = gluon.nn.Embedding(4, 2, sparse_grad=True)
-    embedding.initialize()
     for text, call in [
-        ("sparse arrays are not supported yet", lambda: store.push(0, value.tostype("row_sparse"))),
-        ("sparse arrays are not supported yet", lambda: store.row_sparse_pull(0, value, row_ids=nd.zeros(1))),
-        ("not supported yet", lambda: gluon.Trainer(embedding.collect_params(), "sgd", kvstore=SYNC).step(1)),
         ("compression is not supported yet", lambda: store.set_gradient_compression({"type": "2bit"})),
         ("call init or broadcast first", lambda: store.push("0", value)),
         ("give each its own store", lambda: store.broadcast(0, value, value)),
@@ -307,6 +302,11 @@ def interrupt_then_lost_peer():
         second.pushpull(0, value)
 
 
-for check in sys.argv[1:]:
-    globals()[check]()
-    print("passed", check, flush=True)
+def run_named(checks):
+    for name in sys.argv[1:]:
+        checks[name]()
+        print("passed", name, flush=True)
+
+
+if __name__ == "__main__":
+    run_named(globals())

@@ -49,10 +49,29 @@ def module(store):
     return [array.asnumpy() for _, array in sorted(model.get_params()[0].items())]
 
 
+def sparse(store):
+    """The weight is sparse too, since a native server aborts at a sparse gradient for a dense key."""
+    mx.random.seed(0)
+    table = mx.gluon.contrib.nn.SparseEmbedding(40, 3)
+    table.initialize(mx.init.Normal(1))
+    settings = {"learning_rate": 0.05, "wd": 0.05, "rescale_grad": 1 / 16}
+    trainer = mx.gluon.Trainer(table.collect_params(), "adam", settings, kvstore=store)
+    for step in range(6):
+        ids = mx.nd.array(np.random.default_rng([store.rank, step]).integers(40, size=8))
+        with mx.autograd.record():
+            loss = mx.gluon.loss.L2Loss()(table(ids), batch(store.rank, step)[1])
+        loss.backward()
+        trainer.step(1)
+    table.save_parameters(f"table{store.rank}.params")
+    return [mx.nd.load(f"table{store.rank}.params")["weight"].asnumpy()]
+
+
 def main():
     store = mx.kv.create("dist_device_sync")
     if sys.argv[2] == "module":
         results = {"module": module(store)}
+    elif sys.argv[2] == "sparse":
+        results = {"sparse": sparse(store)}
     else:
         results = {"on the workers": gluon(store, 0, "sgd", {"momentum": 0.9}, update_on_kvstore=False)}
         for number, name in enumerate(["sgd", "nag", "adam", "adagrad", "rmsprop", "ftrl", "adadelta"], 1):

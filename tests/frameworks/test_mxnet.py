@@ -22,11 +22,11 @@ CHECKOUT = {"PYTHONPATH": str(ROOT / "python")}
 pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="MXNet has no environment: run .ci/prepare_mxnet.py")
 
 
-def run_checks(job, checks, env=None, expect=None):
+def run_checks(job, checks, env=None, expect=None, script="mxnet_checks.py"):
     settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in job_settings(job.folder, 2).items()}
     for rank in range(2):
         variables = CHECKOUT | settings | {"GRADWIRE_RANK": str(rank)} | (env or {})
-        job.spawn(f"worker{rank}", [PYTHON, HERE / "mxnet_checks.py", *checks], variables)
+        job.spawn(f"worker{rank}", [PYTHON, HERE / script, *checks], variables)
     assert re.findall(r"^passed (\w+)", job.wait(expect).log("worker0"), re.MULTILINE) == checks
 
 
@@ -41,6 +41,12 @@ def run_checks(job, checks, env=None, expect=None):
 )
 def test_two_workers(new_job, checks):
     run_checks(new_job(), checks)
+
+
+def test_row_sparse_arrays_match_the_local_store(new_job):
+    calls = ["row_pulls", "sums_replace_or_add", "only_rows_travel", "sparse_refusals"]
+    training = ["sparse_optimizers", "gluon_embeddings", "asynchronous_embeddings"]
+    run_checks(new_job(), calls + training, script="mxnet_sparse_checks.py")
 
 
 def test_the_naive_engine_over_tcp(new_job):
@@ -69,7 +75,7 @@ def run_dmlc_job(job, *arguments):
     return job.result(0), job.result(1)
 
 
-@pytest.mark.parametrize("api", ["gluon", "module"])
+@pytest.mark.parametrize("api", ["gluon", "module", "sparse"])
 def test_an_unchanged_script_trains_as_on_native_dist_sync(new_job, api):
     (native_module, native), _ = run_dmlc_job(new_job(), "native", api)
     (our_module, ours), (_, replica) = run_dmlc_job(new_job(), "gradwire", api)

@@ -32,10 +32,6 @@ def unsupported(what: str, instead: str) -> ArgumentError:
     return ArgumentError(f"{what} not supported yet by gradwire.mxnet; {instead}")
 
 
-def sparse_refusal(what: str) -> ArgumentError:
-    return unsupported(f"{what}, and sparse arrays are", "use dense ones (tostype('default'), sparse_grad=False)")
-
-
 class Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -45,28 +41,42 @@ class Form(NamedTuple):
 
 
 class Operand:
-    """A dense array that has been checked. One on a GPU goes through a copy in host memory."""
+    """An array that has been checked. One that is row_sparse, or on a GPU, goes through a dense copy in host memory."""
 
-    __slots__ = ("array", "form", "host")
+    __slots__ = ("array", "form", "host", "sparse")
 
     def __init__(self, array: Any, what: str) -> None:
         if not isinstance(array, mx.nd.NDArray):
             raise ArgumentError(f"{what} is of type {type(array).__name__}; pass an MXNet NDArray")
-        if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
-            raise sparse_refusal(f"{what} is {array.stype}")
+        if isinstance(array, mx.nd.sparse.CSRNDArray):
+            raise ArgumentError(f"{what} is a csr array; convert it with tostype('default')")
+        self.sparse = isinstance(array, mx.nd.sparse.RowSparseNDArray)
         self.array = self.host = array
         self.form = Form(array.shape, np.dtype(array.dtype))
         if self.form.dtype.names:
             raise unsupported(f"{what} is bfloat16, which is", "convert it to float32 or float16")
 
     def stage(self) -> None:
-        if self.array.context.device_type == "gpu":
+        if self.sparse:
+            with mx.autograd.pause():
+                self.host = self.array.as_in_context(mx.cpu()).tostype("default")
+        elif self.array.context.device_type == "gpu":
             self.host = self.array.copyto(mx.cpu_pinned())
         elif len(self.form.shape) > 1:
             _native.make_row_major(self.array)
 
     def view(self) -> NDArray[Any]:
         return _native.view(self.host, *self.form)
+
+    def assign(self, source: Any) -> None:
+        """Queues a copy into the array."""
+        out = self.array if self.sparse else self.array.as_nd_ndarray()
+        with mx.autograd.pause():  # Gluon pulls a sparse parameter in the forward pass.
+            with_stype(source, out.stype).copyto(out)
+
+
+def with_stype(array: Any, stype: str) -> Any:
+    return array if array.stype == stype else array.tostype(stype)
 
 
 def new_turn() -> Any:
@@ -110,7 +120,7 @@ class Lane:
         _pushing.remove(ticket)
         for operand in writes:
             if operand.host is not operand.array:
-                operand.host.copyto(operand.array)
+                operand.assign(operand.host)
 
     def admit(self, priority: int = 0) -> int:
         """Raises what should stop a call before it changes anything. Returns the priority as an int."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import mxnet as mx
 
 from gradwire._batch import Batch, Key
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _optimizers
 from gradwire.mxnet._engine import Form, Lane, Operand, new_turn
-from gradwire.store import Handle
+from gradwire.store import Handle, Store
 
 # For each key of a call, one array for each device.
 Groups = list[list[Operand]]
@@ -20,12 +23,34 @@ Groups = list[list[Operand]]
 class Entry:
     key: Key
     form: Form
+    # Whether its first value was row_sparse.
+    sparse: bool
     turn: Any = field(default_factory=new_turn)
     # What the key's next call to push will name, and what the library was last told. Only operations use the second.
     settings: _optimizers.Settings | None = None
     applied: _optimizers.Settings | None = None
     # The weights, while an optimizer runs on the workers. The servers then hold the last sum of gradients.
     replica: Any = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Only 2-D keys have rows on the servers, while a row_sparse array may have any shape."""
+        shape = self.form.shape
+        return (shape[0], math.prod(shape[1:])) if self.sparse else shape
+
+    def new_operand(self, sparse: bool = False) -> Operand:
+        stype = "row_sparse" if sparse else None
+        return Operand(mx.nd.empty(self.form.shape, mx.cpu(), self.form.dtype, stype), "a weight")
+
+    def apply(self, store: Store, settings: _optimizers.Settings | None) -> None:
+        """For an operation that is about to push."""
+        if self.applied != settings:
+            _optimizers.configure(store, settings, [self.key])
+            self.applied = settings
+
+    def view(self, operand: Operand) -> Any:
+        view = operand.view()
+        return view.reshape(self.stored_shape) if self.sparse and operand.form == self.form else view
 
 
 def parse_keys(key: Any) -> list[Key]:
@@ -59,27 +84,24 @@ def check_outs(entries: Sequence[Entry], outs: Groups, values: Groups | None = N
 
 
 def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: Groups | None, priority: int) -> None:
-    """Queues one request: a push, a pull or both. A push names the entries' settings as they are now."""
+    """Queues one request for whole values: a push, a pull or both. A push names the entries' present settings."""
     store, keys = lane.store, [entry.key for entry in entries]
     settings = [entry.settings for entry in entries]
 
+    def views(groups: Groups | None) -> list[list[Any]]:
+        return [list(map(entry.view, group)) for entry, group in zip(entries, groups or (), strict=True)]
+
     def begin() -> Handle[Any]:
         if values is None:
-            return store.pull_async(keys, _views(outs), priority)
+            return store.pull_async(keys, views(outs), priority)
         for entry, chosen in zip(entries, settings, strict=True):
-            if entry.applied != chosen:
-                _optimizers.configure(store, chosen, [entry.key])
-                entry.applied = chosen
+            entry.apply(store, chosen)
         if outs is None:
-            return store.push_async(keys, _views(values), priority)
-        return store.pushpull_async(keys, _views(values), None if outs is values else _views(outs), priority)
+            return store.push_async(keys, views(values), priority)
+        return store.pushpull_async(keys, views(values), None if outs is values else views(outs), priority)
 
     if entries:
         lane.submit(begin, _flatten(values), _flatten(outs), [entry.turn for entry in entries], priority)
-
-
-def _views(groups: Groups | None) -> list[list[Any]]:
-    return [[operand.view() for operand in group] for group in groups or ()]
 
 
 def _flatten(groups: Groups | None) -> list[Operand]:

@@ -1,7 +1,7 @@
 """The binding of libmxnet's dependency engine. No other module knows its layouts or symbols.
 
-The C API can push an operation but not end it, tell whether two arrays share memory, or leave oneDNN's layouts. Those
-three use the C++ ABI of MXNet 1.9, which is its last release line.
+The C API can push an operation but not end it, tell whether two arrays share memory, leave oneDNN's layouts, or reach a
+sparse array's indices without waiting. Those use the C++ ABI of MXNet 1.9, which is its last release line.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import mxnet as mx
@@ -34,6 +34,23 @@ _construct_error = CFUNCTYPE(None, c_void_p, c_char_p)(("_ZNSt13runtime_errorC1E
 _destroy_error = _Method(("_ZNSt13runtime_errorD1Ev", _LIB))
 _REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"
 _reorder = _Method((_REORDER, _LIB)) if hasattr(_LIB, _REORDER) else None
+# A method that returns an object takes its address first.
+_aux_data = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("_ZNK5mxnet7NDArray8aux_dataEm", _LIB))
+_ALLOCATE = "_ZNK5mxnet7NDArray13CheckAndAllocERKSt6vectorINS_6TShapeESaIS2_EE"
+_allocate = CFUNCTYPE(None, c_void_p, c_void_p)((_ALLOCATE, _LIB))
+_INT64 = np.dtype(np.int64)
+
+
+class _Shape(ctypes.Structure):
+    """TShape. With up to four dimensions it owns no memory."""
+
+    _fields_ = (("ndim", c_int), ("heap_size", c_int), ("sizes", c_int64 * 4), ("heap", c_void_p))
+
+
+class _Blob(ctypes.Structure):
+    """TBlob, with room to spare for the fields that are not read."""
+
+    _fields_ = (("address", c_void_p), ("shape", _Shape), ("rest", c_int64 * 16))
 
 
 class Completion(ctypes.Structure):
@@ -84,9 +101,30 @@ def make_row_major(array: Any) -> None:
 
 def view(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The array's own memory. Valid only inside an operation that names it and that follows make_row_major."""
+    address = c_void_p()
+    if math.prod(shape):
+        check_call(_LIB.MXNDArrayGetData(array.handle, byref(address)))
+    return _memory_at(address.value, shape, dtype)
+
+
+def row_ids(array: Any) -> NDArray[np.int64]:
+    """A row_sparse array's own indices. Valid only inside an operation that names it."""
+    blob = _Blob()
+    _aux_data(byref(blob), array.handle, 0)
+    return _memory_at(blob.address, (blob.shape.sizes[0],), _INT64)
+
+
+def set_row_ids(array: Any, ids: NDArray[np.int64]) -> None:
+    """Resizes a row_sparse array, and leaves its rows undefined. Valid only inside an operation that writes it."""
+    shape = _Shape(ndim=1, sizes=(len(ids),))
+    begin = ctypes.addressof(shape)
+    end = begin + ctypes.sizeof(shape)
+    _allocate(array.handle, (c_void_p * 3)(begin, end, end))  # A std::vector of that one shape.
+    row_ids(array)[:] = ids
+
+
+def _memory_at(address: int | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     size_bytes = dtype.itemsize * math.prod(shape)
     if not size_bytes:
         return np.empty(shape, dtype)
-    address = c_void_p()
-    check_call(_LIB.MXNDArrayGetData(array.handle, byref(address)))
-    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size_bytes).from_address(address.value or 0)))
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size_bytes).from_address(address or 0)))

@@ -47,6 +47,18 @@ def runs_on_servers(optimizer: object) -> bool:
     return type(optimizer) in _CLASSES
 
 
+def is_lazy(optimizer: Any, weight: Form, sparse_weight: bool) -> bool:
+    """Whether MXNet leaves alone the rows that a row_sparse gradient lacks. Otherwise it takes them for zeros."""
+    kind, precise = type(optimizer), _keeps_master(optimizer, weight)
+    if kind is mx.optimizer.SGD:
+        return bool(optimizer.lazy_update) and not precise
+    if kind is mx.optimizer.NAG:
+        return not optimizer.momentum and not precise
+    if kind is mx.optimizer.Adam:
+        return bool(optimizer.lazy_update)
+    return kind is mx.optimizer.AdaGrad or (kind is mx.optimizer.Ftrl and sparse_weight)
+
+
 def refusal(updater: object) -> ArgumentError:
     kind = updater if hasattr(updater, "__qualname__") else type(updater)
     return ArgumentError(
@@ -76,19 +88,30 @@ def configure(store: Store, settings: Settings | None, keys: Sequence[Key]) -> N
     store._configure(_abi.library().gw_set_optimizer, keys, name, array or None, len(array))
 
 
-def export_state(optimizer: Any, key: Key, weight: Form, planes: Mapping[str, Any]) -> Any:
+def export_state(optimizer: Any, key: Key, weight: Form, sparse_weight: bool, planes: Mapping[str, Any]) -> Any:
     """What MXNet's Updater would hold for the key."""
     precise = _keeps_master(optimizer, weight)
-    template = optimizer.create_state(key, mx.nd.zeros(1, dtype=np.float32 if precise else weight.dtype))
+    stype = "row_sparse" if sparse_weight else "default"
+    template = optimizer.create_state(key, mx.nd.zeros((1,), None, np.float32 if precise else weight.dtype, stype))
     slots = [
-        mx.nd.array(planes[name] if name in planes else np.zeros(weight.shape), mx.cpu(), slot.dtype)
+        _to_mxnet(
+            planes[name] if name in planes else np.zeros(weight.shape), Form(weight.shape, slot.dtype), slot.stype
+        )
         for name, slot in zip(_CLASSES[type(optimizer)].planes, _as_tuple(template), strict=False)
     ]
     state = tuple(slots) if isinstance(template, tuple) else next(iter(slots), None)
     if not precise:
         return state
-    master = mx.nd.array(planes["master"], mx.cpu(), np.float32)
+    master = _to_mxnet(planes["master"], Form(weight.shape, np.dtype(np.float32)), stype)
     return (state, master) if isinstance(optimizer, _MASTER_LAST) else (master, state)
+
+
+def _to_mxnet(plane: Any, form: Form, stype: str) -> Any:
+    array = mx.nd.array(plane.reshape(form.shape), mx.cpu(), form.dtype)
+    if stype == "default":
+        return array
+    # MXNet's sparse optimizers need every row to be present, and tostype would drop those of zeros.
+    return mx.nd.sparse.row_sparse_array((array, np.arange(len(array))), form.shape, mx.cpu(), form.dtype)
 
 
 def import_state(optimizer: Any, key: Key, weight: Form, state: Any, steps: int) -> dict[str, Any]:

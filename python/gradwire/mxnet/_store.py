@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import mxnet as mx
+import numpy as np
 
 from gradwire._batch import Key
 from gradwire.errors import ArgumentError
-from gradwire.mxnet import _optimizers
-from gradwire.mxnet._engine import Lane, Operand, sparse_refusal, unsupported
+from gradwire.mxnet import _optimizers, _rows
+from gradwire.mxnet._engine import Lane, Operand, unsupported
 from gradwire.mxnet._keys import Entry, Groups, check_outs, exchange, parse_arrays, parse_keys
 from gradwire.store import create
 
@@ -84,7 +85,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
                     f"key {one!r} already has a value, so it cannot be broadcast; every Trainer numbers its keys "
                     "from 0, so give each its own store, or pass the store's name instead of an instance"
                 )
-        check_outs([Entry(one, group[0].form) for one, group in zip(keys, values, strict=True)], outs)
+        check_outs(_new_entries(keys, values), outs)
         self._init(keys, values)
         exchange(self._lane, self._find(keys), None, outs, priority)
 
@@ -93,11 +94,10 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         self._push(self._find(key), parse_arrays(key, value, "value"), None, priority)
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
+        """As in MXNet, a row_sparse out is left alone unless `ignore_sparse` is False."""
         priority, entries, outs = self._lane.admit(priority), self._find(key), parse_arrays(key, out, "out")
         check_outs(entries, outs)
-        stored = [index for index, entry in enumerate(entries) if entry.replica is None]
-        exchange(self._lane, [entries[i] for i in stored], None, [outs[i] for i in stored], priority)
-        _copy_replicas(entries, outs)
+        self._pull(entries, [[out for out in group if not (ignore_sparse and out.sparse)] for group in outs], priority)
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         priority, entries, values = self._lane.admit(priority), self._find(key), parse_arrays(key, value, "value")
@@ -105,8 +105,14 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         check_outs(entries, outs, values)
         self._push(entries, values, outs, priority)
 
-    def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> NoReturn:
-        raise sparse_refusal(f"row_sparse_pull was called on key {key!r}")
+    def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> None:
+        """Leaves each row_sparse out with just the rows asked for. It waits for `row_ids`, but not for the rows."""
+        priority, entries, outs = self._lane.admit(priority), self._find(key), parse_arrays(key, out, "out")
+        for entry, group in zip(entries, outs, strict=True):
+            for one in group:
+                _rows.check_rows(entry, one, "out")
+        for entry, group, ids in zip(entries, outs, _rows.match_ids(entries, outs, row_ids), strict=True):
+            _rows.fetch(self._lane, entry, group, ids, priority)
 
     def set_gradient_compression(self, compression_params: Any) -> NoReturn:
         raise unsupported("gradient compression is", "leave out compression_params")
@@ -127,7 +133,9 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
                 self._store.pull(key)  # Waits for the round of this worker's last push.
                 state = self._store.optimizer_state(key)
                 if _optimizers.made_by(updater.optimizer, state):
-                    updater.states[key] = _optimizers.export_state(updater.optimizer, key, entry.form, state["planes"])
+                    updater.states[key] = _optimizers.export_state(
+                        updater.optimizer, key, entry.form, entry.sparse, state["planes"]
+                    )
         _replace_file(Path(fname), updater.get_states(dump_optimizer))
 
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
@@ -180,19 +188,60 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
             raise ArgumentError(f"key {missing} has no value in this store; call init or broadcast first") from None
 
     def _init(self, keys: Sequence[Key], values: Groups) -> None:
-        self._store.init(keys, [group[0].array.asnumpy() for group in values])
-        for key, group in zip(keys, values, strict=True):
-            self._entries.setdefault(key, Entry(key, group[0].form))
+        entries = _new_entries(keys, values)
+        arrays = [
+            group[0].array.asnumpy().reshape(one.stored_shape) for one, group in zip(entries, values, strict=True)
+        ]
+        self._store.init(keys, arrays)
+        for entry in entries:
+            self._entries.setdefault(entry.key, entry)
+
+    def _pull(self, entries: Sequence[Entry], outs: Groups, priority: int) -> None:
+        stored = [index for index, entry in enumerate(entries) if entry.replica is None and outs[index]]
+        exchange(self._lane, [entries[i] for i in stored], None, [outs[i] for i in stored], priority)
+        _copy_replicas(entries, outs)
 
     def _push(self, entries: Sequence[Entry], values: Groups, outs: Groups | None, priority: int) -> None:
-        if self._updater is not None and not self._on_servers:
-            self._update_replicas(entries, values, priority)
-            _copy_replicas(entries, outs or [[] for _ in entries])
+        by_rows = self._lazy_gradients(entries, values)
+        on_workers = self._updater is not None and not self._on_servers
+        for entry in dict.fromkeys(entries):
+            if on_workers:
+                self._prepare_replica(entry, priority)
+            elif self._on_servers:
+                self._updater.optimizer._update_count(entry.key)
+                entry.settings = self._judge(_optimizers.settings_for(self._updater.optimizer, entry.key))
+        if not by_rows and not on_workers:
+            exchange(self._lane, entries, values, outs, priority)
             return
-        for entry in dict.fromkeys(entries) if self._on_servers else ():
-            self._updater.optimizer._update_count(entry.key)
-            entry.settings = self._judge(_optimizers.settings_for(self._updater.optimizer, entry.key))
-        exchange(self._lane, entries, values, outs, priority)
+        whole = [index for index, entry in enumerate(entries) if entry not in by_rows]
+        dense = [entries[i] for i in whole], [values[i] for i in whole]
+        if on_workers:
+            self._update_replicas(*dense, by_rows, priority)
+        else:
+            exchange(self._lane, *dense, None, priority)
+            for entry, group in by_rows.items():
+                _rows.push_rows(self._lane, entry, group, priority)
+        if outs is not None:
+            self._pull(entries, outs, priority)
+
+    def _lazy_gradients(self, entries: Sequence[Entry], values: Groups) -> dict[Entry, list[Operand]]:
+        """The values that travel as rows. Other row_sparse ones are made dense, since MXNet would change every row."""
+        if not any(group[0].sparse for group in values):
+            return {}
+        given: dict[Entry, list[Operand]] = {}
+        for entry, group in zip(entries, values, strict=True):
+            given.setdefault(entry, []).extend(group)
+        sparse = {entry: group for entry, group in given.items() if all(value.sparse for value in group)}
+        for entry, group in sparse.items():
+            for value in group:
+                _rows.check_rows(entry, value, "value")
+        return {entry: group for entry, group in sparse.items() if self._takes_rows(entry)}
+
+    def _takes_rows(self, entry: Entry) -> bool:
+        if self._updater is None:
+            # An asynchronous push adds. A synchronous one replaces the value, with zeros where nobody pushed.
+            return self._store.type == "dist_async"
+        return not self._on_servers or _optimizers.is_lazy(self._updater.optimizer, entry.form, entry.sparse)
 
     def _judge(self, settings: _optimizers.Settings) -> _optimizers.Settings:
         """Refuses bad settings in the caller, before an operation would."""
@@ -201,18 +250,27 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
             self._judged = settings
         return settings
 
-    def _update_replicas(self, entries: Sequence[Entry], values: Groups, priority: int) -> None:
-        """Every worker applies the same sum to its own copy of the weights."""
-        sums = {entry: _new_operand(entry) for entry in entries}
-        for entry in sums:
-            entry.settings = None
-            if entry.replica is None:
-                weights = _new_operand(entry)
+    def _prepare_replica(self, entry: Entry, priority: int) -> None:
+        entry.settings = None
+        if entry.replica is None:
+            weights = entry.new_operand(entry.sparse)
+            if entry.sparse:
+                # MXNet's sparse optimizers need every row to be present, even one of zeros.
+                _rows.pull_rows(self._lane, entry, weights, lambda: np.arange(entry.form.shape[0]), priority)
+            else:
                 exchange(self._lane, [entry], None, [[weights]], priority)
-                entry.replica = weights.array
+            entry.replica = weights.array
+
+    def _update_replicas(
+        self, entries: Sequence[Entry], values: Groups, by_rows: dict[Entry, list[Operand]], priority: int
+    ) -> None:
+        """Every worker applies the same sum to its own copy of the weights."""
+        sums = {entry: entry.new_operand() for entry in entries}
         exchange(self._lane, entries, values, [[sums[entry]] for entry in entries], priority)
-        for entry, gradient in sums.items():
-            self._updater(entry.key, gradient.array, entry.replica)
+        gradients = {entry: total.array for entry, total in sums.items()}
+        gradients |= {entry: _rows.sum_rows(self._lane, entry, group, priority) for entry, group in by_rows.items()}
+        for entry, gradient in gradients.items():
+            self._updater(entry.key, gradient, entry.replica)
             if isinstance(getattr(self._updater, "optimizer", None), mx.optimizer.SGLD):
                 self._publish(entry)  # Each worker has drawn other noise.
 
@@ -231,7 +289,8 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         steps = optimizer._index_update_count.get(entry.key, optimizer.begin_num_update) - optimizer.begin_num_update
         # The optimizer has counted one worker's pushes, and asynchronous servers count everyone's.
         steps *= self.num_workers if self._store.type == "dist_async" else 1
-        return _optimizers.import_state(optimizer, entry.key, entry.form, updater.states[entry.key], steps)
+        state = _optimizers.import_state(optimizer, entry.key, entry.form, updater.states[entry.key], steps)
+        return state | {"planes": {name: plane.reshape(entry.stored_shape) for name, plane in state["planes"].items()}}
 
     def _write_states(self, states: dict[Key, dict[str, Any]]) -> None:
         self._barrier()
@@ -240,14 +299,14 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         self._store.barrier()
 
 
-def _new_operand(entry: Entry) -> Operand:
-    return Operand(mx.nd.empty(entry.form.shape, mx.cpu(), entry.form.dtype), "a weight")
+def _new_entries(keys: Sequence[Key], values: Groups) -> list[Entry]:
+    return [Entry(key, first.form, first.sparse) for key, (first, *_) in zip(keys, values, strict=True)]
 
 
 def _copy_replicas(entries: Sequence[Entry], outs: Groups) -> None:
     for entry, group in zip(entries, outs, strict=True):
         for out in group if entry.replica is not None else ():
-            entry.replica.copyto(out.array.as_nd_ndarray())
+            out.assign(entry.replica)
 
 
 def _replace_file(path: Path, contents: bytes) -> None:
