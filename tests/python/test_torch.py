@@ -182,7 +182,7 @@ def check_overlap():
 def check_refusals(rank):
     tensor = torch.ones(2)
     for call, message in (
-        (lambda: dist.all_reduce(tensor.to_sparse()), "sparse"),
+        (lambda: dist.all_reduce(tensor.to_sparse(), Op.MAX), "sparse"),
         (lambda: dist.all_reduce(tensor.to("meta")), "meta"),
         (lambda: dist.all_reduce(tensor.to(torch.uint16)), "uint16"),
         (lambda: dist.all_reduce(tensor, Op.BAND), "float32"),

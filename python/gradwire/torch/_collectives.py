@@ -17,7 +17,8 @@ from gradwire._abi import Kind
 from gradwire._completion import completions
 from gradwire._requests import Request
 from gradwire.errors import ArgumentError
-from gradwire.torch._session import Session
+from gradwire.torch import _sparse
+from gradwire.torch._session import Channel, Session
 
 T = TypeVar("T")
 
@@ -54,6 +55,8 @@ class Handle(Generic[T]):
             self._results.append(self._wait())
         return self._results[0]
 
+    __call__ = wait  # The handle of Horovod's sparse_allreduce_async is a function.
+
 
 def choose_op(average: bool | None, op: ReduceOp | None) -> ReduceOp:
     if op is None:
@@ -78,6 +81,11 @@ def plain(tensor: object) -> Tensor:
     return tensor.data
 
 
+def check_reducible(tensor: object) -> None:
+    if not (isinstance(tensor, Tensor) and tensor.is_sparse):
+        plain(tensor)
+
+
 def reduce(
     session: Session,
     tensor: Tensor,
@@ -89,6 +97,8 @@ def reduce(
     postscale: float = 1.0,
     priority: int = 0,
 ) -> Handle[Tensor]:
+    if isinstance(tensor, Tensor) and tensor.is_sparse:
+        return reduce_sparse(session, tensor, name, op, in_place=in_place, factor=prescale * postscale)
     source = plain(tensor)
     if source.is_complex() and op not in (ReduceOp.Sum, ReduceOp.Average):
         raise ArgumentError(f"complex tensors can be summed or averaged, but have no {op.name}")
@@ -107,6 +117,25 @@ def reduce(
     return Handle.of(request, finish)
 
 
+def reduce_sparse(
+    channel: Channel, tensor: Tensor, name: str | None, op: ReduceOp, *, in_place: bool, factor: float = 1.0
+) -> Handle[Tensor]:
+    """The result is coalesced, and has an entry wherever any rank has one."""
+    if op not in (ReduceOp.Sum, ReduceOp.Average):
+        raise ArgumentError(f"sparse tensors can be summed or averaged, but have no {op.name}; call to_dense() first")
+    gathered = gather(channel, _sparse.pack(tensor), name)
+
+    def finish() -> Tensor:
+        joined, sizes = gathered.wait()
+        divisor = channel.size if op is ReduceOp.Average else 1
+        total = _sparse.add_up(list(joined.split_with_sizes(sizes)), tensor, factor, divisor)
+        # In this order, since leaving inference mode turns gradients on.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            return tensor.copy_(total) if in_place else total
+
+    return Handle(gathered.done, finish)
+
+
 def spread(session: Session, tensor: Tensor, root: int, name: str | None, *, in_place: bool) -> Handle[Tensor]:
     root = _abi.c_integer(root, "root_rank", range(session.size))
     outputs = [plain(tensor) if in_place else plain(tensor).clone(memory_format=torch.contiguous_format)]
@@ -122,7 +151,7 @@ def spread(session: Session, tensor: Tensor, root: int, name: str | None, *, in_
     return Handle.of(request, finish)
 
 
-def gather(session: Session, tensor: Tensor, name: str | None) -> Handle[tuple[Tensor, list[int]]]:
+def gather(session: Channel, tensor: Tensor, name: str | None) -> Handle[tuple[Tensor, list[int]]]:
     """The ranks' tensors joined along the first dimension, and how many rows each gave."""
     source = plain(tensor).reshape(tensor.shape or (1,))
     headers = torch.empty(session.size, 2, dtype=torch.int64, device="cpu")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.errors import ArgumentError
+from gradwire.torch import _sparse
 from gradwire.torch._backward import GradientWatch
 from gradwire.torch._collectives import Handle, ReduceOp, plain, reduce
 from gradwire.torch._session import Session
@@ -56,13 +57,15 @@ class GradientExchange:
         for parameter in parameters:
             if parameter.grad is not None and parameter not in self.in_flight:
                 self._send(parameter)
-        used = torch.tensor([parameter in self.in_flight for parameter in parameters], dtype=torch.uint8, device="cpu")
+        used = torch.tensor(list(map(self._usage, parameters)), dtype=torch.uint8, device="cpu")
         self._census = reduce(self._session, used, f"{self._prefix}: parameters in use", ReduceOp.Max, in_place=True)
         # Only a rank that lacks a gradient needs the answer now.
         if len(self.in_flight) < len(parameters):
-            for parameter, is_used in zip(parameters, self._census.wait().tolist(), strict=True):
-                if is_used and parameter not in self.in_flight:
-                    parameter.grad = torch.zeros_like(parameter)
+            for parameter, usage in zip(parameters, self._census.wait().tolist(), strict=True):
+                if usage and parameter not in self.in_flight:
+                    sparse_dim = usage - 1
+                    zeros = _sparse.zeros_like(parameter, sparse_dim) if sparse_dim else torch.zeros_like(parameter)
+                    parameter.grad = zeros
                     self._send(parameter)
         handles, self.in_flight = self.in_flight, {}
         if not self.watch.reset():
@@ -84,18 +87,27 @@ class GradientExchange:
         if self._census is not None:
             self._census.wait()
 
+    def _usage(self, parameter: Tensor) -> int:
+        """0 without a gradient, and else 1 more than the sparse dimensions that it travels with."""
+        if parameter not in self.in_flight:
+            return 0
+        gradient = parameter.grad
+        return 1 if gradient is None or self._recipe.sparse_as_dense else 1 + gradient.sparse_dim()
+
     def _send(self, parameter: Tensor) -> None:
         recipe, (name, position) = self._recipe, self._places[parameter]
         assert parameter.grad is not None
+        label = f"{self._prefix}: gradient of {name}"
         if parameter.grad.is_sparse and not recipe.sparse_as_dense:
-            raise NotImplementedError(f"gradwire does not support the sparse gradient of {name}; set sparse_as_dense")
+            self.in_flight[parameter] = reduce(self._session, parameter.grad, label, recipe.op, in_place=False)
+            return
         gradient = parameter.grad.to_dense()
         memory = plain(gradient)
         compressed, context = recipe.compression.compress(memory)
         handle = reduce(
             self._session,
             compressed,
-            f"{self._prefix}: gradient of {name}",
+            label,
             recipe.op,
             in_place=True,
             prescale=1 / recipe.predivide,

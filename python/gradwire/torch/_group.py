@@ -21,9 +21,13 @@ from gradwire._requests import Request
 from gradwire.errors import ArgumentError, ConfigError
 from gradwire.torch import _calls, _job, _monitor
 from gradwire.torch._calls import Call, reduction
+from gradwire.torch._collectives import ReduceOp, reduce_sparse
+from gradwire.torch._session import Channel
+from gradwire.torch._sparse_work import SparseWork
 from gradwire.torch._work import Pending, Tensors, Work
 
 _NO_TIME = timedelta(0)
+_SPARSE_OPS = {_abi.OPS[op.value]: op for op in (ReduceOp.Sum, ReduceOp.Average)}
 
 
 def create_group(description: Any, backend_options: object) -> ProcessGroupGradwire:
@@ -62,10 +66,24 @@ class ProcessGroupGradwire(dist.ProcessGroup):
         self._description = ""
         self._timeout: timedelta = description.timeout
         self._coalescing: list[Request] | None = None
+        self._sparse_works: list[SparseWork] = []
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensor = _single(tensors)
+        if tensor.is_sparse:
+            return self._allreduce_sparse(tensor, opts)
         return self._run([_calls.all_reduce(tensor, reduction(opts))], [tensor], opts)
+
+    def _allreduce_sparse(self, tensor: torch.Tensor, opts: Any) -> Work:
+        how = reduction(opts)
+        if how.factor is not None or how.code not in _SPARSE_OPS:
+            raise ArgumentError("all_reduce of a sparse tensor takes SUM or AVG only; call to_dense() first")
+        handle = reduce_sparse(Channel(self._customer), tensor, None, _SPARSE_OPS[how.code], in_place=True)
+        work = SparseWork(handle, tensor)
+        self._sparse_works = [*(earlier for earlier in self._sparse_works if not earlier.is_completed()), work]
+        if not _is_async(opts):
+            work.wait()
+        return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         how = reduction(opts)
@@ -166,6 +184,9 @@ class ProcessGroupGradwire(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
         limit, customer = _limit_for(timeout or opts), self._customer
+        # The core cannot complete these for us: it may not have their second request yet.
+        while self._sparse_works and not _is_async(opts):
+            self._sparse_works.pop().join(None if limit == math.inf else limit)
         if not _is_async(opts) and limit == math.inf:
             customer.barrier()
             return Work(None, [])

@@ -34,14 +34,15 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[torch.Te
         raise ArgumentError(f"allreduce_hook's state must be a gradwire.torch.HookState, not {type(state).__name__}")
     # Buckets match by order and nothing is kept for them, so it does not matter that they are rebuilt.
     buffer = bucket.buffer()
-    compressed, context = state.compression.compress(buffer)
+    compression = Compression.none if buffer.is_sparse else state.compression
+    compressed, context = compression.compress(buffer)
     work = dist.all_reduce(compressed, dist.ReduceOp.AVG, state.group, async_op=True)
     assert work is not None
 
     def finish(done: Future[list[torch.Tensor]]) -> torch.Tensor:
         # Raising here fails the future, and so the backward pass.
         done.wait()
-        result = state.compression.decompress(compressed, context)
+        result = compression.decompress(compressed, context)
         return buffer if result is buffer else buffer.copy_(result)
 
     future: Future[torch.Tensor] = work.get_future().then(finish)

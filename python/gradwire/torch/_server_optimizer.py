@@ -18,7 +18,7 @@ from gradwire.torch._collectives import plain
 
 
 class ServerOptimizer(Optimizer):
-    """Takes over a torch.optim SGD, Adam, AdamW, Adagrad or RMSprop: step pushes gradients and pulls weights.
+    """Takes over a torch.optim SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop: step pushes gradients, pulls weights.
 
     Every rank makes one, and starts from rank 0's weights and state. In "sync" mode the servers step on the ranks'
     mean gradient, and in "async" mode on each as it arrives. `settings` are gradwire.create's keywords.
@@ -175,17 +175,38 @@ class ServerOptimizer(Optimizer):
             return
         if not self._pushes:
             self._begin_step()
-        assert parameter.grad is not None
-        key = self._keys[parameter]
-        self._pushes[parameter] = self.store.push_async(key, plain(parameter.grad.to_dense()), -key)
+        self._pushes[parameter] = self._push(parameter)
+
+    def _push(self, parameter: Tensor) -> Handle[None]:
+        """Only SparseAdam gets rows. The others' momentum and decay must move the untouched rows too."""
+        key, gradient = self._keys[parameter], parameter.grad
+        assert gradient is not None
+        if self._kind is not optim.SparseAdam:
+            return self.store.push_async(key, plain(gradient.to_dense()), -key)
+        self._check_rows(parameter)
+        rows = gradient.detach().coalesce()
+        return self.store.row_sparse_push_async(key, rows.indices()[0].cpu(), rows.values(), -key)
+
+    def _check_rows(self, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        if gradient is not None and not (gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1):
+            raise ArgumentError(
+                f"SparseAdam needs gradients that are sparse rows, as nn.Embedding(sparse=True) makes, but parameter "
+                f"{self._keys[parameter]} has another kind; give that parameter to Adam"
+            )
 
     def _exchange(self) -> None:
+        if self._kind is optim.SparseAdam:
+            for parameter in self._keys:
+                self._check_rows(parameter)
         pushes, self._pushes = self._pushes, {}
         handles: list[Handle[Any]] = list(pushes.values())
         unused, updated = [], []
         for parameter, key in self._keys.items():
             if parameter in pushes:
                 handles.append(self._pull(parameter))
+            elif parameter.grad is not None and self._kind is optim.SparseAdam:
+                handles += [self._push(parameter), self._pull(parameter)]
             elif parameter.grad is not None:
                 handles.append(self.store.pushpull_async(key, plain(parameter.grad.to_dense()), plain(parameter), -key))
             elif parameter.requires_grad:

@@ -18,6 +18,7 @@ _PLANES = {
     "SGD": {"momentum_buffer"},
     "Adam": {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
     "AdamW": {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
+    "SparseAdam": {"exp_avg", "exp_avg_sq"},
     "Adagrad": {"sum"},
     "RMSprop": {"square_avg", "momentum_buffer", "grad_avg"},
 }
@@ -47,6 +48,8 @@ def to_torch(settings: optim.Optimizer, state: Mapping[str, Any], parameter: Ten
             return {}
         # torch makes Adagrad's state before the first step, and expects to find it.
         entry = {"sum": torch.full_like(parameter, settings.initial_accumulator_value)}
+    if isinstance(settings, optim.SparseAdam):
+        return {"step": state["steps"], **entry}
     return entry if isinstance(settings, optim.SGD) else {"step": torch.tensor(float(state["steps"])), **entry}
 
 
@@ -64,4 +67,4 @@ def from_torch(kind: type[optim.Optimizer], entry: Mapping[str, Any], parameter:
         del planes[MASTER]
     # SGD counts no steps. All that matters is whether its momentum has begun.
     steps = int(entry.get("step", "momentum_buffer" in planes))
-    return {"class": kind.__name__.lower(), "steps": steps, "planes": planes}
+    return {"class": optim.to_settings(kind())[0], "steps": steps, "planes": planes}

@@ -40,25 +40,14 @@ class _EveryRank:
 global_process_set = _EveryRank()
 
 
-class Session:
-    def __init__(self, options: _abi.Options) -> None:
+class Channel:
+    """Starts collectives of tensors among one customer's members."""
+
+    def __init__(self, customer: Customer) -> None:
         library = _abi.library()
-        self.customer = Customer("dist_sync", options)
+        self.customer = customer
         self.rank = _abi.read_number(library.gw_rank, c_int32, self.customer.handle)
         self.size = _abi.read_number(library.gw_num_workers, c_int32, self.customer.handle)
-        self.optimizer_numbers = itertools.count()
-        # Optimizers whose step returned early. Peers need their exchanges, which leaving would cancel.
-        self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
-
-        # Asking the ranks where they are works under any launcher, and under none.
-        here = int.from_bytes(hashlib.sha256(_host.identity().encode()).digest()[:7], "big")
-        table = torch.empty(self.size, dtype=torch.int64, device="cpu")
-        self.start(Kind.ALLGATHER, [torch.tensor(here, device="cpu")], table.unbind(), "hosts").wait()
-        hosts = table.tolist()
-        local_ranks = [hosts[:other].count(host) for other, host in enumerate(hosts)]
-        self.local_rank, self.local_size = local_ranks[self.rank], hosts.count(here)
-        self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
-        self.cross_size = local_ranks.count(self.local_rank)
 
     def start(
         self,
@@ -87,6 +76,24 @@ class Session:
         targets = sources if outputs is inputs else lend(outputs, WRITE)
         arguments = _abi.collective_args(kind, sources, targets, op, root, priority, encoded)
         return self.customer.ledger.start(loan, start, self.customer.handle, arguments)
+
+
+class Session(Channel):
+    def __init__(self, options: _abi.Options) -> None:
+        super().__init__(Customer("dist_sync", options))
+        self.optimizer_numbers = itertools.count()
+        # Optimizers whose step returned early. Peers need their exchanges, which leaving would cancel.
+        self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+        # Asking the ranks where they are works under any launcher, and under none.
+        here = int.from_bytes(hashlib.sha256(_host.identity().encode()).digest()[:7], "big")
+        table = torch.empty(self.size, dtype=torch.int64, device="cpu")
+        self.start(Kind.ALLGATHER, [torch.tensor(here, device="cpu")], table.unbind(), "hosts").wait()
+        hosts = table.tolist()
+        local_ranks = [hosts[:other].count(host) for other, host in enumerate(hosts)]
+        self.local_rank, self.local_size = local_ranks[self.rank], hosts.count(here)
+        self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
+        self.cross_size = local_ranks.count(self.local_rank)
 
     def finish(self) -> None:
         for optimizer, wait in list(self.unfinished.items()):

@@ -29,7 +29,6 @@ _ADVICE = {
     **dict.fromkeys(("grouped_allgather", "grouped_allgather_async"), "call allgather_async for each tensor"),
     **dict.fromkeys(("start_timeline", "stop_timeline"), "use torch.profiler"),
     **dict.fromkeys(("suspend", "resume"), _RESTART),
-    "sparse_allreduce_async": "call to_dense() and use allreduce_async",
     "join": "give every rank as many steps, or use DistributedDataParallel.join",
 }
 _LIBRARIES = ("mpi", "gloo", "nccl", "ddl", "ccl", "cuda", "rocm")

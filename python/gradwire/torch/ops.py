@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradwire.errors import ArgumentError
-from gradwire.torch._collectives import Handle, ReduceOp, choose_op, gather, plain, reduce, spread
+from gradwire.torch._collectives import Handle, ReduceOp, check_reducible, choose_op, gather, reduce, spread
 from gradwire.torch._session import current, global_process_set
 from gradwire.torch.compression import Compression, Compressor
 
@@ -63,7 +63,7 @@ def allreduce(
         scale = prescale_factor * postscale_factor
         return allreduce(gradient, name=_gradient_name(name), op=chosen, postscale_factor=scale, priority=priority)
 
-    plain(tensor)
+    check_reducible(tensor)
     compressed, context = compression.compress(tensor)
     return compression.decompress(_differentiable(compressed, forward, backward), context)
 
@@ -104,11 +104,18 @@ def allreduce_(tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     return allreduce_async_(tensor, *arguments, **keywords).wait()
 
 
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None = None, op: ReduceOp = Average, process_set: object = global_process_set
+) -> Handle[Tensor]:
+    """Horovod's name for the allreduce_async of a sparse tensor. Call the handle, or synchronize it."""
+    return allreduce_async(tensor, name=name, op=op, process_set=process_set)
+
+
 def _grouped(start: Callable[..., Handle[Tensor]]) -> Callable[..., Handle[list[Tensor]]]:
     def start_all(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> Handle[list[Tensor]]:
         """Starts an allreduce of each tensor. Calls that share a name match by order."""
         for tensor in tensors:
-            plain(tensor)
+            check_reducible(tensor)
         handles = [start(tensor, *arguments, **keywords) for tensor in tensors]
         return Handle(lambda: all(map(poll, handles)), lambda: list(map(synchronize, handles)))
 
