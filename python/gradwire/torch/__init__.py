@@ -1,4 +1,4 @@
-"""gradwire for PyTorch: Horovod's and BytePS's API, a DDP hook, and an optimizer that steps on the servers.
+"""gradwire for PyTorch: Horovod's and BytePS's API, a DDP hook, and optimizers and embeddings on the servers.
 
 Importing this package also registers "gradwire" as a backend of torch.distributed.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 import _gradwire_torch_backend
 from gradwire.torch import _unsupported
+from gradwire.torch._embedding_optimizer import EmbeddingOptimizer
 from gradwire.torch._group import ProcessGroupGradwire
 from gradwire.torch._hook import HookState, allreduce_hook
 from gradwire.torch._measure import Measurement, measure_ddp
@@ -25,6 +26,7 @@ from gradwire.torch._session import (
 )
 from gradwire.torch.compression import Compression
 from gradwire.torch.cross_barrier import CrossBarrier
+from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
 from gradwire.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch.ops import (
     Adasum,
@@ -55,6 +57,7 @@ from gradwire.torch.ops import (
     push_pull_async,
     push_pull_async_inplace,
     push_pull_inplace,
+    sparse_allreduce_async,
     synchronize,
 )
 from gradwire.torch.optimizer import DistributedOptimizer
@@ -65,6 +68,9 @@ __all__ = [
     "Compression",
     "CrossBarrier",
     "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingOptimizer",
     "HookState",
     "Max",
     "Measurement",
@@ -100,6 +106,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "init",
     "is_initialized",
+    "load_embeddings",
     "local_rank",
     "local_size",
     "measure_ddp",
@@ -109,8 +116,10 @@ __all__ = [
     "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
+    "save_embeddings",
     "shutdown",
     "size",
+    "sparse_allreduce_async",
     "synchronize",
 ]
 
