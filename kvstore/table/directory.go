@@ -2,7 +2,7 @@ package table
 
 import (
 	"math"
-	"runtime"
+	"unsafe"
 
 	"github.com/gradwire/gradwire/core/status"
 )
@@ -74,27 +74,20 @@ func (d *directory) findAll(ids []int64, slots []int32) {
 	}
 }
 
-// findBatch takes each step for every id before the next step. Loops that only load, with no branch on what
-// they load, let the processor wait for many cache misses at once.
+// findBatch takes each step for every id before the next step, so that the cache misses of a step overlap.
 func (d *directory) findBatch(ids []int64, slots []int32) {
 	var tags [batchIDs]uint32
-	var owners [batchIDs]int64
 	for i, id := range ids {
 		tags[i] = tagOf(id)
+		prefetch(unsafe.Pointer(&d.index.items[d.index.start(tags[i])]))
 	}
-	var loaded uint32
-	for _, tag := range tags[:len(ids)] {
-		loaded += d.index.items[d.index.start(tag)].tag
-	}
-	runtime.KeepAlive(loaded)
 	for i, tag := range tags[:len(ids)] {
-		slots[i] = d.index.items[d.index.seek(tag, d.index.start(tag))].slot()
-	}
-	for i, slot := range slots[:len(ids)] {
-		owners[i] = d.records.at(max(slot, 0)).id
+		if slots[i] = d.index.items[d.index.seek(tag, d.index.start(tag))].slot(); slots[i] != none {
+			prefetch(unsafe.Pointer(d.records.at(slots[i])))
+		}
 	}
 	for i, id := range ids {
-		if owners[i] != id && slots[i] != none {
+		if slots[i] != none && d.records.at(slots[i]).id != id {
 			slots[i] = d.find(id) // another id has the same tag
 		}
 	}
@@ -131,14 +124,12 @@ func (d *directory) remove(slot int32) {
 // touch marks slots as pushed in this round, apart from those that are none.
 func (d *directory) touch(slots []int32, round int64) {
 	for _, slot := range slots {
-		if slot == none {
-			continue
+		if slot != none {
+			d.records.at(slot).pushed = round
 		}
-		d.records.at(slot).pushed = round
-		if d.recency.kept() {
-			d.recency.unlink(slot)
-			d.recency.append(&d.recency.chain, slot)
-		}
+	}
+	for start := 0; start < len(slots) && d.recency.kept(); start += batchIDs {
+		d.recency.renew(slots[start:min(start+batchIDs, len(slots))])
 	}
 }
 

@@ -1,5 +1,7 @@
 package table
 
+import "unsafe"
+
 type link struct{ older, newer int32 }
 
 // chain is the two ends of a doubly linked list of slots.
@@ -49,6 +51,31 @@ func (r *recency) unlink(slot int32) {
 		r.newest = around.older
 	} else {
 		r.links.at(around.newer).older = around.older
+	}
+}
+
+// renew moves a batch of slots, apart from those that are none, to the newest end.
+func (r *recency) renew(slots []int32) {
+	for _, slot := range slots {
+		r.prefetch(slot)
+	}
+	for _, slot := range slots {
+		if slot != none {
+			r.prefetch(r.links.at(slot).older)
+			r.prefetch(r.links.at(slot).newer)
+		}
+	}
+	for _, slot := range slots {
+		if slot != none {
+			r.unlink(slot)
+			r.append(&r.chain, slot)
+		}
+	}
+}
+
+func (r *recency) prefetch(slot int32) {
+	if slot != none {
+		prefetch(unsafe.Pointer(r.links.at(slot)))
 	}
 }
 

@@ -4,10 +4,10 @@
 // optimizer's state, and the bookkeeping. All of them are mapped outside the Go heap.
 package table
 
-import (
-	"math"
-	"runtime"
-)
+import "unsafe"
+
+// rowsAhead is how far prefetching runs ahead of copying.
+const rowsAhead = 16
 
 // Table is not safe for concurrent use. Its owner must Free it.
 type Table struct {
@@ -52,8 +52,13 @@ func (t *Table) Read(ids []int64, into []float32) {
 	for dim := t.spec.Dim; len(ids) > 0; {
 		batch := ids[:min(batchIDs, len(ids))]
 		t.rows.findAll(batch, slots[:])
-		t.warm(slots[:len(batch)])
+		for _, slot := range slots[:min(rowsAhead, len(batch))] {
+			t.prefetchRow(slot)
+		}
 		for i, id := range batch {
+			if i+rowsAhead < len(batch) {
+				t.prefetchRow(slots[i+rowsAhead])
+			}
 			switch row := into[i*dim:][:dim]; {
 			case slots[i] != none:
 				copy(row, t.Weights(slots[i]))
@@ -67,20 +72,15 @@ func (t *Table) Read(ids []int64, into []float32) {
 	}
 }
 
-// warm loads the first cache lines of rows, so that their misses overlap. The processor fetches the rest of
-// a long row by itself.
-func (t *Table) warm(slots []int32) {
-	const lineFloats, warmLines = 16, 4
-	var loaded uint32
-	for _, slot := range slots {
-		if slot != none {
-			row := t.Weights(slot)
-			for i := 0; i < min(len(row), warmLines*lineFloats); i += lineFloats {
-				loaded += math.Float32bits(row[i])
-			}
+// prefetchRow asks for the first cache lines of a row. The processor fetches the rest of a long one by itself.
+func (t *Table) prefetchRow(slot int32) {
+	const lineFloats, lines = 16, 8
+	if slot != none {
+		row := t.Weights(slot)
+		for i := 0; i < min(len(row), lines*lineFloats); i += lineFloats {
+			prefetch(unsafe.Pointer(&row[i]))
 		}
 	}
-	runtime.KeepAlive(loaded)
 }
 
 // Stats describes a shard.
