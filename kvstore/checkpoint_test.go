@@ -312,7 +312,7 @@ func TestTheFirstFormatOfTablesOpensForEver(t *testing.T) {
 	wantRows(adam, []int64{-1, 5, 1 << 40}, -0.25, -0.25, -0.125, -0.125, 0, 0)
 	// Id -1 steps by the rate, as under any constant gradient. Id 5 expires, and 2^40 is admitted at step 3.
 	check(t, adam.push(stores[0], []int64{-1, 1 << 40}, []float32{2, 2, 1, 1}))
-	late := -0.125 * 0.1 / (1 - math.Pow(0.9, 3)) / math.Sqrt(0.001/(1-math.Pow(0.999, 3)))
+	late := -0.125 * 0.1 / (1 - 0.9*0.9*0.9) / math.Sqrt(0.001/(1-0.999*0.999*0.999))
 	wantRows(adam, []int64{-1, 5, 1 << 40}, -0.375, -0.375, 0, 0, late, late)
 
 	rowWise := embedding{key: keys(7)[0], options: table.Spec{Dim: 3}}
