@@ -104,7 +104,7 @@ func (s Spec) Check() error {
 		return status.Errorf(status.Argument, "a table's mean must be finite, not %v", s.Mean)
 	case math.IsNaN(s.Scale) || math.IsInf(s.Scale, 0) || s.Scale < 0:
 		return status.Errorf(status.Argument, "a table's scale must be finite and not negative, not %v", s.Scale)
-	case math.Abs(s.Mean)+maxDeviations*s.Scale > math.MaxFloat32:
+	case math.Abs(s.Mean)+float64(maxDeviations*s.Scale) > math.MaxFloat32: // unfused, so that all CPUs agree
 		return status.Errorf(status.Argument, "a table's mean of %v and scale of %v are too large for float32", s.Mean, s.Scale)
 	case s.Evict && !s.budgeted():
 		return status.Errorf(status.Argument, "a table's evict needs a budget: set max_rows or max_bytes (max_age works without evict)")
