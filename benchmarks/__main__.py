@@ -28,6 +28,7 @@ SECTIONS = {
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
     "scale": "start-up and barrier times from 8 workers to 64",
     "mxnet_store": "a pushpull from MXNet, beside its native dist_sync",
+    "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 

@@ -7,6 +7,7 @@ worker, and each answers with one. Closing the socket ends the job.
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -31,6 +32,11 @@ class Job:
         self._process = process
         self._workers = workers
 
+    @property
+    def pid(self) -> int:
+        """That of its first command."""
+        return self._process.pid
+
     def ask(self, *request: object) -> list[Any]:
         """Returns every worker's answer, in no particular order."""
         try:
@@ -46,6 +52,13 @@ class Job:
     def seconds(self, *request: object) -> float:
         """Work is done when its slowest worker is."""
         return float(max(self.ask(*request)))
+
+
+def proc_bytes(file: str, field: str) -> int:
+    """A size from a file under /proc, such as "meminfo" or "self/status"."""
+    match = re.search(rf"^{field}:\s*(\d+) kB", Path("/proc", file).read_text(), re.MULTILINE)
+    assert match
+    return int(match[1]) * 1024
 
 
 def launched(workers: int, *command: str, transport: str = "auto", servers: int = 0) -> list[str]:

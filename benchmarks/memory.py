@@ -1,6 +1,5 @@
 """What gradwire costs a worker besides time, through torch.distributed. Memory is the worst worker's."""
 
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -42,9 +41,7 @@ def run(settings: Settings) -> Report:
 
 def status_mib(field: str, process: int | str = "self") -> float:
     """Resident memory, shared segments included."""
-    match = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text(), re.MULTILINE)
-    assert match
-    return int(match[1]) * KIB / MIB
+    return jobs.proc_bytes(f"{process}/status", field) / MIB
 
 
 def checked_sum(tensor: torch.Tensor) -> None:

@@ -15,6 +15,8 @@ from benchmarks.compare import take_turns
 from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import Timing, format_size, format_table
 
+PYTHON = Path(os.environ.get("MXNET_VENV") or "~/.cache/gradwire/mxnet").expanduser() / "bin/python"
+SKIPPED = "Skipped: MXNet has no environment. Make one with `python .ci/prepare_mxnet.py`."
 NATIVE, SHARED = "native dist_sync", "gradwire, shared memory"
 # Keys, bytes in each, and whether one call takes them all. Trainer and Module make a call for each key.
 CASES = ((25, 4 << 20, False), (1000, 4 << 10, False), (1000, 4 << 10, True))
@@ -22,16 +24,13 @@ TARGETS = {(SHARED, CASES[0]): 3.0}
 
 
 def run(settings: Settings) -> Report:
-    python = Path(os.environ.get("MXNET_VENV") or "~/.cache/gradwire/mxnet").expanduser() / "bin/python"
-    if not python.exists():
-        return Report("Skipped: MXNet has no environment. Make one with `python .ci/prepare_mxnet.py`.", [])
-    program = [f"PYTHONPATH={jobs.ROOT / 'python'}", str(python), "-m", __name__]
-    native = jobs.launched(settings.workers, *program, "dist_sync", str(free_port()), servers=1)
-    native.insert(native.index("--"), "--all-roles")
+    if not PYTHON.exists():
+        return Report(SKIPPED, [])
+    ours = program(__name__, "gradwire_dist_sync")
     commands = {
-        NATIVE: native,
-        SHARED: jobs.launched(settings.workers, *program, "gradwire_dist_sync"),
-        "gradwire, TCP": jobs.launched(settings.workers, *program, "gradwire_dist_sync", transport="tcp"),
+        NATIVE: launched_native(settings.workers, __name__),
+        SHARED: jobs.launched(settings.workers, *ours),
+        "gradwire, TCP": jobs.launched(settings.workers, *ours, transport="tcp"),
     }
     rows = [["keys", "", *Timing.HEADINGS, "speed vs native", "target"]]
     records: list[dict[str, Any]] = []
@@ -48,6 +47,17 @@ def run(settings: Settings) -> Report:
                 record = {"name": name, "keys": keys, "bytes": size, "one_call": listed, "seconds": asdict(timing)}
                 records.append(record | {"speedup": speedup, "target": target, "met": met})
     return Report(format_table(rows), records)
+
+
+def program(module: str, *arguments: str) -> list[str]:
+    return [f"PYTHONPATH={jobs.ROOT / 'python'}", str(PYTHON), "-m", module, *arguments]
+
+
+def launched_native(workers: int, module: str, *arguments: str) -> list[str]:
+    """Runs the module in every role. Its last two arguments are the store's name, and the port for import_mxnet."""
+    command = jobs.launched(workers, *program(module, *arguments, "dist_sync", str(free_port())), servers=1)
+    command.insert(command.index("--"), "--all-roles")
+    return command
 
 
 def free_port() -> int:
@@ -93,7 +103,7 @@ class Worker:
         return seconds
 
 
-def work(name: str, native_port: str | None = None) -> None:
+def import_mxnet(native_port: str | None) -> None:
     if native_port is None:
         importlib.import_module("gradwire.mxnet")
     else:
@@ -106,6 +116,11 @@ def work(name: str, native_port: str | None = None) -> None:
             DMLC_PS_ROOT_PORT=native_port,
             DMLC_NODE_HOST="127.0.0.1",
         )
+        importlib.import_module("mxnet")
+
+
+def work(name: str, native_port: str | None = None) -> None:
+    import_mxnet(native_port)
     jobs.serve(Worker(name).measure)
 
 

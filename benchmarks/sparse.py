@@ -1,0 +1,118 @@
+"""A pull and a push of a batch of rows: beside MXNet's native dist_sync, as the key grows, and the server's memory."""
+
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import jobs, mxnet_store
+from benchmarks.compare import take_turns
+from benchmarks.report import Report, Settings, format_target
+from benchmarks.sparse_worker import BATCH_IDS, COLUMNS, ZIPF_EXPONENT
+from gradwire.bench import GIB, MIB, Timing, format_table
+
+WORKER = "benchmarks.sparse_worker"
+KINDS = {"key": "fixed-height key", "table": "hash table"}
+DEDICATED, EMBEDDED = "1 dedicated", "in the workers"
+NATIVE = "native dist_sync"
+LEAST_SPEEDUP, MOST_SLOWDOWN, MOST_MEMORY = 3.0, 1.5, 1.3
+# float32 weights, and Adagrad's sum for each.
+ROW_BYTES = 2 * 4 * COLUMNS
+
+
+def run(settings: Settings) -> Report:
+    heights = (10_000, 100_000) if settings.quick else (1_000_000, 10_000_000)
+    title = f"A step pulls and pushes {BATCH_IDS:,} Zipf({ZIPF_EXPONENT}) ids of {COLUMNS} columns, under Adagrad."
+    reports = [Report(title, []), beside_mxnet(heights[0], settings), growth_and_memory(heights, settings)]
+    return Report("\n\n".join(one.text for one in reports), [record for one in reports for record in one.records])
+
+
+def time_steps(started: Mapping[str, jobs.Job], settings: Settings) -> dict[str, Timing]:
+    contenders = {name: partial(job.seconds, "steps") for name, job in started.items()}
+    return take_turns(contenders, 2 if settings.quick else 6, settings)
+
+
+def beside_mxnet(height: int, settings: Settings) -> Report:
+    if not mxnet_store.PYTHON.exists():
+        return Report(mxnet_store.SKIPPED, [])
+    workers, rows = settings.workers, str(height)
+    commands = {(NATIVE, DEDICATED): mxnet_store.launched_native(workers, WORKER, rows)}
+    for layout, servers in [(DEDICATED, 1)] + ([] if settings.quick else [(EMBEDDED, 0)]):
+        program = mxnet_store.program(WORKER, rows, "gradwire_dist_sync")
+        commands["gradwire.mxnet", layout] = jobs.launched(workers, *program, servers=servers)
+        commands["gradwire.Store", layout] = jobs.launched_module(workers, WORKER, rows, "key", servers=servers)
+    with jobs.start({", ".join(names): command for names, command in commands.items()}, workers) as started:
+        timings = dict(zip(commands, time_steps(started, settings).values(), strict=True))
+    table = [[f"{height:,} rows", "servers", *Timing.HEADINGS, "speed vs native", "target"]]
+    records: list[dict[str, Any]] = []
+    for (name, layout), timing in timings.items():
+        speedup = timings[NATIVE, DEDICATED].median / timing.median
+        target = None if name == NATIVE else LEAST_SPEEDUP
+        met = settings.judge(speedup >= target) if target else None
+        verdict = [f"{speedup:.2f}x", format_target(f"{target:g}x", met)] if target else ["", ""]
+        table.append([name, layout, *timing.cells(), *verdict])
+        record = {"name": name, "servers": layout, "rows": height, "seconds": asdict(timing)}
+        records.append(record | {"speedup": speedup, "target": target, "met": met})
+    return Report(format_table(table), records)
+
+
+def growth_and_memory(heights: tuple[int, int], settings: Settings) -> Report:
+    needed = 1.5 * sum(heights) * ROW_BYTES
+    if jobs.proc_bytes("meminfo", "MemAvailable") < needed:
+        return Report(f"Skipped: {heights[1]:,} rows need {needed / GIB:.0f} GiB of free memory.", [])
+    speed = [[f"{DEDICATED} server", "rows", *Timing.HEADINGS, "cost vs fewer rows", "target"]]
+    memory = [["the server's process", "rows", "", "measured", "rows + state", "ratio", "target"]]
+    records: list[dict[str, Any]] = []
+    for kind, name in KINDS.items():
+        timings, sizes = measure_kind(kind, heights, settings)
+        for height, timing in zip(heights, timings, strict=True):
+            cost, target = timing.median / timings[0].median, MOST_SLOWDOWN if height > heights[0] else None
+            met = settings.judge(cost <= target) if target else None
+            verdict = [f"{cost:.2f}x", format_target(f"at most {target:g}x", met)] if target else ["", ""]
+            speed.append([name, f"{height:,}", *timing.cells(), *verdict])
+            record = {"name": name, "rows": height, "seconds": asdict(timing)}
+            records.append(record | {"cost": cost, "target": target, "met": met})
+        for height, measure, size in sizes:
+            raw = height * ROW_BYTES
+            met = settings.judge(size / raw <= MOST_MEMORY)
+            figures = [f"{size / MIB:.0f} MiB", f"{raw / MIB:.0f} MiB", f"{size / raw:.2f}x"]
+            memory.append([name, f"{height:,}", measure, *figures, format_target(f"at most {MOST_MEMORY:g}x", met)])
+            record = {"name": name, "rows": height, "measure": measure, "value": size / MIB, "unit": "MiB"}
+            records.append(record | {"ratio": size / raw, "target": MOST_MEMORY, "met": met})
+    return Report(f"{format_table(speed)}\n\n{format_table(memory)}", records)
+
+
+def measure_kind(
+    kind: str, heights: tuple[int, int], settings: Settings
+) -> tuple[list[Timing], list[tuple[int, str, int]]]:
+    """The step's time at each height, and the server's bytes as (height, when, bytes). Only the smaller is saved."""
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
+        commands = {f"{kind} of {height}": job_commands(kind, height, settings.workers, folder) for height in heights}
+        with jobs.start_by_hand(commands, settings.workers) as started:
+            timings = list(time_steps(started, settings).values())
+            sizes = [
+                (height, "resident", jobs.proc_bytes(f"{job.pid}/status", "VmRSS"))
+                for height, job in zip(heights, started.values(), strict=True)
+            ]
+            smaller = next(iter(started.values()))
+            # This resets VmHWM, the peak, to the present figure.
+            Path(f"/proc/{smaller.pid}/clear_refs").write_text("5")
+            smaller.ask("save", f"{folder}/checkpoint")
+            sizes.append((heights[0], "peak in a save", jobs.proc_bytes(f"{smaller.pid}/status", "VmHWM")))
+        if sum(file.stat().st_size for file in Path(folder, "checkpoint").rglob("*")) < heights[0] * ROW_BYTES:
+            raise jobs.BenchmarkError(f"the checkpoint of the {KINDS[kind]} is smaller than its rows and state")
+    return timings, sizes
+
+
+def job_commands(kind: str, height: int, workers: int, folder: str) -> list[list[str]]:
+    """With no launcher, and the server first, so that the job's pid is the server's."""
+    job = [f"GRADWIRE_NUM_WORKERS={workers}", "GRADWIRE_NUM_SERVERS=1", f"GRADWIRE_RENDEZVOUS=file://{folder}/{height}"]
+
+    def command(rank: int, *module: str) -> list[str]:
+        return ["env", *job, f"GRADWIRE_RANK={rank}", sys.executable, "-m", *module]
+
+    roles = [command(0, "gradwire", role) for role in ("server", "scheduler")]
+    return roles + [command(rank, WORKER, str(height), kind) for rank in range(workers)]
