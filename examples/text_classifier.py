@@ -3,8 +3,8 @@
     gradwire launch -n 2 -- python examples/text_classifier.py
     python examples/text_classifier.py --plain-torch      # the same model in one process
 
-The data is Debian's `fortunes` package (apt install fortunes): the BSD fortune collection, as sorted into topics
-by Amy A. Lewis and the other maintainers of fortune-mod. /usr/share/doc/fortunes/copyright has its terms.
+The data is Debian's `fortunes` package (apt install fortunes): the files of Ken Arnold's BSD fortune, as reworked
+by Amy A. Lewis for fortune-mod, which is under the BSD licence. See /usr/share/doc/fortunes/copyright.
 """
 
 import argparse

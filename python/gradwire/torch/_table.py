@@ -78,7 +78,7 @@ class Table:
         self._step_has_begun = False
 
     def look_up(self, ids: Tensor) -> Tensor:
-        rows = self._take_prefetch(ids) or self._pull(ids)
+        rows = self._take_prefetch(ids) or self.pull(ids)
         if not (self.anchor.requires_grad and torch.is_grad_enabled()):
             return rows.wait()
         self._step_has_begun = True
@@ -89,7 +89,7 @@ class Table:
         # An earlier prefetch that is still unused is this step's batch, so these ids are the next step's.
         push_comes_first = training and self.has_optimizer and (self._step_has_begun or bool(self._prefetches))
         waits = push_comes_first and self.anchor.requires_grad and not stale
-        self._prefetches.append(_Prefetch(ids, stale, None if waits else self._pull(ids)))
+        self._prefetches.append(_Prefetch(ids, stale, None if waits else self.pull(ids)))
 
     def add_gradient(self, ids: Tensor, gradient: Tensor) -> None:
         if not self.has_optimizer:
@@ -130,7 +130,7 @@ class Table:
             # Bad ids are for the forward pass that uses them to report, and must not fail this step.
             with contextlib.suppress(ArgumentError):
                 if not prefetch.stale:
-                    prefetch.pull = self._pull(prefetch.ids)
+                    prefetch.pull = self.pull(prefetch.ids)
                 self._prefetches.append(prefetch)
 
     def drop_prefetches(self) -> None:
@@ -143,7 +143,7 @@ class Table:
                 return prefetch.pull
         return None
 
-    def _pull(self, ids: Tensor) -> Handle[Tensor]:
+    def pull(self, ids: Tensor) -> Handle[Tensor]:
         return self.store.row_sparse_pull_async(self.name, ids, self._new_rows(len(ids)))
 
     def _new_rows(self, count: int) -> Tensor:

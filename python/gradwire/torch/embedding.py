@@ -80,9 +80,9 @@ class _ServerModule(nn.Module):
         self._table.prefetch(_flat_ids(input), stale=stale, training=self.training)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """A copy of these ids' weights, outside autograd. One rank may call it alone."""
-        with torch.no_grad():
-            return self._look_up(_flat_ids(ids)).view(*ids.shape, self.embedding_dim)
+        """A copy of these ids' weights, outside autograd and apart from any prefetch. One rank may call it alone."""
+        flat = _flat_ids(ids)
+        return self._as_output(flat, self._table.pull(flat).wait()).view(*ids.shape, self.embedding_dim)
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         self._table.anchor.requires_grad_(requires_grad)
@@ -102,7 +102,9 @@ class _ServerModule(nn.Module):
         return self
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        rows = self._table.look_up(ids)
+        return self._as_output(ids, self._table.look_up(ids))
+
+    def _as_output(self, ids: Tensor, rows: Tensor) -> Tensor:
         if self._zeroed_id is not None:
             rows = rows.masked_fill((ids == self._zeroed_id).unsqueeze(1), 0)
         return rows.to(self._like)
