@@ -77,6 +77,8 @@ def row_pulls():
         none = nd.zeros((0,))
         store.row_sparse_pull("a", out := sparse([5], 9), row_ids=none)
     assert not out.asnumpy().any()
+    store.row_sparse_pull("a", out := sparse([5], 9), row_ids=nd.array([]))
+    assert not out.asnumpy().any()
     store.broadcast("some", sparse([2, 3], RANK), out)
     assert_array_equal(out.asnumpy(), sparse([2, 3], 0).asnumpy())
 
@@ -122,6 +124,20 @@ def sparse_optimizers():
                 for store, other in itertools.permutations(stores):
                     store.load_optimizer_states(f"{other.type}{RANK}.states")
         stores[1].close()
+
+
+def master_weights():
+    for name in ("sgd", "nag", "adam"):
+        results = []
+        for store in (mx.kv.create("local"), mx.kv.create(SYNC)):
+            store.set_optimizer(mx.optimizer.create(name, learning_rate=0.1, wd=0.5, multi_precision=True))
+            store.init(0, sparse(range(12), 0, dtype="float16").tostype("default"))
+            for step in range(3):
+                store.push(0, parts(store, step, dtype="float16"))
+                store.pull(0, weight := nd.zeros(SHAPE, dtype="float16"))
+                weight.wait_to_read()
+            results.append(weight.asnumpy())
+        assert_allclose(*results, 0, 1e-3, err_msg=name)
 
 
 def only_rows_travel():
