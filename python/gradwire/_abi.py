@@ -258,8 +258,7 @@ def _load() -> ctypes.CDLL:
     try:
         loaded = _open_library()
         for name, parameters in SIGNATURES.items():
-            if hasattr(loaded, name):
-                getattr(loaded, name).argtypes = parameters
+            getattr(loaded, name).argtypes = parameters
     except (OSError, AttributeError) as cause:
         raise errors.ConfigError(
             f"cannot load gradwire's library: {cause}; reinstall gradwire, or run `make lib` in a source checkout"

@@ -65,7 +65,9 @@ def _from_numbers(ids: Any) -> NDArray[np.int64]:
         if isinstance(ids, range) or (isinstance(ids, list | tuple) and set(map(type, ids)) <= {int}):
             return np.fromiter(ids, _INT64, len(ids))
         items = np.array(ids, object)
-        exact = [_abi.c_integer(item, "each id", _IDS) for item in items.flat]
+        # A tensor of one bool has __index__, so scalars are unwrapped first.
+        plain = (item.item() if hasattr(item, "item") else item for item in items.flat)
+        exact = [_abi.c_integer(item, "each id", _IDS) for item in plain]
     except OverflowError:
         raise ArgumentError(f"holds an id outside int64's range, {_IDS[0]} to {_IDS[-1]}") from None
     except (RuntimeError, TypeError, ValueError) as cause:

@@ -7,6 +7,8 @@ import json
 import numbers
 from typing import Any
 
+import numpy as np
+
 from gradwire import _abi, _ids
 from gradwire._batch import LISTS, Batch
 from gradwire._customer import Customer
@@ -91,7 +93,7 @@ def table_options(
     """The library judges the whole. To it a limit of 0 is no limit, which Python spells None."""
     if not (isinstance(initializer, str) and initializer in _abi.INITIALIZERS):
         raise ArgumentError(f"initializer must be one of {', '.join(_abi.INITIALIZERS)}, not {initializer!r}")
-    if evict not in (False, True):
+    if not isinstance(evict, bool | np.bool_):
         raise ArgumentError(f"evict must be True or False, not {evict!r}; max_age, max_rows and max_bytes say when")
     return _abi.TableOptions(
         struct_size=ctypes.sizeof(_abi.TableOptions),

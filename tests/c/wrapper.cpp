@@ -200,6 +200,41 @@ void two_ranks_on_one_thread(gradwire::Options options) {
   gradwire::shutdown();
 }
 
+void rows_and_tables() {
+  using Ids = std::vector<int64_t>;
+  KVStoreDist kv("local");
+  const double matrix[3][2] = {{1, 2}, {3, 4}, {5, 6}}, twice[2][2] = {{1, 1}, {10, 20}};
+  kv.init("matrix", ConstTensor(&matrix[0][0], {3, 2}));
+  kv.row_sparse_push("matrix", Ids{1, 1}, ConstTensor(&twice[0][0], {2, 2}));
+  CHECK((kv.row_sparse_pull<double>("matrix", Ids{2, 1}) == std::vector<double>{5, 6, 11, 21}));
+  CHECK(kv.row_sparse_pull<double>("matrix", Ids{}).empty());
+
+  gradwire::TableOptions options;
+  options.initializer = GW_UNIFORM, options.mean = 5, options.scale = 0;
+  options.height = 100, options.admit_after = 2;
+  kv.init_table("table", 2, options);
+  kv.init_table("plain", 2);
+  kv.set_optimizer("sgd", {{"lr", 1}}, {"table", "plain"});
+  const Floats gradients{1, 2, 3, 4, 5, 6};
+  const ConstTensor rows(gradients.data(), {3, 2});
+  Floats first(4), second(2);
+  // The requests own the temporary ids.
+  Request pushed = kv.row_sparse_push_async({"table", "plain"}, {Ids{7, 8, 7}, Ids{-1, -1, -1}}, {rows, rows});
+  Request pulled = kv.row_sparse_pull_async({"table", "plain"}, {Ids{7, 8}, Ids{-1}},
+                                            {Tensor(first.data(), {2, 2}), Tensor(second.data(), {1, 2})});
+  pushed.wait();
+  pulled.wait();
+  CHECK((first == Floats{-1, -3, 0, 0} && second == Floats{-9, -12}));
+  CHECK(kv.table_info("table").find("\"candidates\":1") != std::string::npos);
+
+  kv.init("flat", first);
+  THROWS(kv.row_sparse_pull<float>("flat", Ids{0}), GW_ERR_ARGUMENT, "flat");
+  THROWS(kv.row_sparse_pull<float>("table", Ids{100}), GW_ERR_ARGUMENT, "100");
+  THROWS(kv.row_sparse_pull<float>("table", std::vector<int32_t>{1}), GW_ERR_ARGUMENT, "int32");
+  THROWS(kv.row_sparse_push({"table", "plain"}, Ids{1, 2, 3}, {rows, rows}), GW_ERR_ARGUMENT, "2 keys came with 1");
+  THROWS(kv.init_table("narrow", 0), GW_ERR_ARGUMENT, "dim");
+}
+
 void a_server_can_be_stopped(gradwire::Options options) {
   options.num_servers = 1;
   gradwire::Server server(options);
@@ -221,6 +256,7 @@ int main() {
   options.timeout = 60;
 
   keys_and_tensors();
+  rows_and_tables();
   two_ranks_on_one_thread(options);
   optimizers_and_checkpoints(folder);
   job(options);

@@ -51,6 +51,18 @@ def test_any_layout_makes_the_round_trip(cuda, local, dtype):
             assert_close(cuda.read(out), 2 * cut(grid))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_ids_and_rows_make_the_round_trip(cuda, local, dtype):
+    grid, ids = RAMP[:12].reshape(4, 3), cuda.tensor(torch.tensor([3, 9, 1, 9, 3], dtype=dtype))[::2]
+    local.init("grid", grid)
+    local.row_sparse_push_async("grid", ids, cuda.tensor(grid[:3].T.contiguous()).T)
+    expected = torch.stack([grid[0] + grid[2], grid[1], grid[0] + grid[2]])
+    assert_close(cuda.read(local.row_sparse_pull("grid", ids, cuda.tensor(torch.zeros(3, 3)))), expected)
+    assert_close(torch.from_numpy(local.row_sparse_pull("grid", ids)), expected)
+    with pytest.raises(gw.ArgumentError, match="grid"):
+        local.row_sparse_pull("grid", cuda.tensor(torch.tensor([4], dtype=dtype)))
+
+
 def test_an_async_call_follows_its_producer_without_blocking_the_host(cuda, kv):
     value, produced = cuda.tensor(ZEROS), cuda.tensor(3 * RAMP)
     with torch.cuda.stream(torch.cuda.Stream()), cuda.stalled():

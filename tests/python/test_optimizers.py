@@ -248,7 +248,7 @@ def test_disagreeing_settings_fail_everyone_and_change_nothing(run_job, other):
     assert_trained(run_job(work, servers=2), Reference("Adam", lr=0.01).run(range(6)))
 
 
-@pytest.mark.parametrize("name", TORCH_CLASSES)
+@pytest.mark.parametrize("name", [*TORCH_CLASSES, "SparseAdam"])
 def test_arguments_are_torchs(name):
     def described(kind, *left_out):
         found = [one for one in inspect.signature(kind).parameters.values() if one.name not in left_out]
