@@ -200,6 +200,12 @@ class Ledger:
                 while not self.backlog.wait(request, SLICE_SECONDS):
                     pass
 
+    def await_earlier(self) -> None:
+        """Waits for every earlier call where Ctrl-C can end the wait. It reports and cancels nothing."""
+        for request in list(self._running):
+            while not request.advance(SLICE_SECONDS):
+                pass
+
     def settle(self, request: Request, error: errors.Error | None) -> None:
         with self.lock:
             # A thread that lost the race may have waited on a released handle, so its outcome means nothing.

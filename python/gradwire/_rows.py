@@ -113,7 +113,7 @@ def table_options(
 
 def table_info(customer: Customer, key: Any) -> dict[str, Any]:
     library, batch = _abi.library(), Batch([key])
-    customer.ledger.flush()
+    customer.ledger.await_earlier()
     info: dict[str, Any] = json.loads(_abi.read_text(library.gw_table_info, customer.handle, batch.keys()[0]))
     # In init_table's own terms, so that they can be passed back to it.
     options = info["options"]

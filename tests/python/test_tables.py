@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from harness import gather, in_thread, interrupt_after, job_settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire as gw
@@ -72,6 +73,22 @@ def test_workers_must_agree_on_a_table(run_threads):
 
     run_threads(work)
     assert "seed=1" in told[0] and "seed=1" in told[1]
+
+
+def test_ctrl_c_ends_a_table_info_that_waits_and_cancels_nothing(tmp_path):
+    settings = job_settings(tmp_path, workers=2)
+    kv, peer = gather([in_thread(gw.create, "dist_sync", rank=rank, **settings) for rank in range(2)])
+    with kv, peer:
+        for store in (kv, peer):
+            store.init_table("table", 2)
+        kv.row_sparse_push("table", *ones([1]))
+        pull = kv.row_sparse_pull_async("table", [1])
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_after(0.2)
+            kv.table_info("table")
+        peer.row_sparse_push("table", *ones([1]))
+        assert kv.table_info("table")["rows"] == 1
+        assert pull.wait().tolist() == [[2, 2]]
 
 
 def test_occurrences_on_every_worker_count_toward_admission(run_threads):
