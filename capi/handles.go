@@ -17,7 +17,9 @@ type handleTable[T any] struct {
 	entries map[uint64]T
 }
 
-func newTable[T any](kind string) *handleTable[T] { return &handleTable[T]{kind: kind, entries: map[uint64]T{}} }
+func newTable[T any](kind string) *handleTable[T] {
+	return &handleTable[T]{kind: kind, entries: map[uint64]T{}}
+}
 
 func (t *handleTable[T]) add(value T) uint64 {
 	handle := lastHandle.Add(1)

@@ -326,9 +326,10 @@ gw_status gw_row_sparse_pull(gw_store store, size_t count, const gw_key *keys,
                              const gw_tensor *ids, const gw_tensor *outs,
                              int32_t priority, gw_request *request);
 
-/* Blocks, as gw_state_info does. JSON: "options" (under their names above, with
- * the initializer as "zeros", "uniform" or "normal"), and over all servers:
- * "rows", "candidates" (ids that are not yet admitted), "evicted" and "bytes". */
+/* Blocks until this worker's earlier requests have completed. JSON: "options"
+ * (under their names above, with the initializer as "zeros", "uniform" or
+ * "normal"), and over all servers: "rows", "candidates" (ids that are not yet
+ * admitted), "evicted" and "bytes". */
 gw_status gw_table_info(gw_store store, const gw_key *key, char *text,
                         size_t capacity, size_t *length);
 

@@ -211,5 +211,5 @@ func (c *channel) takeFault(failed fault) {
 			return
 		}
 	}
-	c.key.faults.unreported = append(c.key.faults.unreported, failed)
+	c.key.faults.keep(failed)
 }

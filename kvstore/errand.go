@@ -22,10 +22,14 @@ type errand struct {
 	staging []byte
 }
 
+// verbTableInfo alone lets other calls go on, since it is for watching a job that trains, and moves no data.
+const verbTableInfo = "table_info"
+
 func (s *Store) runErrand(verb string, work func(*errand) error) (*core.Task, error) {
+	exclusive := verb != verbTableInfo
 	err := s.locked(func() error {
 		err := s.checkKeyed()
-		if err == nil {
+		if err == nil && exclusive {
 			s.errand = verb
 		}
 		return err
@@ -42,7 +46,9 @@ func (s *Store) runErrand(verb string, work func(*errand) error) (*core.Task, er
 	})
 	end := func(outcome error) {
 		cancel()
-		s.Node.Engine.Do(func() { s.errand = "" })
+		if exclusive {
+			s.Node.Engine.Do(func() { s.errand = "" })
+		}
 		task.Complete(outcome)
 	}
 	status.Go(func(err error) {

@@ -83,7 +83,7 @@ func (s *Store) visitPlanes(verb string, key Key, work func(*errand, *entry) err
 
 // TableInfo fills in info by the time that the task completes.
 func (s *Store) TableInfo(key Key, info *TableInfo) (*core.Task, error) {
-	return s.visit("table_info", key, func(e *errand, known *entry) error {
+	return s.visit(verbTableInfo, key, func(e *errand, known *entry) error {
 		if known.table == nil {
 			return status.Errorf(status.Argument, "key %s is %v, not a table; table_info takes the keys of init_table", known.name, known.spec)
 		}

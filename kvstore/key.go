@@ -75,6 +75,8 @@ type faults struct {
 	// heard is the round after the last that a server has reported. Each server reports all, in order.
 	heard round.Round
 	own   []round.Round // that this worker forfeited, and so has reported already
+	// refused are the latest rounds that some server refused. Others may refuse them too, in any order.
+	refused []round.Round
 }
 
 type fault struct {
@@ -119,6 +121,22 @@ func (f *faults) hear(failed round.Round) bool {
 		return false
 	}
 	return true
+}
+
+// hearRefusal is hear for a fault that only some servers have.
+func (f *faults) hearRefusal(failed round.Round) bool {
+	const remembered = 64
+	if slices.Contains(f.refused, failed) {
+		return false
+	}
+	f.refused = append(f.refused[max(0, len(f.refused)-remembered):], failed)
+	return true
+}
+
+// keep holds a fault for a later call, in the order of rounds.
+func (f *faults) keep(failed fault) {
+	at, _ := slices.BinarySearchFunc(f.unreported, failed, func(a, b fault) int { return a.round.Compare(b.round) })
+	f.unreported = slices.Insert(f.unreported, at, failed)
 }
 
 // report takes the faults of rounds before bound, and returns the first.

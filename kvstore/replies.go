@@ -94,10 +94,14 @@ func (s *Store) takeData(from *engine.Peer, frame *wire.Frame) error {
 // takeFault takes a nil channel for a key whose layout has yet to come.
 func (s *Store) takeFault(channel *channel, frame *wire.Frame, failure error) {
 	known, failed := s.faultsOf(frame.Key), fault{protocol.RoundOf(&frame.Header), failure, frame.Ticket}
+	hear := known.hear
+	if frame.Flags&protocol.Refusal != 0 {
+		hear = known.hearRefusal
+	}
 	switch {
-	case !known.hear(failed.round):
+	case !hear(failed.round):
 	case channel == nil:
-		known.unreported = append(known.unreported, failed)
+		known.keep(failed)
 	default:
 		channel.key.faults = known
 		channel.takeFault(failed)

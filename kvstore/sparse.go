@@ -151,8 +151,8 @@ func (s *selections) take() (taken *rows.Selection) {
 }
 
 func (s *selections) give(used *rows.Selection) {
-	const mostKept, largestKept = 64, 1 << 17
-	if len(*s) < mostKept && cap(used.Next) <= largestKept {
+	const mostKept = 64
+	if len(*s) < mostKept && cap(used.Next) <= rows.LargestKept {
 		*s = append(*s, used)
 	}
 }

@@ -160,3 +160,44 @@ func TestAFullTableRefusesOnePushAndGoesOn(t *testing.T) {
 		}
 	}
 }
+
+func TestEachServersRefusalIsReported(t *testing.T) {
+	store := startJob(t, layout{1, 2, "auto"}).open()[0]
+	check(t, began(store.InitTable(keys(0)[0], table.Spec{Dim: 1, MaxRows: 2})).wait())
+	var byServer [2][]int64
+	for id := range int64(40) {
+		byServer[table.Home(id, 2)] = append(byServer[table.Home(id, 2)], id)
+	}
+	for range 50 {
+		var calls []pending
+		for _, ids := range byServer {
+			calls = append(calls, rowCall{push: true, ids: ids, data: make([]float32, len(ids))}.begin(store, 1),
+				rowCall{ids: ids, data: make([]float32, len(ids))}.begin(store, 1))
+		}
+		refusals := 0
+		for _, call := range calls {
+			if status.CodeOf(call.wait()) == status.Resource {
+				refusals++
+			}
+		}
+		if refusals != 2 {
+			t.Fatalf("%d of 2 refusals were reported", refusals)
+		}
+	}
+}
+
+func TestTableInfoHoldsUpNoOtherCall(t *testing.T) {
+	stores := startJob(t, layout{2, 0, "auto"}).open()
+	each(t, stores, func(_ int, store *kvstore.Store) error {
+		return began(store.InitTable(keys(0)[0], table.Spec{Dim: 1})).wait()
+	})
+	one := func() rowCall { return rowCall{push: true, ids: []int64{3}, data: []float32{1}} }
+	blocked := []pending{one().begin(stores[0], 1), rowCall{ids: []int64{3}, data: []float32{0}}.begin(stores[0], 1)}
+	var info kvstore.TableInfo
+	asked, err := stores[0].TableInfo(keys(0)[0], &info)
+	check(t, err)
+	check(t, waitAll(append(blocked, one().begin(stores[0], 1), one().begin(stores[1], 1))...))
+	if !asked.Wait(patience) || asked.Result() != nil || info.Rows != 1 {
+		t.Errorf("table_info gave %+v", info)
+	}
+}

@@ -61,6 +61,9 @@ const (
 	Last
 )
 
+// Refusal flags a Fault that is one server's alone.
+const Refusal = 1
+
 // RoundOf reads a header's round.
 func RoundOf(header *wire.Header) round.Round {
 	return round.Round{Step: header.Step, Turn: header.Turn}

@@ -6,6 +6,9 @@ import "math/bits"
 // MaxIDs bounds the ids that one call, or one round at one server, may have for a key.
 const MaxIDs = 1 << 30
 
+// LargestKept is the most ids for which scratch memory is worth keeping between calls.
+const LargestKept = 1 << 17
+
 // Distinct numbers ids in the order of their first occurrence. Its memory is reused from one Reset to the next.
 type Distinct struct {
 	// IDs are by number.

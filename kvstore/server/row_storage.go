@@ -29,6 +29,7 @@ func (s *shard) readyTable(settings *optim.Settings, w *rowWork) (step uint64, e
 		state.Class, state.Widths[slot], state.Initial[slot] = settings.Class(), s.stateWidth(settings, slot), float32(settings.InitialState(slot))
 	}
 	if err := s.table.SetState(state); err != nil {
+		_ = s.table.Round(nil, nil, nil) // rows go on ageing, which may make room
 		return 0, err
 	}
 	counts := w.counts

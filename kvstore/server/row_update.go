@@ -73,6 +73,13 @@ func (w *rowWork) sum(pushes []rowPush, dtype tensor.DType, rowBytes int) {
 	}
 }
 
+// shrink gives back the memory of an unusually large update.
+func (w *rowWork) shrink() {
+	if len(w.IDs) > rows.LargestKept {
+		*w = rowWork{}
+	}
+}
+
 func (w *rowWork) plane(index, bytes int) []byte {
 	if len(w.planes[index])*8 < bytes {
 		w.planes[index] = make([]uint64, (bytes+7)/8)
@@ -89,6 +96,7 @@ func (s *shard) applyRows(u *rowUpdate) error {
 		return status.Errorf(status.Argument, "its program's updater takes whole values, not rows; call set_optimizer for this key")
 	}
 	w := &s.group.server.rowWork
+	defer w.shrink()
 	w.sum(u.pushes, s.dtype.Accumulator(), s.wideRowBytes())
 	ready, place := s.readyChunks, s.placeInChunk
 	if s.table != nil {

@@ -124,12 +124,15 @@ func (c *client) finishRowsAsync(frame *wire.Frame) error {
 // finishRows tells those who pushed how an update of rows went.
 func (s *shard) finishRows(u *rowUpdate, refusal error) {
 	if refusal != nil {
-		node := s.group.server.node
-		refusal = fmt.Errorf("%s refused a push of key %s: %w", node.Roster.Name(node.ID), s.name, refusal)
+		node, what := s.group.server.node, "this push"
+		if u.round != nil {
+			what = "an earlier round"
+		}
+		refusal = fmt.Errorf("%s refused %s of key %s: %w", node.Roster.Name(node.ID), what, s.name, refusal)
 	}
 	if open := u.round; open != nil {
 		if refusal != nil {
-			s.announceFault(open.Round, open.State.founder.barriers, refusal)
+			s.announceFault(open.Round, open.State.founder.barriers, protocol.Refusal, refusal)
 		}
 		open.State.unapplied--
 		s.creditIfApplied(&open.State)

@@ -112,13 +112,13 @@ func (s *shard) Close(open *round.Open[sums]) {
 	if s.creditIfApplied(state); open.Failure != nil {
 		state.release()
 		cause, _ := errors.AsType[forfeit](open.Failure)
-		s.announceFault(open.Round, cause.barriers, open.Failure)
+		s.announceFault(open.Round, cause.barriers, 0, open.Failure)
 	}
 }
 
-func (s *shard) announceFault(failed round.Round, barriers uint64, failure error) {
+func (s *shard) announceFault(failed round.Round, barriers uint64, flags uint16, failure error) {
 	header := s.group.header(protocol.Fault, s.id)
-	header.Step, header.Turn, header.Ticket = failed.Step, failed.Turn, barriers
+	header.Step, header.Turn, header.Ticket, header.Flags = failed.Step, failed.Turn, barriers, flags
 	for member := range s.clients {
 		s.group.postFailure(member, header, failure)
 	}

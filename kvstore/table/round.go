@@ -1,6 +1,10 @@
 package table
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/gradwire/gradwire/kvstore/rows"
+)
 
 // newcomers are the ids of a round that have no row. The slices are kept, so that later rounds allocate nothing.
 type newcomers struct {
@@ -20,7 +24,9 @@ type newcomers struct {
 // If the new rows do not fit, the round is refused. It then counts as one with no pushes, so that a full table
 // with MaxAge can recover, and slots means nothing.
 func (t *Table) Round(ids []int64, counts []uint32, slots []int32) error {
-	t.clock++
+	if t.clock++; len(ids) > rows.LargestKept {
+		defer func() { t.newcomers = newcomers{} }()
+	}
 	slots = slots[:len(ids)]
 	t.rows.findAll(ids, slots)
 	admitted := t.findNewcomers(ids, counts, slots)

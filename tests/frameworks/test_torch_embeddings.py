@@ -154,6 +154,20 @@ def test_bad_input_is_refused_and_changes_nothing(local):
     assert not Embedding.from_pretrained(before, store=local)(EVERY_ID).requires_grad
 
 
+def test_an_unused_prefetch_does_not_hide_a_refusal(local):
+    embedding = Embedding(None, 2, max_rows=2, store=local)
+    optimizer = EmbeddingOptimizer(embedding, gw.optim.SGD(lr=1.0))
+
+    def train():
+        for step in range(6):
+            embedding(torch.arange(50 if step == 1 else 1)).sum().backward()
+            embedding.prefetch(torch.tensor([1, 1]))
+            optimizer.step()
+
+    with pytest.raises(gw.ResourceError, match="refused"):
+        train()
+
+
 def test_admission_and_a_full_table(local):
     table = Embedding(None, 1, store=local, initializer="zeros", admit_after=2, max_rows=4)
     optimizer = EmbeddingOptimizer(table, gw.optim.SGD(lr=1))

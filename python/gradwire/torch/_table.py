@@ -74,10 +74,14 @@ class Table:
         self.anchor = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
         self.has_optimizer = False
         self._gradients: list[tuple[Tensor, Tensor]] = []
-        self._prefetches: deque[_Prefetch] = deque(maxlen=_MOST_PREFETCHES)
+        self._prefetches: deque[_Prefetch] = deque()
+        # Pulls that nobody will use. One may still bring the news that a full table refused a step.
+        self._dropped: deque[Handle[Tensor]] = deque()
         self._step_has_begun = False
 
     def look_up(self, ids: Tensor) -> Tensor:
+        while self._dropped and self._dropped[0].done():
+            self._dropped.popleft().wait()
         rows = self._take_prefetch(ids) or self.pull(ids)
         if not (self.anchor.requires_grad and torch.is_grad_enabled()):
             return rows.wait()
@@ -89,6 +93,8 @@ class Table:
         # An earlier prefetch that is still unused is this step's batch, so these ids are the next step's.
         push_comes_first = training and self.has_optimizer and (self._step_has_begun or bool(self._prefetches))
         waits = push_comes_first and self.anchor.requires_grad and not stale
+        if len(self._prefetches) == _MOST_PREFETCHES:
+            self._drop(self._prefetches.popleft())
         self._prefetches.append(_Prefetch(ids, stale, None if waits else self.pull(ids)))
 
     def add_gradient(self, ids: Tensor, gradient: Tensor) -> None:
@@ -123,9 +129,12 @@ class Table:
     def end_step(self) -> None:
         """Pulls the exact prefetches behind the push. Those that a whole step has left unused are dropped."""
         self._step_has_begun = False
-        waiting = [prefetch for prefetch in self._prefetches if not prefetch.crossed_step]
-        self._prefetches.clear()
+        waiting, self._prefetches = self._prefetches, deque()
         for prefetch in waiting:
+            if prefetch.crossed_step or not prefetch.stale:
+                self._drop(prefetch)
+            if prefetch.crossed_step:
+                continue
             prefetch.crossed_step = True
             # Bad ids are for the forward pass that uses them to report, and must not fail this step.
             with contextlib.suppress(ArgumentError):
@@ -134,7 +143,12 @@ class Table:
                 self._prefetches.append(prefetch)
 
     def drop_prefetches(self) -> None:
-        self._prefetches.clear()
+        while self._prefetches:
+            self._drop(self._prefetches.popleft())
+
+    def _drop(self, prefetch: _Prefetch) -> None:
+        if prefetch.pull is not None:
+            self._dropped.append(prefetch.pull)
 
     def _take_prefetch(self, ids: Tensor) -> Handle[Tensor] | None:
         for prefetch in self._prefetches:
