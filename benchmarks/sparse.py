@@ -32,7 +32,7 @@ def run(settings: Settings) -> Report:
 
 def time_steps(started: Mapping[str, jobs.Job], settings: Settings) -> dict[str, Timing]:
     contenders = {name: partial(job.seconds, "steps") for name, job in started.items()}
-    return take_turns(contenders, 2 if settings.quick else 6, settings)
+    return take_turns(contenders, 2 if settings.quick else 25, settings)
 
 
 def beside_mxnet(height: int, settings: Settings) -> Report:

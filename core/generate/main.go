@@ -45,6 +45,8 @@ func optimKernels() {
 	for _, set := range []isa{avx2, avx512} {
 		sgdKernel(set, "sgd")
 		sgdKernel(set, "momentum", "buffer")
+		adagradKernel(set)
+		mxnetAdagradKernel(set)
 		adamKernel(set, "adam", "means", "squares")
 		adamKernel(set, "amsgrad", "means", "squares", "peaks")
 	}

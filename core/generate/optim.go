@@ -10,10 +10,11 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// These are package optim's sgdStep and adamStep for float32. That package does not compile if they differ.
+// These are package optim's steps for float32. That package does not compile if they differ.
 const (
-	sgdStep  = "struct{scale, decay, rate, momentum, take, floor float32; nesterov bool}"
-	adamStep = "struct{scale, decay, shrink, beta1, take1, meanFloor, beta2, take2, squareFloor, rate, unbias, eps float32}"
+	sgdStep     = "struct{scale, decay, rate, momentum, take, floor float32; nesterov bool}"
+	adamStep    = "struct{scale, decay, shrink, beta1, take1, meanFloor, beta2, take2, squareFloor, rate, unbias, eps float32}"
+	adagradStep = "struct{scale, decay, rate, eps float32}"
 )
 
 const (
@@ -110,6 +111,36 @@ func sgdKernel(set isa, name string, slots ...string) {
 			u.unlessZero(func() { build.VADDPS(u.times(direction, "momentum"), gradient, direction) })
 		}
 		build.VSUBPS(u.times(direction, "rate"), weights, weights)
+	})
+}
+
+func adagradKernel(set isa) {
+	u := beginUpdate(set, "adagrad", adagradStep, []string{"sums"})
+	u.run(func(gradient, weights reg.VecVirtual, state []operand.Mem) {
+		sum := u.vector()
+		build.VMULPS(gradient, gradient, sum)
+		build.VADDPS(state[0], sum, sum)
+		build.VMOVUPS(sum, state[0])
+		build.VSQRTPS(sum, sum)
+		build.VADDPS(u.coefficient("eps"), sum, sum)
+		change := u.times(gradient, "rate")
+		build.VDIVPS(sum, change, change)
+		build.VSUBPS(change, weights, weights)
+	})
+}
+
+// mxnetAdagradKernel is for a step with no weight decay and no clipping.
+func mxnetAdagradKernel(set isa) {
+	u := beginUpdate(set, "mxnetAdagrad", adagradStep, []string{"sums"})
+	u.run(func(gradient, weights reg.VecVirtual, state []operand.Mem) {
+		sum := u.vector()
+		build.VMULPS(gradient, gradient, sum)
+		build.VADDPS(state[0], sum, sum)
+		build.VMOVUPS(sum, state[0])
+		build.VADDPS(u.coefficient("eps"), sum, sum)
+		build.VSQRTPS(sum, sum)
+		build.VDIVPS(sum, gradient, gradient)
+		build.VSUBPS(u.times(gradient, "rate"), weights, weights)
 	})
 }
 

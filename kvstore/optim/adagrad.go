@@ -37,15 +37,20 @@ func newAdagrad(values map[string]float64, rowWise bool) *adagrad {
 
 func (r *adagrad) slots() uint8 { return 1 }
 
-func (r *adagrad) apply(_ *kernelSet, u Update, scale float64) {
+func (r *adagrad) apply(kernels *kernelSet, u Update, scale float64) {
 	if u.DType == tensor.Float64 {
-		runAdagrad(r, &u, scale)
+		runAdagrad(r, &u, scale, noKernel)
 		return
 	}
-	runAdagrad(r, &u, float32(scale))
+	runAdagrad(r, &u, float32(scale), kernels.adagrad)
 }
 
-func runAdagrad[T float](r *adagrad, u *Update, scale T) {
+// An adagradStep is the coefficients of one update. It is an alias, so that it matches the kernels' signatures.
+type adagradStep[T float] = struct{ scale, decay, rate, eps T }
+
+func noKernel[T float](chunk[T], adagradStep[T]) int { return 0 }
+
+func runAdagrad[T float](r *adagrad, u *Update, scale T, kernel func(chunk[T], adagradStep[T]) int) {
 	c := chunkOf[T](u)
 	sums := c.state[0]
 	if u.Fresh&1 != 0 {
@@ -65,10 +70,10 @@ func runAdagrad[T float](r *adagrad, u *Update, scale T) {
 		}
 		return
 	}
-	for i, weight := range c.weights {
-		gradient := prepare(c.gradient[i], scale, weight, decay)
+	for i := kernel(c, adagradStep[T]{scale, decay, rate, eps}); i < len(c.weights); i++ {
+		gradient := prepare(c.gradient[i], scale, c.weights[i], decay)
 		sums[i] += mul(gradient, gradient)
-		c.gradient[i] = weight - mul(gradient, rate)/(sqrt(sums[i])+eps)
+		c.gradient[i] = c.weights[i] - mul(gradient, rate)/(sqrt(sums[i])+eps)
 	}
 }
 

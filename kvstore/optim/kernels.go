@@ -8,12 +8,16 @@ type kernelSet struct {
 	name string
 	sgd  func(chunk[float32], sgdStep[float32]) int
 	adam func(chunk[float32], adamStep[float32]) int
+	// mxnetAdagrad takes no weight decay.
+	adagrad, mxnetAdagrad func(chunk[float32], adagradStep[float32]) int
 }
 
 var portable = &kernelSet{
-	name: "portable",
-	sgd:  func(chunk[float32], sgdStep[float32]) int { return 0 },
-	adam: func(chunk[float32], adamStep[float32]) int { return 0 },
+	name:         "portable",
+	sgd:          func(chunk[float32], sgdStep[float32]) int { return 0 },
+	adam:         func(chunk[float32], adamStep[float32]) int { return 0 },
+	adagrad:      noKernel[float32],
+	mxnetAdagrad: noKernel[float32],
 }
 
 var (

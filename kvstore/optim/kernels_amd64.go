@@ -25,6 +25,22 @@ func momentumAVX2(dst *float32, gradient *float32, weights *float32, buffer *flo
 })
 
 //go:noescape
+func adagradAVX2(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct {
+	scale float32
+	decay float32
+	rate  float32
+	eps   float32
+})
+
+//go:noescape
+func mxnetAdagradAVX2(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct {
+	scale float32
+	decay float32
+	rate  float32
+	eps   float32
+})
+
+//go:noescape
 func adamAVX2(dst *float32, gradient *float32, weights *float32, means *float32, squares *float32, elements int, step struct {
 	scale       float32
 	decay       float32
@@ -76,6 +92,22 @@ func momentumAVX512(dst *float32, gradient *float32, weights *float32, buffer *f
 	take     float32
 	floor    float32
 	nesterov bool
+})
+
+//go:noescape
+func adagradAVX512(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct {
+	scale float32
+	decay float32
+	rate  float32
+	eps   float32
+})
+
+//go:noescape
+func mxnetAdagradAVX512(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct {
+	scale float32
+	decay float32
+	rate  float32
+	eps   float32
 })
 
 //go:noescape

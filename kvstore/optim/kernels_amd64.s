@@ -303,6 +303,300 @@ done:
 	VZEROUPPER
 	RET
 
+// func adagradAVX2(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct{scale float32; decay float32; rate float32; eps float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·adagradAVX2(SB), NOSPLIT, $0-56
+	MOVQ         dst+0(FP), AX
+	MOVQ         gradient+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         sums+24(FP), BX
+	MOVL         $0x7fffffff, SI
+	VMOVD        SI, X0
+	VPBROADCASTD X0, Y0
+	MOVQ         elements+32(FP), SI
+
+unrolled:
+	CMPQ         SI, $0x00000120
+	JL           single
+	PREFETCHT0   1024(CX)
+	PREFETCHT0   1088(CX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT0   1088(BX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       (CX), Y0, Y0
+	VMOVUPS      (DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip1
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip1:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       (BX), Y2, Y2
+	VMOVUPS      Y2, (BX)
+	VSQRTPS      Y2, Y2
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS step_rate+48(FP), Y3
+	VMULPS       Y0, Y3, Y3
+	VDIVPS       Y2, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      Y1, (AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       32(CX), Y0, Y0
+	VMOVUPS      32(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip2
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip2:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       32(BX), Y2, Y2
+	VMOVUPS      Y2, 32(BX)
+	VSQRTPS      Y2, Y2
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS step_rate+48(FP), Y3
+	VMULPS       Y0, Y3, Y3
+	VDIVPS       Y2, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      Y1, 32(AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       64(CX), Y0, Y0
+	VMOVUPS      64(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip3
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip3:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       64(BX), Y2, Y2
+	VMOVUPS      Y2, 64(BX)
+	VSQRTPS      Y2, Y2
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS step_rate+48(FP), Y3
+	VMULPS       Y0, Y3, Y3
+	VDIVPS       Y2, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      Y1, 64(AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       96(CX), Y0, Y0
+	VMOVUPS      96(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip4
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip4:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       96(BX), Y2, Y2
+	VMOVUPS      Y2, 96(BX)
+	VSQRTPS      Y2, Y2
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS step_rate+48(FP), Y3
+	VMULPS       Y0, Y3, Y3
+	VDIVPS       Y2, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      Y1, 96(AX)
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000080, BX
+	SUBQ         $0x00000020, SI
+	JMP          unrolled
+
+single:
+	CMPQ         SI, $0x00000008
+	JL           done
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       (CX), Y0, Y0
+	VMOVUPS      (DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip5
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip5:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       (BX), Y2, Y2
+	VMOVUPS      Y2, (BX)
+	VSQRTPS      Y2, Y2
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS step_rate+48(FP), Y3
+	VMULPS       Y0, Y3, Y3
+	VDIVPS       Y2, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      Y1, (AX)
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x00000008, SI
+	JMP          single
+
+done:
+	VZEROUPPER
+	RET
+
+// func mxnetAdagradAVX2(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct{scale float32; decay float32; rate float32; eps float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·mxnetAdagradAVX2(SB), NOSPLIT, $0-56
+	MOVQ         dst+0(FP), AX
+	MOVQ         gradient+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         sums+24(FP), BX
+	MOVL         $0x7fffffff, SI
+	VMOVD        SI, X0
+	VPBROADCASTD X0, Y0
+	MOVQ         elements+32(FP), SI
+
+unrolled:
+	CMPQ         SI, $0x00000120
+	JL           single
+	PREFETCHT0   1024(CX)
+	PREFETCHT0   1088(CX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT0   1088(BX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       (CX), Y0, Y0
+	VMOVUPS      (DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip1
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip1:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       (BX), Y2, Y2
+	VMOVUPS      Y2, (BX)
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS step_rate+48(FP), Y2
+	VMULPS       Y0, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       32(CX), Y0, Y0
+	VMOVUPS      32(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip2
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip2:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       32(BX), Y2, Y2
+	VMOVUPS      Y2, 32(BX)
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS step_rate+48(FP), Y2
+	VMULPS       Y0, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 32(AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       64(CX), Y0, Y0
+	VMOVUPS      64(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip3
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip3:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       64(BX), Y2, Y2
+	VMOVUPS      Y2, 64(BX)
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS step_rate+48(FP), Y2
+	VMULPS       Y0, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 64(AX)
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       96(CX), Y0, Y0
+	VMOVUPS      96(DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip4
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip4:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       96(BX), Y2, Y2
+	VMOVUPS      Y2, 96(BX)
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS step_rate+48(FP), Y2
+	VMULPS       Y0, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 96(AX)
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000080, BX
+	SUBQ         $0x00000020, SI
+	JMP          unrolled
+
+single:
+	CMPQ         SI, $0x00000008
+	JL           done
+	VBROADCASTSS step_scale+40(FP), Y0
+	VMULPS       (CX), Y0, Y0
+	VMOVUPS      (DX), Y1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip5
+	VBROADCASTSS step_decay+44(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+
+skip5:
+	VMULPS       Y0, Y0, Y2
+	VADDPS       (BX), Y2, Y2
+	VMOVUPS      Y2, (BX)
+	VBROADCASTSS step_eps+52(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS step_rate+48(FP), Y2
+	VMULPS       Y0, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (AX)
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x00000008, SI
+	JMP          single
+
+done:
+	VZEROUPPER
+	RET
+
 // func adamAVX2(dst *float32, gradient *float32, weights *float32, means *float32, squares *float32, elements int, step struct{scale float32; decay float32; shrink float32; beta1 float32; take1 float32; meanFloor float32; beta2 float32; take2 float32; squareFloor float32; rate float32; unbias float32; eps float32})
 // Requires: AVX, AVX2, MMX+
 TEXT ·adamAVX2(SB), NOSPLIT, $0-96
@@ -1147,6 +1441,312 @@ skip10:
 	VMULPS       Z4, Z1, Z1
 	VSUBPS       Z1, Z2, Z2
 	VMOVUPS      Z2, (AX)
+	ADDQ         $0x00000040, AX
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x00000010, SI
+	JMP          single
+
+done:
+	VZEROUPPER
+	RET
+
+// func adagradAVX512(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct{scale float32; decay float32; rate float32; eps float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·adagradAVX512(SB), NOSPLIT, $0-56
+	MOVQ         dst+0(FP), AX
+	MOVQ         gradient+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         sums+24(FP), BX
+	MOVL         $0x7fffffff, SI
+	VMOVD        SI, X0
+	VPBROADCASTD X0, Z0
+	MOVQ         elements+32(FP), SI
+
+unrolled:
+	CMPQ         SI, $0x00000140
+	JL           single
+	PREFETCHT0   1024(CX)
+	PREFETCHT0   1088(CX)
+	PREFETCHT0   1152(CX)
+	PREFETCHT0   1216(CX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT0   1152(DX)
+	PREFETCHT0   1216(DX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT0   1152(BX)
+	PREFETCHT0   1216(BX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       (CX), Z0, Z0
+	VMOVUPS      (DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip1
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip1:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       (BX), Z2, Z2
+	VMOVUPS      Z2, (BX)
+	VSQRTPS      Z2, Z2
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS step_rate+48(FP), Z3
+	VMULPS       Z0, Z3, Z3
+	VDIVPS       Z2, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMOVUPS      Z1, (AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       64(CX), Z0, Z0
+	VMOVUPS      64(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip2
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip2:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       64(BX), Z2, Z2
+	VMOVUPS      Z2, 64(BX)
+	VSQRTPS      Z2, Z2
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS step_rate+48(FP), Z3
+	VMULPS       Z0, Z3, Z3
+	VDIVPS       Z2, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMOVUPS      Z1, 64(AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       128(CX), Z0, Z0
+	VMOVUPS      128(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip3
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip3:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       128(BX), Z2, Z2
+	VMOVUPS      Z2, 128(BX)
+	VSQRTPS      Z2, Z2
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS step_rate+48(FP), Z3
+	VMULPS       Z0, Z3, Z3
+	VDIVPS       Z2, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMOVUPS      Z1, 128(AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       192(CX), Z0, Z0
+	VMOVUPS      192(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip4
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip4:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       192(BX), Z2, Z2
+	VMOVUPS      Z2, 192(BX)
+	VSQRTPS      Z2, Z2
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS step_rate+48(FP), Z3
+	VMULPS       Z0, Z3, Z3
+	VDIVPS       Z2, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMOVUPS      Z1, 192(AX)
+	ADDQ         $0x00000100, AX
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	SUBQ         $0x00000040, SI
+	JMP          unrolled
+
+single:
+	CMPQ         SI, $0x00000010
+	JL           done
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       (CX), Z0, Z0
+	VMOVUPS      (DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip5
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip5:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       (BX), Z2, Z2
+	VMOVUPS      Z2, (BX)
+	VSQRTPS      Z2, Z2
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS step_rate+48(FP), Z3
+	VMULPS       Z0, Z3, Z3
+	VDIVPS       Z2, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMOVUPS      Z1, (AX)
+	ADDQ         $0x00000040, AX
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x00000010, SI
+	JMP          single
+
+done:
+	VZEROUPPER
+	RET
+
+// func mxnetAdagradAVX512(dst *float32, gradient *float32, weights *float32, sums *float32, elements int, step struct{scale float32; decay float32; rate float32; eps float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·mxnetAdagradAVX512(SB), NOSPLIT, $0-56
+	MOVQ         dst+0(FP), AX
+	MOVQ         gradient+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         sums+24(FP), BX
+	MOVL         $0x7fffffff, SI
+	VMOVD        SI, X0
+	VPBROADCASTD X0, Z0
+	MOVQ         elements+32(FP), SI
+
+unrolled:
+	CMPQ         SI, $0x00000140
+	JL           single
+	PREFETCHT0   1024(CX)
+	PREFETCHT0   1088(CX)
+	PREFETCHT0   1152(CX)
+	PREFETCHT0   1216(CX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT0   1152(DX)
+	PREFETCHT0   1216(DX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT0   1152(BX)
+	PREFETCHT0   1216(BX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       (CX), Z0, Z0
+	VMOVUPS      (DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip1
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip1:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       (BX), Z2, Z2
+	VMOVUPS      Z2, (BX)
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS step_rate+48(FP), Z2
+	VMULPS       Z0, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, (AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       64(CX), Z0, Z0
+	VMOVUPS      64(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip2
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip2:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       64(BX), Z2, Z2
+	VMOVUPS      Z2, 64(BX)
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS step_rate+48(FP), Z2
+	VMULPS       Z0, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 64(AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       128(CX), Z0, Z0
+	VMOVUPS      128(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip3
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip3:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       128(BX), Z2, Z2
+	VMOVUPS      Z2, 128(BX)
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS step_rate+48(FP), Z2
+	VMULPS       Z0, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 128(AX)
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       192(CX), Z0, Z0
+	VMOVUPS      192(DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip4
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip4:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       192(BX), Z2, Z2
+	VMOVUPS      Z2, 192(BX)
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS step_rate+48(FP), Z2
+	VMULPS       Z0, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 192(AX)
+	ADDQ         $0x00000100, AX
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	SUBQ         $0x00000040, SI
+	JMP          unrolled
+
+single:
+	CMPQ         SI, $0x00000010
+	JL           done
+	VBROADCASTSS step_scale+40(FP), Z0
+	VMULPS       (CX), Z0, Z0
+	VMOVUPS      (DX), Z1
+	TESTL        $0x7fffffff, step_decay+44(FP)
+	JZ           skip5
+	VBROADCASTSS step_decay+44(FP), Z2
+	VMULPS       Z1, Z2, Z2
+	VADDPS       Z2, Z0, Z0
+
+skip5:
+	VMULPS       Z0, Z0, Z2
+	VADDPS       (BX), Z2, Z2
+	VMOVUPS      Z2, (BX)
+	VBROADCASTSS step_eps+52(FP), Z3
+	VADDPS       Z3, Z2, Z2
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS step_rate+48(FP), Z2
+	VMULPS       Z0, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, (AX)
 	ADDQ         $0x00000040, AX
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX

@@ -163,3 +163,16 @@ func TestABrokenUpdatePanicsBeforeWriting(t *testing.T) {
 		})
 	}
 }
+
+func TestMXNetAdagradKernelsMatchTheFormula(t *testing.T) {
+	settings, random := mustNew(t, "mxnet.adagrad", values{"lr": 0.3, "rescale_grad": 0.5}), seeded()
+	weights, gradient := normal[float32](random, 1237), normal[float32](random, 1237)
+	for _, set := range kernelSets {
+		got, want := newModel(weights), newModel(weights)
+		for range 3 {
+			got.step(set, settings, gradient)
+			want.step(portable, settings, gradient)
+		}
+		requireSameBits(t, set.name, got.weights, want.weights)
+	}
+}

@@ -8,26 +8,41 @@ import (
 
 // assembly is one instruction set's generated kernels. They check no bounds and take only whole vectors.
 type assembly struct {
-	lanes       int
-	plainSGD    func(dst, gradient, weights *float32, elements int, step sgdStep[float32])
-	momentumSGD func(dst, gradient, weights, buffer *float32, elements int, step sgdStep[float32])
-	plainAdam   func(dst, gradient, weights, means, squares *float32, elements int, step adamStep[float32])
-	amsgradAdam func(dst, gradient, weights, means, squares, peaks *float32, elements int, step adamStep[float32])
+	lanes                 int
+	plainSGD              func(dst, gradient, weights *float32, elements int, step sgdStep[float32])
+	momentumSGD           func(dst, gradient, weights, buffer *float32, elements int, step sgdStep[float32])
+	plainAdam             func(dst, gradient, weights, means, squares *float32, elements int, step adamStep[float32])
+	amsgradAdam           func(dst, gradient, weights, means, squares, peaks *float32, elements int, step adamStep[float32])
+	adagrad, mxnetAdagrad adagradAssembly
+}
+
+type adagradAssembly func(dst, gradient, weights, sums *float32, elements int, step adagradStep[float32])
+
+func (a *assembly) set(name string) *kernelSet {
+	return &kernelSet{name, a.sgd, a.adam, a.overChunk(a.adagrad), a.overChunk(a.mxnetAdagrad)}
+}
+
+func (a *assembly) overChunk(kernel adagradAssembly) func(chunk[float32], adagradStep[float32]) int {
+	return func(c chunk[float32], step adagradStep[float32]) int {
+		gradient, elements := unsafe.SliceData(c.gradient), len(c.weights)&-a.lanes
+		kernel(gradient, gradient, unsafe.SliceData(c.weights), unsafe.SliceData(c.state[0]), elements, step)
+		return elements
+	}
 }
 
 var (
-	avx2   = &assembly{8, sgdAVX2, momentumAVX2, adamAVX2, amsgradAVX2}
-	avx512 = &assembly{16, sgdAVX512, momentumAVX512, adamAVX512, amsgradAVX512}
+	avx2   = &assembly{8, sgdAVX2, momentumAVX2, adamAVX2, amsgradAVX2, adagradAVX2, mxnetAdagradAVX2}
+	avx512 = &assembly{16, sgdAVX512, momentumAVX512, adamAVX512, amsgradAVX512, adagradAVX512, mxnetAdagradAVX512}
 )
 
 // vectorSets returns the sets that the CPU has and whose registers the operating system saves, fastest first.
 func vectorSets() []*kernelSet {
 	var sets []*kernelSet
 	if cpuid.CPU.Supports(cpuid.AVX, cpuid.AVX2, cpuid.AVX512F) {
-		sets = append(sets, &kernelSet{"avx512", avx512.sgd, avx512.adam})
+		sets = append(sets, avx512.set("avx512"))
 	}
 	if cpuid.CPU.Supports(cpuid.AVX, cpuid.AVX2) {
-		sets = append(sets, &kernelSet{"avx2", avx2.sgd, avx2.adam})
+		sets = append(sets, avx2.set("avx2"))
 	}
 	return sets
 }

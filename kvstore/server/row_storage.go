@@ -56,7 +56,7 @@ func (s *shard) placeInTable(settings *optim.Settings, w *rowWork, number int) {
 			row.state[slot] = tensor.BytesOf(s.table.Slot(slot, at))
 		}
 	}
-	w.block = append(w.block, row)
+	w.add(&row)
 }
 
 // rowRun is a series of updates of rows with no other between them. It spares each a pass over every chunk.
@@ -157,5 +157,5 @@ func (s *shard) placeInChunk(settings *optim.Settings, w *rowWork, number int) {
 			row.state[slot] = rowOf(state, index, s.stateWidth(settings, slot)*s.dtype.Accumulator().Size())
 		}
 	}
-	w.block = append(w.block, row)
+	w.add(&row)
 }

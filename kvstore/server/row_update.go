@@ -3,6 +3,7 @@ package server
 import (
 	"math"
 
+	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
@@ -77,6 +78,15 @@ func (w *rowWork) sum(pushes []rowPush, dtype tensor.DType, rowBytes int) {
 func (w *rowWork) shrink() {
 	if len(w.IDs) > rows.LargestKept {
 		*w = rowWork{}
+	}
+}
+
+// add puts a row in the block, and starts to fetch it while the others are found.
+func (w *rowWork) add(row *rowPlace) {
+	w.block = append(w.block, *row)
+	buffer.PrefetchRow(row.weights)
+	for _, state := range &row.state {
+		buffer.PrefetchRow(state)
 	}
 }
 

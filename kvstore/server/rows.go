@@ -175,9 +175,17 @@ func (s *shard) gatherRows(ids []int64, index int, frame *wire.Frame) transport.
 		s.table.Read(ids[first:end], tensor.View[float32](answer.Data))
 		return answer
 	}
-	for i, id := range ids[first:end] {
-		c, row := s.locate(id)
-		copy(answer.Data[i*format.RowBytes:], rowOf(c.value, row, format.RowBytes))
+	const ahead = 16
+	var found [ahead][]byte
+	for i := 0; i < end-first+ahead; i++ {
+		if i >= ahead {
+			copy(answer.Data[(i-ahead)*format.RowBytes:], found[i%ahead])
+		}
+		if first+i < end {
+			c, row := s.locate(ids[first+i])
+			found[i%ahead] = rowOf(c.value, row, format.RowBytes)
+			buffer.PrefetchRow(found[i%ahead])
+		}
 	}
 	return answer
 }

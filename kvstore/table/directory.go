@@ -4,6 +4,8 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/gradwire/gradwire/core/buffer"
+
 	"github.com/gradwire/gradwire/core/status"
 )
 
@@ -79,11 +81,11 @@ func (d *directory) findBatch(ids []int64, slots []int32) {
 	var tags [batchIDs]uint32
 	for i, id := range ids {
 		tags[i] = tagOf(id)
-		prefetch(unsafe.Pointer(&d.index.items[d.index.start(tags[i])]))
+		buffer.Prefetch(unsafe.Pointer(&d.index.items[d.index.start(tags[i])]))
 	}
 	for i, tag := range tags[:len(ids)] {
 		if slots[i] = d.index.items[d.index.seek(tag, d.index.start(tag))].slot(); slots[i] != none {
-			prefetch(unsafe.Pointer(d.records.at(slots[i])))
+			buffer.Prefetch(unsafe.Pointer(d.records.at(slots[i])))
 		}
 	}
 	for i, id := range ids {

@@ -1,6 +1,10 @@
 package table
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/gradwire/gradwire/core/buffer"
+)
 
 type link struct{ older, newer int32 }
 
@@ -75,7 +79,7 @@ func (r *recency) renew(slots []int32) {
 
 func (r *recency) prefetch(slot int32) {
 	if slot != none {
-		prefetch(unsafe.Pointer(r.links.at(slot)))
+		buffer.Prefetch(unsafe.Pointer(r.links.at(slot)))
 	}
 }
 

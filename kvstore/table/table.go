@@ -4,7 +4,10 @@
 // optimizer's state, and the bookkeeping. All of them are mapped outside the Go heap.
 package table
 
-import "unsafe"
+import (
+	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/tensor"
+)
 
 // rowsAhead is how far prefetching runs ahead of copying.
 const rowsAhead = 16
@@ -72,14 +75,9 @@ func (t *Table) Read(ids []int64, into []float32) {
 	}
 }
 
-// prefetchRow asks for the first cache lines of a row. The processor fetches the rest of a long one by itself.
 func (t *Table) prefetchRow(slot int32) {
-	const lineFloats, lines = 16, 8
 	if slot != none {
-		row := t.Weights(slot)
-		for i := 0; i < min(len(row), lines*lineFloats); i += lineFloats {
-			prefetch(unsafe.Pointer(&row[i]))
-		}
+		buffer.PrefetchRow(tensor.BytesOf(t.Weights(slot)))
 	}
 }
 

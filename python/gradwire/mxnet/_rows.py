@@ -19,6 +19,9 @@ from gradwire.store import Handle
 
 Ids = NDArray[np.int64]
 
+# Beyond this many ids, a radix sort's gathers miss the cache.
+_RADIX_IDS = 1 << 16
+
 
 class Rows(Operand):
     """A row_sparse array that an operation uses as it is. Only the operation knows how many rows it holds."""
@@ -90,7 +93,17 @@ def _unique_ids(array: Any, what: str) -> Ids:
     ids = array.asnumpy()
     if ids.dtype.kind not in "iuf" or (ids.dtype.kind == "f" and not np.isfinite(ids).all()):
         raise ArgumentError(f"{what} must be finite numbers; pass an array of int64")
-    return np.unique(ids.astype(np.int64, copy=False))
+    return _sorted_distinct(ids.astype(np.int64, copy=False).ravel())
+
+
+def _sorted_distinct(ids: Ids) -> Ids:
+    """np.unique, several times as fast for a batch: NumPy sorts 16-bit numbers by radix, and wider ones by comparing."""
+    if not len(ids) or ids.min() < 0 or len(ids) > _RADIX_IDS:
+        return np.unique(ids)
+    for shift in range(0, int(ids.max()).bit_length(), 16):
+        ids = ids[np.argsort((ids >> shift).astype(np.uint16), kind="stable")]
+    distinct: Ids = ids[np.concatenate(([True], ids[1:] != ids[:-1]))]
+    return distinct
 
 
 def push_rows(lane: Lane, entry: Entry, values: Sequence[Operand], priority: int) -> None:
