@@ -116,7 +116,7 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 		}
 	} else {
 		value := s.chunks[c.sent].value.Retain()
-		frame.Payload, lender = value.Data, value
+		frame.Payload, lender, s.lent = value.Data, value, true
 	}
 	frame.Header = s.group.header(protocol.Value, s.id)
 	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed

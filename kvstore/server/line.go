@@ -28,6 +28,7 @@ func (u *update) enqueue() {
 // dequeue ends the oldest update of a chunk.
 func (s *shard) dequeue(index int) {
 	s.updating--
+	s.reindex(index)
 	s.chunks[index].queue.Pop().recycle()
 }
 

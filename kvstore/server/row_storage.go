@@ -6,6 +6,7 @@ import (
 	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/table"
 )
 
@@ -45,18 +46,19 @@ func (s *shard) readyTable(settings *optim.Settings, w *rowWork) (step uint64, e
 	return s.table.Steps, err
 }
 
-func (s *shard) placeInTable(settings *optim.Settings, w *rowWork, number int) {
+func (s *shard) placeInTable(w *rowWork, number int) {
 	at := w.slots[number]
 	if at < 0 {
 		return
 	}
-	row := rowPlace{gradient: w.gradients[number], weights: tensor.BytesOf(s.table.Weights(at))}
-	for slot := 0; settings != nil && slot < optim.MaxSlots; slot++ {
-		if settings.Slots()&(1<<slot) != 0 {
+	row := w.nextPlace(number)
+	row.weights = tensor.BytesOf(s.table.Weights(at))
+	for slot, bytes := range w.stateBytes {
+		if bytes > 0 {
 			row.state[slot] = tensor.BytesOf(s.table.Slot(slot, at))
 		}
 	}
-	w.add(&row)
+	row.prefetch()
 }
 
 // rowRun is a series of updates of rows with no other between them. It spares each a pass over every chunk.
@@ -89,15 +91,8 @@ func (s *shard) readyChunks(settings *optim.Settings, w *rowWork) (step uint64, 
 		}
 		run.steps, s.rowRun = 0, rowRun{true, run.class, run.slots, 0}
 	}
-	// A value that a link has borrowed for a dense pull must not change under it.
-	for _, id := range w.IDs {
-		if c, _ := s.locate(id); c.value.Shared() {
-			own, err := s.pool().Copy(c.value.Data)
-			if err != nil {
-				return 0, err
-			}
-			swap(&c.value, own)
-		}
+	if err := s.unshare(w.IDs); err != nil {
+		return 0, err
 	}
 	if settings != nil {
 		s.rowRun.steps++
@@ -108,6 +103,7 @@ func (s *shard) readyChunks(settings *optim.Settings, w *rowWork) (step uint64, 
 // readyChunk gives a chunk every plane, as a dense update would, whether or not its rows are touched.
 func (s *shard) readyChunk(index int, settings *optim.Settings) (err error) {
 	c := &s.chunks[index]
+	defer s.reindex(index)
 	if settings == nil || settings.Class() != c.class {
 		c.dropState()
 	}
@@ -144,18 +140,16 @@ func fill[T any](items []T, value T) {
 	}
 }
 
-func (s *shard) placeInChunk(settings *optim.Settings, w *rowWork, number int) {
-	c, index := s.locate(w.IDs[number])
-	row := rowPlace{gradient: w.gradients[number], weights: rowOf(c.value, index, s.width*s.dtype.Size())}
-	if s.dtype.IsHalf() {
-		if row.narrowed, row.weights = row.weights, nil; c.master != nil {
-			row.weights = rowOf(c.master, index, len(row.gradient))
+func (s *shard) placeInChunk(w *rowWork, number int) {
+	chunk, index := s.locate(w.IDs[number])
+	row := w.nextPlace(number)
+	if row.weights = s.rowIndex.row(protocol.ValuePlane, chunk, index, s.width*s.dtype.Size()); s.dtype.IsHalf() {
+		row.narrowed, row.weights = row.weights, s.rowIndex.row(protocol.MasterPlane, chunk, index, len(row.gradient))
+	}
+	for slot, bytes := range w.stateBytes {
+		if bytes > 0 {
+			row.state[slot] = s.rowIndex.row(protocol.FirstSlotPlane+protocol.Plane(slot), chunk, index, bytes)
 		}
 	}
-	for slot, state := range &c.state {
-		if state != nil && s.rowRun.slots&(1<<slot) != 0 {
-			row.state[slot] = rowOf(state, index, s.stateWidth(settings, slot)*s.dtype.Accumulator().Size())
-		}
-	}
-	w.add(&row)
+	row.prefetch()
 }

@@ -39,8 +39,9 @@ type rowWork struct {
 	counts    []uint32
 	slots     []int32
 
-	block  []rowPlace
-	planes [2 + optim.MaxSlots][]uint64
+	stateBytes [optim.MaxSlots]int // of a row
+	block      []rowPlace
+	planes     [2 + optim.MaxSlots][]uint64
 }
 
 // rowPlace is one row's memory. All is of the accumulator's type but narrowed, a 16-bit key's value.
@@ -81,9 +82,14 @@ func (w *rowWork) shrink() {
 	}
 }
 
-// add puts a row in the block, and starts to fetch it while the others are found.
-func (w *rowWork) add(row *rowPlace) {
-	w.block = append(w.block, *row)
+// nextPlace adds a row to the block.
+func (w *rowWork) nextPlace(number int) *rowPlace {
+	w.block = append(w.block, rowPlace{gradient: w.gradients[number]})
+	return &w.block[len(w.block)-1]
+}
+
+// prefetch starts to fetch a row while the block's others are found.
+func (row *rowPlace) prefetch() {
 	buffer.PrefetchRow(row.weights)
 	for _, state := range &row.state {
 		buffer.PrefetchRow(state)
@@ -120,11 +126,14 @@ func (s *shard) applyRows(u *rowUpdate) error {
 	if u.round != nil {
 		work.Contributors = s.meanDivisor(&u.round.State)
 	}
+	for slot := range w.stateBytes {
+		w.stateBytes[slot] = s.stateWidth(u.settings, slot) * work.DType.Size()
+	}
 	perBlock := max(1, blockBytes/s.wideRowBytes())
 	for first := 0; first < len(w.IDs); first += perBlock {
 		w.block = w.block[:0]
 		for number := first; number < min(first+perBlock, len(w.IDs)); number++ {
-			place(u.settings, w, number)
+			place(w, number)
 		}
 		s.updateBlock(w, u.settings, &work)
 	}

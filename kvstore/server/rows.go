@@ -41,10 +41,11 @@ func (s *shard) readRows(frame *wire.Frame, format protocol.RowFormat, earlier i
 	if batch = format.View(frame.Payload, int(frame.Chunk)); s.table != nil {
 		return batch, nil
 	}
-	first, _ := s.grid.Span(s.part.First)
-	_, end := s.grid.Span(s.part.First + s.part.Chunks - 1)
+	s.indexRows()
+	first := int64(s.part.First * s.chunkRows)
+	end := min(first+int64(s.part.Chunks*s.chunkRows), s.layout.Spec.Shape[0])
 	for _, id := range batch.IDs {
-		if id < int64(first/s.width) || id >= int64(end/s.width) {
+		if id < first || id >= end {
 			return batch, wire.Malformed("row %d of key %s is not here", id, s.name)
 		}
 	}
@@ -182,20 +183,10 @@ func (s *shard) gatherRows(ids []int64, index int, frame *wire.Frame) transport.
 			copy(answer.Data[(i-ahead)*format.RowBytes:], found[i%ahead])
 		}
 		if first+i < end {
-			c, row := s.locate(ids[first+i])
-			found[i%ahead] = rowOf(c.value, row, format.RowBytes)
+			chunk, row := s.locate(ids[first+i])
+			found[i%ahead] = s.rowIndex.row(protocol.ValuePlane, chunk, row, format.RowBytes)
 			buffer.PrefetchRow(found[i%ahead])
 		}
 	}
 	return answer
-}
-
-// locate finds a row of a key of fixed height.
-func (s *shard) locate(id int64) (in *chunk, row int) {
-	index := int(id) / s.chunkRows
-	return &s.chunks[index-s.part.First], int(id) - index*s.chunkRows
-}
-
-func rowOf(plane *buffer.Buffer, row, rowBytes int) []byte {
-	return plane.Data[row*rowBytes:][:rowBytes]
 }

@@ -31,6 +31,8 @@ type shard struct {
 	updating int          // updates in the chunks' queues
 	line     fifo.Queue[turn]
 	rowRun   rowRun
+	rowIndex *rowIndex
+	lent     bool // a link may have borrowed a value
 
 	ledger  round.Ledger[sums]
 	clients []client // by member
