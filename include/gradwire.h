@@ -387,6 +387,31 @@ gw_status gw_write_state(gw_store store, const gw_key *key,
                          const char *const *planes, const gw_tensor *values,
                          gw_request *request);
 
+/* ---- Compression -------------------------------------------------------- */
+
+/* A parameter as text, such as {"type", "topk"} or {"k", "0.01"}. */
+typedef struct gw_parameter {
+  size_t struct_size;
+  const char *name;
+  const char *value;
+} gw_parameter;
+
+/* Every worker makes the same calls. They send nothing, and apply from the next
+ * push. docs/compression.md lists the codecs and their parameters. No parameters,
+ * or a "type" of "none", turns compression off.
+ *
+ * A string key also stands for the GW_ALLREDUCE of that name, and may be given
+ * before it is used. NULL `keys` means every key, present and future, and every
+ * named all-reduce that is a sum or a mean of the types that can be compressed:
+ * float32, float16 and bfloat16. Rows are never compressed.
+ *
+ * What a codec leaves out of a push is kept, and added to that key's next. New
+ * parameters keep those residuals, and another codec drops them. */
+gw_status gw_set_gradient_compression(gw_store store,
+                                      const gw_parameter *parameters,
+                                      size_t num_parameters, const gw_key *keys,
+                                      size_t count);
+
 /* ---- Checkpoints -------------------------------------------------------- */
 
 /* Every member calls these, and all get the same status. They are barriers, and
