@@ -127,6 +127,9 @@ EXPORT(set_optimizer, (gw_store store, const char *optimizer, const gw_setting *
                        const gw_key *keys, size_t count),
        store, optimizer, settings, num_settings, keys, count)
 EXPORT(set_learning_rate, (gw_store store, double rate, const gw_key *keys, size_t count), store, rate, keys, count)
+EXPORT(set_gradient_compression,
+       (gw_store store, const gw_parameter *parameters, size_t num_parameters, const gw_key *keys, size_t count),
+       store, parameters, num_parameters, keys, count)
 EXPORT(get_optimizer, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
        store, key, text, capacity, length)
 EXPORT(state_info, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),

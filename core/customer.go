@@ -237,12 +237,16 @@ func (c *Customer) abandon(outcome error) {
 		}
 		c.Node.Engine.Reclaim()
 	}
-	for request := c.oldest; request != nil; {
-		younger := request.younger
-		if request != c.closing {
-			request.Complete(outcome)
+	// One request's end may end others, so each turn starts from the oldest.
+	for {
+		request := c.oldest
+		if request != nil && request == c.closing {
+			request = request.younger
 		}
-		request = younger
+		if request == nil {
+			break
+		}
+		request.Complete(outcome)
 	}
 	if c.closing != nil && (c.failure != nil || c.Node.Roster == nil) {
 		c.completeClose()

@@ -174,6 +174,22 @@ func (r *Request) Watch(completed func()) {
 	})
 }
 
+// Then hands the request's outcome to next, under the lock, in place of the caller. It needs the lock.
+func (r *Request) Then(next func(error)) {
+	take := func() {
+		r.observed.Store(true)
+		next(r.err)
+	}
+	if r.Completed() {
+		take()
+		return
+	}
+	r.watchers = append(r.watchers, take)
+}
+
+// Operation is what the request is doing.
+func (r *Request) Operation() Operation { return r.operation }
+
 // SetTimeout moves every request's deadline, pending ones' too. It takes the lock itself.
 func (c *Customer) SetTimeout(timeout time.Duration) {
 	c.Node.Engine.Do(func() { c.timeout = timeout })

@@ -6,9 +6,11 @@ import (
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
@@ -19,16 +21,21 @@ import (
 type verb string
 
 const (
-	verbInit     verb = "init"
-	verbPush     verb = "push"
-	verbPull     verb = "pull"
-	verbPushPull verb = "pushpull"
-	verbPushRows verb = "row_sparse_push"
-	verbPullRows verb = "row_sparse_pull"
+	verbInit      verb = "init"
+	verbPush      verb = "push"
+	verbPull      verb = "pull"
+	verbPushPull  verb = "pushpull"
+	verbPushRows  verb = "row_sparse_push"
+	verbPullRows  verb = "row_sparse_pull"
+	verbAllReduce verb = "exchange"
 )
 
-func (v verb) pushes() bool { return v == verbPush || v == verbPushPull || v == verbPushRows }
-func (v verb) pulls() bool  { return v == verbPull || v == verbPushPull || v == verbPullRows }
+func (v verb) pushes() bool {
+	return v == verbPush || v == verbPushPull || v == verbPushRows || v == verbAllReduce
+}
+func (v verb) pulls() bool {
+	return v == verbPull || v == verbPushPull || v == verbPullRows || v == verbAllReduce
+}
 func (v verb) byRows() bool { return v == verbPushRows || v == verbPullRows }
 
 // call is one request on any number of keys.
@@ -42,6 +49,9 @@ type call struct {
 	step     uint32
 	table    *table.Spec     // of an init of one
 	ids      []tensor.Tensor // by key, of a call by rows
+	// These two are an all-reduce's.
+	codec *compress.Settings
+	op    reduce.Op
 
 	// unsent counts the accesses that wait for a layout, and the frames that the links have yet to give back.
 	unsent int
@@ -64,6 +74,8 @@ type access struct {
 	ids      []tensor.Tensor
 	rows     *rows.Selection
 	settings *optim.Settings
+	codec    *compress.Settings
+	nonce    uint64
 	// round is the one pushed to. bound is the first that a pull does not wait for.
 	round, bound round.Round
 	// forfeit, if set, goes to the servers in place of the values.
@@ -104,8 +116,8 @@ func (c *call) gather(keys []Key, values, outs []tensor.Tensor) error {
 		}
 		if c.verb.byRows() {
 			err = c.includeRows(known, one(c.ids, i), one(values, i), one(outs, i))
-		} else {
-			err = c.include(known, one(values, i), one(outs, i))
+		} else if err = c.include(known, one(values, i), one(outs, i)); err == nil && c.verb.pushes() {
+			err = known.gathering.chooseCodec(key)
 		}
 		if err != nil {
 			return err
@@ -184,7 +196,7 @@ func (a *access) start() {
 		}
 		return
 	}
-	if key.store.async() && !a.fits() {
+	if key.async() && !a.fits() {
 		a.fail(a.mismatch("pushed")) // no round waits for it
 		return
 	}
@@ -199,6 +211,8 @@ func (a *access) start() {
 		a.forfeitRound("pushed")
 	} else if a.rows != nil {
 		a.rows.Split(len(key.channels), key.partOf)
+	} else if a.codec != nil {
+		a.nonce = key.nextNonce()
 	}
 	a.enqueue()
 }
@@ -239,7 +253,7 @@ func (e *entry) place(layout *protocol.Layout) {
 		first.call.unsent++ // until the commit
 		e.creating = len(e.channels)
 	case first.fits():
-	case s.async():
+	case e.async():
 		first.forfeit = first.mismatch("called init with")
 		first.fail(first.forfeit)
 	default:

@@ -1,6 +1,8 @@
 package kvstore
 
 import (
+	"bytes"
+
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/reduce"
@@ -24,6 +26,7 @@ type channel struct {
 	asked          int // pulls that have gone to the server
 
 	credit
+	coding
 }
 
 func (e *entry) openChannels() {
@@ -57,7 +60,7 @@ func (c *channel) answers(a *access) int {
 
 func (c *channel) enqueue(a *access) {
 	a.call.unsent += c.frames(a)
-	if c.key.store.async() && a.pushes() {
+	if c.key.async() && a.pushes() {
 		a.call.unanswered++
 	}
 	if a.outs != nil {
@@ -88,7 +91,7 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 		return nil, false
 	}
 	a := *c.sends.At(0)
-	if a.pushes() && !c.takeCredit(a) {
+	if a.pushes() && (a.codec != nil && !c.encodeAhead(a) || !c.takeCredit(a)) {
 		return nil, false
 	}
 	frame.Header = s.header(protocol.Pull, c.key.layout.ID)
@@ -102,9 +105,7 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	case a.forfeit != nil:
 		frame.Kind, frame.Ticket, frame.Meta = protocol.Forfeit, a.call.barriers, wire.Fields(nil).Failure(a.forfeit)
 	case a.values != nil:
-		if frame.Kind, frame.Payload = protocol.Create, c.chunk(a.values[0], c.sent); c.sent == 0 {
-			frame.Meta = c.key.layout.Append(nil)
-		}
+		c.fillCreate(a.values[0], frame)
 	}
 	if c.sent == 0 && a.outs != nil {
 		c.asked++
@@ -128,35 +129,64 @@ func (c *channel) finishSending(created bool) {
 // zeros is never written.
 var zeros [wire.MaxPayloadBytes]byte
 
-// chunk takes a tensor with no data for one of zeros, which is how a load creates a key.
 func (c *channel) chunk(of tensor.Tensor, index int) []byte {
-	if of.Data == nil {
-		return zeros[:c.key.grid.Length(c.part.First+index)*of.DType.Size()]
-	}
 	return c.key.grid.Slice(of.Data, c.key.spec.DType, c.part.First+index)
 }
 
-func (c *channel) fillPush(a *access, frame *wire.Frame) transport.Lender {
-	frame.Kind, frame.Payload = protocol.Push, c.chunk(a.values[0], c.sent)
-	if a.outs != nil && c.sent == 0 {
-		frame.Flags = protocol.ThenPull
+// fillCreate sends no zeros. A tensor with no data stands for those, which is how a load creates a key.
+func (c *channel) fillCreate(value tensor.Tensor, frame *wire.Frame) {
+	if frame.Kind = protocol.Create; c.sent == 0 {
+		frame.Meta = c.key.layout.Append(nil)
 	}
-	if frame.Ticket = a.call.barriers; a.settings != nil && c.sent == 0 {
-		frame.Meta = a.settings.Encoded()
+	if value.Data != nil {
+		if data := c.chunk(value, c.sent); !bytes.Equal(data, zeros[:len(data)]) {
+			frame.Payload = data
+		}
+	}
+}
+
+func (a *access) terms() protocol.Terms {
+	terms := protocol.Terms{Nonce: a.nonce, Op: a.call.op}
+	if a.settings != nil {
+		terms.Optimizer = a.settings.Encoded()
+	}
+	if a.codec != nil {
+		terms.Codec = a.codec.Encoded()
+	}
+	return terms
+}
+
+func (c *channel) fillPush(a *access, frame *wire.Frame) transport.Lender {
+	frame.Kind, frame.Ticket = protocol.Push, a.call.barriers
+	if c.sent == 0 {
+		if a.terms().Put(frame); a.outs != nil {
+			frame.Flags |= protocol.ThenPull
+		}
+	}
+	if a.codec != nil {
+		return c.fillEncoded(a, frame)
+	}
+	if carried := c.key.carried.chunks; carried != nil {
+		carried[c.part.First+c.sent].Drop()
 	}
 	if len(a.values) == 1 {
+		frame.Payload = c.chunk(a.values[0], c.sent)
 		return a.call
 	}
-	// A repeated key's values are summed a chunk at a time, and rounded only at the server.
-	s, dtype := c.key.store, c.key.spec.DType
-	sum := s.scratch(c.key.grid.Length(c.part.First+c.sent) * dtype.Accumulator().Size())
-	reduce.Widen(dtype, sum, frame.Payload)
-	for _, value := range a.values[1:] {
-		reduce.Accumulate(dtype, sum, c.chunk(value, c.sent))
-	}
-	frame.Flags, frame.Payload = frame.Flags|protocol.Widened, sum
+	s := c.key.store
+	frame.Flags |= protocol.Widened
+	frame.Payload = s.scratch(c.key.grid.Length(c.part.First+c.sent) * c.key.spec.DType.Accumulator().Size())
+	c.sumChunk(frame.Payload, a, c.sent)
 	s.Node.Engine.Defer(a.call.Release) // the link copies the sum
 	return nil
+}
+
+// sumChunk adds up a repeated key's values in the accumulator's type, so that only the server rounds them.
+func (c *channel) sumChunk(sum []byte, a *access, index int) {
+	reduce.Widen(c.key.spec.DType, sum, c.chunk(a.values[0], index))
+	for _, value := range a.values[1:] {
+		reduce.Accumulate(c.key.spec.DType, sum, c.chunk(value, index))
+	}
 }
 
 // scratch is valid until its next call.
@@ -172,7 +202,7 @@ func (c *channel) deliver(a *access, payload []byte) bool {
 	if a.rows != nil {
 		return c.scatterRows(a, payload)
 	}
-	if len(payload) != c.key.grid.Length(c.part.First+c.answered)*c.key.spec.DType.Size() {
+	if len(payload) != c.valueBytes(c.answered) {
 		return false
 	}
 	for i := 0; i < len(a.outs) && !a.void; i++ {
@@ -181,11 +211,27 @@ func (c *channel) deliver(a *access, payload []byte) bool {
 	return true
 }
 
+func (c *channel) valueBytes(index int) int {
+	return c.key.grid.Length(c.part.First+index) * c.key.spec.DType.Size()
+}
+
+func (c *channel) errOutOfTurn(frame *wire.Frame) error {
+	return wire.Malformed("chunk %d of key %s came out of turn", frame.Chunk, c.key.name)
+}
+
 func (c *channel) takeValue(frame *wire.Frame) error {
-	if c.asked == 0 || int(frame.Chunk) != c.answered || !c.deliver(*c.pulls.At(0), frame.Payload) {
-		return wire.Malformed("chunk %d of key %s came out of turn", frame.Chunk, c.key.name)
+	if c.asked == 0 || int(frame.Chunk) != c.answered {
+		return c.errOutOfTurn(frame)
 	}
 	a := *c.pulls.At(0)
+	if a.rows == nil && (frame.Flags&protocol.Encoded != 0 || c.incoming.Len() > 0) {
+		a.call.unanswered++ // until it is decoded
+		if err := c.decode(a, frame); err != nil {
+			return err
+		}
+	} else if !c.deliver(a, frame.Payload) {
+		return c.errOutOfTurn(frame)
+	}
 	if c.answered++; c.answered == c.answers(a) {
 		c.answered, c.asked = 0, c.asked-1
 		c.pulls.Pop()

@@ -47,9 +47,9 @@ type window struct {
 func (c *channel) takeCredit(a *access) bool {
 	s := c.key.store
 	switch {
-	case s.async() && a.rows != nil:
+	case c.key.async() && a.rows != nil:
 		return c.sent > 0 || c.takeRowWindow(a)
-	case s.async():
+	case c.key.async():
 		return c.takeWindow(a)
 	case c.sent > 0:
 		return true

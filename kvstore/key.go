@@ -22,10 +22,15 @@ type Key struct {
 	Named  bool
 	Name   string
 	Number int64
+	// Reduced is the spec, as text, of the all-reduce that the key stands behind. It is empty for a user's key.
+	Reduced string
 }
 
 // String is different for different keys, and safe to print.
 func (k Key) String() string {
+	if k.Reduced != "" {
+		return protocol.ReductionPrefix + strconv.Quote(k.Name) + " of " + k.Reduced
+	}
 	if k.Named {
 		return strconv.Quote(k.Name)
 	}
@@ -34,6 +39,12 @@ func (k Key) String() string {
 
 // ParseKey undoes String.
 func ParseKey(text string) (key Key, err error) {
+	if rest, isReduction := strings.CutPrefix(text, protocol.ReductionPrefix); isReduction {
+		text, err = strconv.QuotedPrefix(rest)
+		if key.Reduced = strings.TrimPrefix(rest[len(text):], " of "); err != nil {
+			return key, err
+		}
+	}
 	if key.Named = strings.HasPrefix(text, `"`); key.Named {
 		key.Name, err = strconv.Unquote(text)
 	} else {
@@ -51,8 +62,9 @@ func (k Key) check() error {
 
 // entry is what a worker knows of a key that it has initialized.
 type entry struct {
-	store *Store
-	name  string
+	store     *Store
+	name      string
+	reduction bool
 	// spec and table are those given to init, until the layout brings the stored ones.
 	spec     tensor.Spec
 	table    *table.Spec // nil for a dense key
@@ -65,9 +77,12 @@ type entry struct {
 	next     round.Round
 	faults   *faults
 	settings *optim.Settings // in force for the next push
+	carried  carried
 	// gathering is the access of the call being built, which a repeated key joins.
 	gathering *access
 }
+
+func (e *entry) async() bool { return e.store.async() && !e.reduction }
 
 // faults are a key's failed rounds, each of which is reported to the caller once.
 type faults struct {
@@ -87,6 +102,9 @@ type fault struct {
 
 // upcoming is the round of this worker's next push, if that is made in the given step.
 func (e *entry) upcoming(step uint32) round.Round {
+	if e.reduction {
+		return e.next
+	}
 	return round.Later(e.next, round.Round{Step: step})
 }
 

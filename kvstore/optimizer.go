@@ -13,7 +13,7 @@ import (
 // chosen resolves a list of keys, where nil means all.
 func (s *Store) chosen(keys []Key) ([]*entry, error) {
 	if err := s.checkKeyed(); err != nil || keys == nil {
-		return slices.Collect(maps.Values(s.keys)), err
+		return slices.DeleteFunc(slices.Collect(maps.Values(s.keys)), func(key *entry) bool { return key.reduction }), err
 	}
 	entries := make([]*entry, len(keys))
 	for i, key := range keys {

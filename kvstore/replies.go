@@ -42,7 +42,7 @@ func (w *workers) handle(from *engine.Peer, frame *wire.Frame) error {
 	switch channel := s.channel(frame.Key, from); {
 	case failure == nil:
 		return wire.Malformed("a worker got a frame of kind %d with no failure", frame.Kind)
-	case frame.Kind == protocol.Fault && s.async() && channel != nil:
+	case frame.Kind == protocol.Fault && channel != nil && channel.key.async():
 		channel.refuse(frame.Turn, failure)
 	case frame.Kind == protocol.Fault:
 		s.takeFault(channel, frame, failure)

@@ -56,6 +56,7 @@ func (e *errand) describeForSaving(key Key) (saved checkpoint.Key, err error) {
 // write reads the store's keys without the lock: after the barrier each has its layout, and no call can add one.
 func (e *errand) write(directory string) error {
 	keys := slices.SortedFunc(maps.Keys(e.keys), func(a, b Key) int { return cmp.Compare(e.keys[a].layout.ID, e.keys[b].layout.ID) })
+	keys = slices.DeleteFunc(keys, func(key Key) bool { return key.Reduced != "" })
 	contents := &checkpoint.Contents{Default: savedOptimizer(e.defaultSettings)}
 	for _, key := range keys {
 		saved, err := e.describeForSaving(key)

@@ -55,8 +55,8 @@ func (c *channel) fillRows(a *access, frame *wire.Frame) transport.Lender {
 	}
 	if a.values != nil {
 		frame.Kind, frame.Ticket = protocol.PushRows, a.call.barriers
-		if frame.Flags == protocol.Last && a.settings != nil {
-			frame.Meta = a.settings.Encoded()
+		if frame.Flags == protocol.Last {
+			a.terms().Put(frame)
 		}
 		if a.sentType() != a.spec.DType {
 			frame.Flags |= protocol.Widened

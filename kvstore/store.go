@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
@@ -41,7 +42,9 @@ type Store struct {
 	selections      selections
 	windows         []window // by server
 	defaultSettings *optim.Settings
-	queries         map[uint64]*query // by ticket
+	codecs          codecs
+	lastCodec       *compress.Settings // that an answer named
+	queries         map[uint64]*query  // by ticket
 	tickets         uint64
 	errand          string // the one in progress
 
@@ -93,7 +96,16 @@ func (s *Store) checkKeyed() error {
 
 // Collective begins an all-reduce or one of its kin.
 func (s *Store) Collective(call *collective.Call) (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) { return s.collectives.Start(call) })
+	return s.submit(func() (*core.Request, error) {
+		codec, err := s.codecOf(call)
+		switch {
+		case err != nil:
+			return nil, err
+		case codec != nil:
+			return s.startReduction(call, codec)
+		}
+		return s.collectives.Start(call)
+	})
 }
 
 // Message begins a send or a receive.
@@ -160,7 +172,10 @@ func (s *Store) entry(key Key) (*entry, error) {
 // addEntry copies what it keeps: a call's keys and shapes are the caller's memory.
 func (s *Store) addEntry(key Key, spec tensor.Spec, hashed *table.Spec) *entry {
 	key.Name, spec.Shape = strings.Clone(key.Name), append([]int64(nil), spec.Shape...)
-	added := &entry{store: s, name: key.String(), spec: spec, table: hashed, settings: s.defaultSettings}
+	added := &entry{store: s, name: key.String(), spec: spec, table: hashed, reduction: key.Reduced != ""}
+	if !added.reduction {
+		added.settings = s.defaultSettings
+	}
 	s.keys[key], s.placing[added.name] = added, added
 	frame := wire.Frame{Header: s.header(protocol.Lookup, 0), Meta: wire.Fields(nil).Text(added.name)}
 	if s.Rank == 0 {
@@ -229,6 +244,12 @@ func (c client) Flush(done func()) {
 
 func (c client) Abandon() {
 	c.abandoned = true
+	for _, key := range c.placed {
+		key.carried.drop()
+		for i := range key.channels {
+			key.channels[i].abandon()
+		}
+	}
 	delete(core.ServiceOf[*workers](c.Node).stores, c.Group)
 }
 

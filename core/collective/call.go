@@ -84,6 +84,8 @@ type Call struct {
 	Priority        int32
 	Name            string
 	Inputs, Outputs []tensor.Tensor
+	// Codec, if set, describes how the caller will move the data itself. The call ends once the members have agreed.
+	Codec string
 }
 
 func (c *Call) String() string {

@@ -60,7 +60,7 @@ func (o *operation) checkDepartures() {
 
 // streams reports whether the call is a large reduction. Members that agree on the terms agree on this.
 func (o *operation) streams() bool {
-	if !kinds[o.call.Kind].reduces {
+	if !kinds[o.call.Kind].reduces || o.call.Codec != "" {
 		return false
 	}
 	largest := 0
@@ -82,7 +82,7 @@ func (o *operation) offer() {
 	named := g.scratch[:0].Text(o.call.Name)
 	g.scratch = o.call.terms(named)
 	frame := wire.Frame{Header: g.header(kindOffer, g.tickets), Meta: g.scratch}
-	if o.inlineBytes = -1; !o.streams() && g.takeInlineBudget(bytes) {
+	if o.inlineBytes = -1; !o.streams() && o.call.Codec == "" && g.takeInlineBudget(bytes) {
 		o.inlineBytes, frame.Flags = bytes, flagInline
 	}
 	for member := range customer.Members {
@@ -130,6 +130,8 @@ func (o *operation) begin(offers []offer) {
 	switch {
 	case o.call.Kind == barrier:
 		o.Settle()
+	case o.call.Codec != "":
+		o.Complete(nil)
 	case o.streams():
 		o.startReduction(offers[0].ticket)
 	case slices.ContainsFunc(offers, func(made offer) bool { return !made.inline }):

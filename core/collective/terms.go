@@ -21,6 +21,7 @@ type terms struct {
 	spec tensor.Spec
 	// sizes are in elements: none if the tensors are alike, else each slot's. AllToAll has its inputs', then its outputs'.
 	sizes []int
+	codec string
 }
 
 func (c *Call) terms(fields wire.Fields) wire.Fields {
@@ -34,12 +35,12 @@ func (c *Call) terms(fields wire.Fields) wire.Fields {
 	for _, slot := range sized {
 		fields = fields.Int(slot.Elements())
 	}
-	return fields
+	return fields.Text(c.Codec)
 }
 
 func readTerms(encoded []byte) terms {
 	reader := wire.Read(encoded)
-	return terms{Kind(reader.Int(int(kindCount - 1))), reduce.Op(reader.Int(255)), reader.Int(math.MaxInt32), reader.Spec(), reader.Ints(tensor.MaxBytes)}
+	return terms{Kind(reader.Int(int(kindCount - 1))), reduce.Op(reader.Int(255)), reader.Int(math.MaxInt32), reader.Spec(), reader.Ints(tensor.MaxBytes), reader.Text()}
 }
 
 func (t terms) String() string {
@@ -55,6 +56,9 @@ func (t terms) String() string {
 		text += fmt.Sprintf(" of %v and others, with %v elements", t.spec, t.sizes)
 	case t.kind != barrier:
 		text += fmt.Sprintf(" of %v", t.spec)
+	}
+	if t.codec != "" {
+		text += " compressed by " + t.codec
 	}
 	if kind.rooted {
 		text += fmt.Sprintf(" with root %d", t.root)

@@ -22,10 +22,10 @@ const MaxOpenRounds = 2
 const (
 	Greet    = iota // Meta: Greeting. It precedes a member's other frames.
 	Declare         // to the directory, from member 0. Meta: name, form. Answered by Placed.
-	Create          // Chunk of the first value. Meta, on chunk 0: Layout.
+	Create          // Chunk of the first value, or empty for zeros. Meta, on chunk 0: Layout.
 	Commit          // to the directory: every server has the first value
 	Lookup          // to the directory. Meta: name. Answered by Placed, once the key is committed.
-	Push            // Chunk of a contribution. On chunk 0, Meta: optimizer settings, if any; Ticket: barriers begun.
+	Push            // Chunk of a contribution. On chunk 0, Meta: Terms; Ticket: barriers begun.
 	Pull            // the value left by the rounds before this one
 	Forfeit         // instead of a push that does not fit the key. Meta: the failure. Ticket: barriers begun.
 	Inquire         // Answered by Awaited.
@@ -59,6 +59,10 @@ const (
 	Widened
 	// Last ends a push or pull of rows.
 	Last
+	// Encoded marks a codec's payload. A Value that has it names the codec in Meta.
+	Encoded
+	// FullTerms marks a Meta that has all of Terms.
+	FullTerms
 )
 
 // Refusal flags a Fault that is one server's alone.

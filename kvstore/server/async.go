@@ -1,32 +1,35 @@
 package server
 
 import (
+	"cmp"
 	"slices"
 
-	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
 // pushAsync applies a chunk by itself. In an asynchronous group a client's pushes and closed count chunks.
-func (c *client) pushAsync(frame *wire.Frame, dtype tensor.DType) (err error) {
+func (c *client) pushAsync(frame *wire.Frame) (err error) {
 	s, index := c.shard, int(frame.Chunk)
 	if uint64(index) != c.pushes%uint64(s.part.Chunks) {
 		return wire.Malformed("chunk %d of key %s was pushed out of turn", index, s.name)
 	}
 	if index == 0 {
-		if c.settings, err = s.readSettings(frame.Meta); err != nil {
-			return err
-		}
+		c.terms, err = s.readTerms(frame)
 	}
-	gradient, err := s.pool().Get(s.bytes(index, s.dtype.Accumulator()))
+	if err = cmp.Or(err, c.terms.checkEncoding(frame)); err != nil {
+		return err
+	}
+	given, err := s.holdShare(frame)
 	if err != nil {
 		s.fail(err)
 		return nil
 	}
-	reduce.Widen(dtype, gradient.Data, frame.Payload)
 	u := s.newUpdate(index)
-	u.gradient, u.settings, u.sender, u.sequence = gradient, c.settings, c.member, c.pushes
+	if u.terms, u.sender, u.sequence = c.terms, c.member, c.pushes; given.encoded {
+		u.shares = append(u.shares, given)
+	} else {
+		u.gradient = given.Buffer
+	}
 	c.pushes++
 	c.applying.Push(false)
 	u.submit()

@@ -8,7 +8,6 @@ import (
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 )
@@ -27,8 +26,8 @@ type client struct {
 	pushes, closed, told uint64
 	stranded             bool
 
-	// In an asynchronous group: the settings of the push that is arriving, and which chunks after closed are applied.
-	settings *optim.Settings
+	// In an asynchronous group: the terms of the push that is arriving, and which chunks after closed are applied.
+	terms    terms
 	applying fifo.Queue[bool]
 
 	// A push and a pull of rows, until their last frames.
@@ -83,7 +82,7 @@ func (c *client) answerable() bool {
 	switch {
 	case c.pulls.Len() == 0 || s.group.failure != nil:
 		return false
-	case s.group.Async:
+	case s.async:
 		return c.freshEnough()
 	}
 	if !s.ledger.Sealed(c.pulls.At(0).bound, c.lastNeeded()) || s.line.Len() > 0 {
@@ -110,15 +109,15 @@ func (c *client) Next(frame *wire.Frame) (transport.Lender, bool) {
 	}
 	s, frames := c.shard, c.shard.part.Chunks
 	var lender transport.Lender
+	frame.Header = s.group.header(protocol.Value, s.id)
 	if oldest := c.pulls.At(0); oldest.byRows {
 		if lender, frames = s.gatherRows(oldest.ids, c.sent, frame), s.answerFormat().Frames(len(oldest.ids)); lender == nil {
+			*frame = wire.Frame{}
 			return nil, false
 		}
 	} else {
-		value := s.chunks[c.sent].value.Retain()
-		frame.Payload, lender, s.lent = value.Data, value, true
+		lender, s.lent = s.chunks[c.sent].answer(frame), true
 	}
-	frame.Header = s.group.header(protocol.Value, s.id)
 	frame.Chunk, frame.Turn, c.told = uint32(c.sent), c.closed, c.closed
 	if c.sent++; c.sent < frames {
 		c.hold()
@@ -138,12 +137,12 @@ func (c *client) update() {
 		c.stream.Wake()
 	}
 	// Values carry credit too, so a member that pulls every round is never sent this.
-	if c.closed > c.told && (s.group.Async && !answerable || !s.group.Async && c.pushes-c.told >= protocol.MaxOpenRounds) {
+	if c.closed > c.told && (s.async && !answerable || !s.async && c.pushes-c.told >= protocol.MaxOpenRounds) {
 		frame := wire.Frame{Header: s.group.header(protocol.Credit, s.id)}
 		frame.Turn, c.told = c.closed, c.closed
 		s.group.post(c.member, &frame)
 	}
-	if len(s.group.departed) > 0 && !s.group.Async {
+	if len(s.group.departed) > 0 && !s.async {
 		c.checkStranded()
 	}
 }

@@ -104,10 +104,11 @@ func (s *shard) readyChunks(settings *optim.Settings, w *rowWork) (step uint64, 
 func (s *shard) readyChunk(index int, settings *optim.Settings) (err error) {
 	c := &s.chunks[index]
 	defer s.reindex(index)
+	swap(&c.encoded, nil)
 	if settings == nil || settings.Class() != c.class {
 		c.dropState()
 	}
-	if settings == nil && !s.group.Async {
+	if settings == nil && !s.async {
 		swap(&c.master, nil)
 	} else if s.dtype.IsHalf() && c.master == nil {
 		c.master, err = s.wideValue(c)

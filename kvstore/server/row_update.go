@@ -108,7 +108,7 @@ func (s *shard) wideRowBytes() int { return s.width * s.dtype.Accumulator().Size
 // applyRows returns a refusal, after which no row has changed.
 func (s *shard) applyRows(u *rowUpdate) error {
 	defer u.release()
-	if u.settings == nil && s.group.server.program.takesUpdates() {
+	if u.settings == nil && s.programmed() {
 		return status.Errorf(status.Argument, "its program's updater takes whole values, not rows; call set_optimizer for this key")
 	}
 	w := &s.group.server.rowWork
@@ -146,7 +146,7 @@ func (s *shard) updateBlock(w *rowWork, settings *optim.Settings, work *optim.Up
 	}
 	for i := range w.block {
 		row := &w.block[i]
-		if settings == nil && s.group.Async {
+		if settings == nil && s.async {
 			reduce.Accumulate(work.DType, row.gradient, row.weights)
 		}
 		if copy(row.weights, row.gradient); row.narrowed != nil {

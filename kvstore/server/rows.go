@@ -78,7 +78,7 @@ func (c *client) pushRows(frame *wire.Frame) error {
 		return nil
 	}
 	defer c.arriving.release() // unless it was handed on
-	if s.group.Async {
+	if s.async {
 		return c.finishRowsAsync(frame)
 	}
 	return c.finishRowsSync(frame)
@@ -93,7 +93,7 @@ func (c *client) finishRowsSync(frame *wire.Frame) error {
 	s := c.shard
 	open, err := s.ledger.ContributeWhole(c.member, protocol.RoundOf(&frame.Header))
 	if err == nil && open != nil {
-		err = s.agree(open, contribution{c.member, frame.Ticket, true}, frame.Meta)
+		err = s.agree(open, contribution{c.member, frame.Ticket, true}, frame)
 	}
 	if err != nil {
 		return err
@@ -110,7 +110,7 @@ func (c *client) finishRowsSync(frame *wire.Frame) error {
 // finishRowsAsync counts the push as one of every chunk.
 func (c *client) finishRowsAsync(frame *wire.Frame) error {
 	s := c.shard
-	settings, err := s.readSettings(frame.Meta)
+	given, err := s.readTerms(frame)
 	if err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (c *client) finishRowsAsync(frame *wire.Frame) error {
 		return wire.Malformed("rows of key %s came in the middle of a push", s.name)
 	}
 	c.pushes += uint64(s.part.Chunks)
-	s.submitRows(&rowUpdate{pushes: []rowPush{c.takeArrived()}, settings: settings, sender: c.member})
+	s.submitRows(&rowUpdate{pushes: []rowPush{c.takeArrived()}, settings: given.settings, sender: c.member})
 	return nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
@@ -63,8 +64,9 @@ type group struct {
 	steps     []uint32    // that each member has ended
 	shards    map[uint32]*shard
 	tables    []*shard
-	active    []*shard                   // that the end of a step may let advance
-	settings  map[string]*optim.Settings // recently decoded
+	active    []*shard // that the end of a step may let advance
+	settings  decoded[optim.Settings]
+	codecs    decoded[compress.Settings]
 	directory directory
 	failure   error
 }
@@ -142,7 +144,7 @@ func (s *Server) newGroup(id uint64, greeting protocol.Greeting) *group {
 	count := len(greeting.Members)
 	g := &group{
 		Greeting: greeting, server: s, id: id, members: make([]member, count), positions: map[int]int{},
-		steps: make([]uint32, count), shards: map[uint32]*shard{}, settings: map[string]*optim.Settings{},
+		steps: make([]uint32, count), shards: map[uint32]*shard{}, settings: decoded[optim.Settings]{}, codecs: decoded[compress.Settings]{},
 		directory: newDirectory(len(greeting.Servers)),
 	}
 	for position, node := range greeting.Members {

@@ -16,13 +16,14 @@ import (
 
 // shard is this server's part of one key.
 type shard struct {
-	group  *group
-	id     uint32
-	name   string
-	dtype  tensor.DType
-	grid   placement.Grid
-	part   placement.Part
-	layout *protocol.Layout
+	group            *group
+	id               uint32
+	name             string
+	dtype            tensor.DType
+	grid             placement.Grid
+	part             placement.Part
+	layout           *protocol.Layout
+	reduction, async bool
 	// width is the last dimension, and chunkRows the number of such rows in a chunk.
 	width, chunkRows int
 
@@ -40,9 +41,14 @@ type shard struct {
 }
 
 func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
+	steps, reduction := g.steps, protocol.IsReduction(layout.Name)
+	if reduction {
+		steps = make([]uint32, len(steps)) // no member skips a collective
+	}
 	s := &shard{
+		reduction: reduction, async: g.Async && !reduction,
 		group: g, id: layout.ID, name: layout.Name, dtype: layout.Spec.DType, grid: placement.GridOf(layout.Spec), part: part,
-		ledger: round.New[sums](part.Chunks, g.steps), clients: make([]client, len(g.members)), layout: layout, width: 1,
+		ledger: round.New[sums](part.Chunks, steps), clients: make([]client, len(g.members)), layout: layout, width: 1,
 	}
 	if shape := layout.Spec.Shape; len(shape) > 1 {
 		s.width = max(1, int(shape[len(shape)-1]))
@@ -89,14 +95,15 @@ func (s *shard) create(frame *wire.Frame) error {
 	if int(frame.Chunk) != len(s.chunks) {
 		return wire.Malformed("chunk %d of key %s was created out of turn", frame.Chunk, s.name)
 	}
-	if err := s.checkChunk(frame, s.dtype); err != nil {
+	if err := s.checkChunk(frame, s.dtype); err != nil && (len(frame.Payload) > 0 || len(s.chunks) == s.part.Chunks) {
 		return err
 	}
-	value, err := s.pool().Copy(frame.Payload)
+	value, err := s.pool().Get(s.bytes(len(s.chunks), s.dtype))
 	if err != nil {
 		s.fail(err)
 		return nil
 	}
+	clear(value.Data[copy(value.Data, frame.Payload):])
 	s.chunks = append(s.chunks, chunk{value: value})
 	s.group.server.denseBytes += len(value.Data)
 	return nil
@@ -131,48 +138,28 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 }
 
 func (s *shard) push(sender int, frame *wire.Frame) error {
-	dtype, pusher := s.sentType(frame), &s.clients[sender]
-	if err := s.checkChunk(frame, dtype); err != nil {
+	pusher, encoded := &s.clients[sender], frame.Flags&protocol.Encoded != 0
+	if err := s.checkChunk(frame, s.sentType(frame)); err != nil && (!encoded || int(frame.Chunk) >= s.part.Chunks) {
 		return err
 	}
 	if frame.Flags&protocol.ThenPull != 0 {
 		pusher.pull(pull{bound: protocol.RoundOf(&frame.Header).Next(), priority: frame.Priority})
 	}
-	if s.group.Async {
-		return pusher.pushAsync(frame, dtype)
+	if s.async {
+		return pusher.pushAsync(frame)
 	}
-	return pusher.pushSync(frame, dtype)
+	return pusher.pushSync(frame)
 }
 
-// readSettings returns nil for a push that names no optimizer.
-func (s *shard) readSettings(encoded []byte) (*optim.Settings, error) {
-	const mostCached = 1024
-	if len(encoded) == 0 {
-		return nil, nil
-	}
-	if !s.dtype.IsFloat() {
-		return nil, wire.Malformed("a push of key %s, which holds %v, names an optimizer", s.name, s.dtype)
-	}
-	cache := s.group.settings
-	if known := cache[string(encoded)]; known != nil {
-		return known, nil
-	}
-	settings, err := optim.Decode(encoded)
-	if err == nil {
-		if len(cache) >= mostCached {
-			clear(cache)
-		}
-		cache[string(encoded)] = settings
-	}
-	return settings, err
-}
+// programmed reports whether a server program's updater takes the place of the default.
+func (s *shard) programmed() bool { return !s.reduction && s.group.server.program.takesUpdates() }
 
 // advance closes what is complete, and lets every client act on that.
 func (s *shard) advance() {
 	if s.group.failure != nil {
 		return
 	}
-	if !s.group.Async {
+	if !s.async {
 		s.ledger.Advance(s)
 	}
 	waiting := len(s.ledger.Pending()) > 0
@@ -188,7 +175,7 @@ func (s *shard) advance() {
 func (s *shard) tellAwaited(asker int) {
 	var awaited []int
 	for member, node := range s.group.Members {
-		if s.ledger.Reach(member).Before(s.ledger.Reach(asker)) || s.group.Async && s.clients[asker].pulls.Len() > 0 && s.clients[asker].lags(member) {
+		if s.ledger.Reach(member).Before(s.ledger.Reach(asker)) || s.async && s.clients[asker].pulls.Len() > 0 && s.clients[asker].lags(member) {
 			awaited = append(awaited, node)
 		}
 	}

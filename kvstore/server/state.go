@@ -100,6 +100,7 @@ func (s *shard) importChunk(frame *wire.Frame, plane protocol.Plane) error {
 		// Another worker's push may have changed the class since the reset.
 		if !isSlot || len(data.Data) == s.stateBytes(index, c.class) {
 			swap(c.plane(plane), data.Retain())
+			swap(&c.encoded, nil)
 		}
 	}
 	u.submit()

@@ -1,68 +1,70 @@
 package server
 
 import (
-	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/core/wire"
 )
 
 // sums is an open round's data. A pushed chunk is added here at once, so waiting for other members holds no link's credit.
 type sums struct {
-	// slots holds buffers of the accumulator's type: one for each chunk, or one for each chunk and member.
-	slots []*buffer.Buffer
+	// slots has one share for each chunk, or one for each chunk and member.
+	slots []share
 	// rows has each member's push, in a round of rows. They are summed when it closes, in the members' order.
 	rows         []rowPush
 	contributors []int // whose whole push has arrived
 
-	// settings are those that founder's push named. Every other push must name the same.
-	settings *optim.Settings
-	founder  contribution
-	founded  bool
+	// terms are those that founder's push named. Every other push must name the same, but for its nonce.
+	terms
+	nonceOf int // the first member that pushed, by rank
+	founder contribution
+	founded bool
 
 	unapplied int // chunks that are sealed, and have yet to be applied
 	closed    bool
 }
 
+// foldsLater reports whether a round's shares go to the compute pool as they came.
+func (s *shard) foldsLater(round *sums) bool { return round.codec != nil || s.reduction }
+
 // slotsPerChunk keeps members apart if the order of addition must be fixed. With two it makes no difference.
-func (s *shard) slotsPerChunk() int {
-	if members := len(s.clients); s.group.Deterministic && members > 2 {
+func (s *shard) slotsPerChunk(round *sums) int {
+	if members := len(s.clients); s.group.Deterministic && members > 2 || s.foldsLater(round) {
 		return members
 	}
 	return 1
 }
 
-// add takes a contribution of the given type.
-func (s *shard) add(round *sums, sender, chunk int, dtype tensor.DType, data []byte) (err error) {
-	width := s.slotsPerChunk()
+func (s *shard) add(round *sums, sender int, frame *wire.Frame) (err error) {
+	width := s.slotsPerChunk(round)
 	if round.slots == nil {
-		round.slots = make([]*buffer.Buffer, s.part.Chunks*width)
+		round.slots = make([]share, s.part.Chunks*width)
 	}
-	slot := &round.slots[chunk*width+sender%width]
-	if *slot != nil {
-		reduce.Accumulate(dtype, (*slot).Data, data)
+	slot := &round.slots[int(frame.Chunk)*width+sender%width]
+	if slot.Buffer != nil {
+		reduce.Accumulate(s.sentType(frame), slot.Data, frame.Payload)
 		return nil
 	}
-	if *slot, err = s.pool().Get(s.bytes(chunk, s.dtype.Accumulator())); err == nil {
-		reduce.Widen(dtype, (*slot).Data, data)
-	}
+	*slot, err = s.holdShare(frame)
 	return err
 }
 
-// total takes a sealed chunk's sum out of its round.
-func (s *shard) total(round *sums, chunk int) (total *buffer.Buffer) {
-	width := s.slotsPerChunk()
-	slots := round.slots[chunk*width:][:width]
+// takeSum moves a sealed chunk's data from its round to its update.
+func (s *shard) takeSum(u *update, round *sums) {
+	width := s.slotsPerChunk(round)
+	slots := round.slots[u.index*width:][:width]
 	for _, slot := range slots {
-		if total == nil {
-			total = slot
-		} else if slot != nil {
-			reduce.Accumulate(s.dtype.Accumulator(), total.Data, slot.Data)
+		switch {
+		case slot.Buffer == nil:
+		case s.foldsLater(round):
+			u.shares = append(u.shares, slot)
+		case u.gradient == nil:
+			u.gradient = slot.Buffer
+		default:
+			reduce.Accumulate(s.dtype.Accumulator(), u.gradient.Data, slot.Data)
 			slot.Release()
 		}
 	}
 	clear(slots)
-	return total
 }
 
 func (s *sums) release() {

@@ -1,13 +1,10 @@
 package server
 
 import (
-	"bytes"
 	"errors"
 
 	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
 )
@@ -34,17 +31,20 @@ func (c contribution) what() string {
 	return "a whole value"
 }
 
-func (c *client) pushSync(frame *wire.Frame, dtype tensor.DType) error {
+func (c *client) pushSync(frame *wire.Frame) error {
 	s, index := c.shard, int(frame.Chunk)
 	open, err := s.ledger.Contribute(c.member, protocol.RoundOf(&frame.Header), index)
 	if err == nil && open != nil && index == 0 {
-		err = s.agree(open, contribution{c.member, frame.Ticket, false}, frame.Meta)
+		err = s.agree(open, contribution{c.member, frame.Ticket, false}, frame)
 	}
 	if err != nil {
 		return err
 	}
-	if open != nil {
-		if err := s.add(&open.State, c.member, index, dtype, frame.Payload); err != nil {
+	if open != nil && open.Failure == nil {
+		if err := open.State.checkEncoding(frame); err != nil {
+			return err
+		}
+		if err := s.add(&open.State, c.member, frame); err != nil {
 			s.fail(err)
 		}
 	}
@@ -63,30 +63,30 @@ func (c *client) pushed(open *round.Open[sums]) {
 	}
 }
 
-func describeSettings(settings *optim.Settings) string {
-	if settings == nil {
-		return "no optimizer"
+// agree compares a push's terms with its round's. No chunk can be sealed before every member's have been.
+func (s *shard) agree(open *round.Open[sums], by contribution, frame *wire.Frame) error {
+	given, err := s.readTerms(frame)
+	state := &open.State
+	disagree := func(founders, own, remedy string) {
+		members := s.group.Members
+		open.Failure = forfeit{status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed %s, but rank %d %s; %s",
+			s.name, members[state.founder.member], founders, members[by.member], own, remedy), max(by.barriers, state.founder.barriers)}
 	}
-	return settings.String()
-}
-
-// agree compares a push's settings with its round's. No chunk can be sealed before every member's have been.
-func (s *shard) agree(open *round.Open[sums], by contribution, encoded []byte) error {
-	settings, err := s.readSettings(encoded)
-	state, members := &open.State, s.group.Members
 	switch {
 	case err != nil:
 		return err
 	case !state.founded:
-		state.settings, state.founder, state.founded = settings, by, true
+		state.terms, state.founder, state.founded, state.nonceOf = given, by, true, by.member
 	case by.byRows != state.founder.byRows:
-		open.Failure = forfeit{status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed %s, but rank %d %s; "+
-			"use push on every worker, or row_sparse_push on every worker", s.name, members[state.founder.member],
-			state.founder.what(), members[by.member], by.what()), max(by.barriers, state.founder.barriers)}
-	case settings != state.settings && (settings == nil || state.settings == nil || !bytes.Equal(encoded, state.settings.Encoded())):
-		open.Failure = forfeit{status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed with %s, but rank %d with %s; "+
-			"make the same set_optimizer and set_learning_rate calls on every worker", s.name, members[state.founder.member],
-			describeSettings(state.settings), members[by.member], describeSettings(settings)), max(by.barriers, state.founder.barriers)}
+		disagree(state.founder.what(), by.what(), "use push on every worker, or row_sparse_push on every worker")
+	case !alike(given.settings, state.settings):
+		disagree("with "+describe(state.settings, "no optimizer"), "with "+describe(given.settings, "no optimizer"),
+			"make the same set_optimizer and set_learning_rate calls on every worker")
+	case !alike(given.codec, state.codec):
+		disagree("with "+describe(state.codec, "no compression"), "with "+describe(given.codec, "no compression"),
+			"make the same set_gradient_compression calls on every worker")
+	case by.member < state.nonceOf:
+		state.nonce, state.nonceOf = given.nonce, by.member
 	}
 	return nil
 }
@@ -95,7 +95,8 @@ func (s *shard) agree(open *round.Open[sums], by contribution, encoded []byte) e
 func (s *shard) Seal(open *round.Open[sums], index int) {
 	if s.group.failure == nil {
 		u := s.newUpdate(index)
-		u.gradient, u.settings, u.round = s.total(&open.State, index), open.State.settings, open
+		u.terms, u.round = open.State.terms, open
+		s.takeSum(u, &open.State)
 		open.State.unapplied++
 		u.submit()
 	}

@@ -4,6 +4,8 @@ import (
 	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/kvstore/compress"
+	"github.com/gradwire/gradwire/kvstore/feedback"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/round"
 )
@@ -15,6 +17,11 @@ type chunk struct {
 	value *buffer.Buffer
 	// master is the float32 value of a 16-bit key, once an update has built on it.
 	master *buffer.Buffer
+
+	// encoded is the value as codec wrote it, if that is where the value came from.
+	encoded  *buffer.Buffer
+	codec    *compress.Settings
+	feedback feedback.State
 
 	class string // of the optimizer that made state
 	state [optim.MaxSlots]*buffer.Buffer
@@ -44,7 +51,9 @@ type update struct {
 
 	// gradient is of the accumulator's type. The new weights are written over it.
 	gradient *buffer.Buffer
-	settings *optim.Settings
+	// shares, if there are any, are what the compute pool makes the gradient from.
+	shares []share
+	terms
 	// It is the sum of round, or if that is nil, the sequence-th chunk that sender has pushed here.
 	round    *round.Open[sums]
 	sender   int
@@ -54,7 +63,9 @@ type update struct {
 	weights, narrowed *buffer.Buffer
 	state             [optim.MaxSlots]*buffer.Buffer
 	work              optim.Update
-	away              bool // with the compute pool or the server program
+	encoding          feedback.Encoding
+	failure           error // of Run
+	away              bool  // with the compute pool or the server program
 }
 
 func (s *shard) newUpdate(index int) (u *update) {
@@ -77,9 +88,19 @@ func (u *update) recycle() {
 	for _, held := range u.state {
 		held.Release()
 	}
-	if *u = (update{}); len(server.spareUpdates) < mostSpare {
+	u.dropShares()
+	u.encoding.Release()
+	if *u = (update{shares: u.shares}); len(server.spareUpdates) < mostSpare {
 		server.spareUpdates = append(server.spareUpdates, u)
 	}
+}
+
+func (u *update) dropShares() {
+	for _, given := range u.shares {
+		given.Release()
+	}
+	clear(u.shares)
+	u.shares = u.shares[:0]
 }
 
 // inTurn calls visit once the chunk's earlier updates are done.
@@ -103,32 +124,37 @@ func (s *shard) runQueue(index int) {
 			return
 		}
 		switch server := s.group.server; {
-		case u.settings != nil:
+		case u.settings != nil || len(u.shares) > 0:
 			u.away = true
 			server.node.Engine.Compute(u)
 			return
-		case server.program.takesUpdates():
+		case s.programmed():
 			u.away = true
 			server.program.offerUpdate(u)
 			return
-		case s.group.Async:
-			reduce.Accumulate(s.dtype.Accumulator(), u.gradient.Data, u.weights.Data)
 		}
-		u.narrow()
+		u.Run()
 		u.commit()
 	}
 }
 
 // replaces reports whether the update ignores the present value.
 func (u *update) replaces() bool {
-	g := u.shard.group
-	return u.settings == nil && !g.Async && !g.server.program.takesUpdates()
+	return u.settings == nil && !u.shard.async && !u.shard.programmed()
 }
 
 // prepare gets all the memory that the update needs, since the pool is not for use without the lock.
 func (u *update) prepare() (err error) {
 	s := u.shard
 	c := &s.chunks[u.index]
+	if !u.returns() {
+		c.feedback.Drop()
+	}
+	if len(u.shares) > 0 {
+		if err = u.prepareShares(); err != nil {
+			return err
+		}
+	}
 	if s.dtype.IsHalf() {
 		if u.narrowed, err = s.pool().Get(len(c.value.Data)); err != nil {
 			return err
@@ -193,15 +219,36 @@ func (u *update) Bytes() int { return len(u.gradient.Data) }
 
 // Run implements engine.Job.
 func (u *update) Run() {
-	u.settings.Apply(&u.work)
+	if len(u.shares) > 0 {
+		u.failure = u.combine()
+	}
+	switch s := u.shard; {
+	case u.failure != nil:
+	case u.settings != nil:
+		u.settings.Apply(&u.work)
+	case s.programmed():
+	case s.async:
+		reduce.Accumulate(s.dtype.Accumulator(), u.gradient.Data, u.weights.Data)
+	case u.returns():
+		u.failure = u.recompress()
+	}
 	u.narrow()
 }
 
 // Finish implements engine.Job.
 func (u *update) Finish() {
 	s, index := u.shard, u.index
-	if s.freed() {
+	switch decodedOnly := len(u.shares) > 0 && u.settings == nil && s.programmed(); {
+	case s.freed():
 		u.recycle()
+		return
+	case u.failure != nil:
+		s.fail(u.failure)
+		u.abort()
+		return
+	case decodedOnly:
+		u.dropShares()
+		s.group.server.program.offerUpdate(u)
 		return
 	}
 	u.commit()
@@ -221,7 +268,8 @@ func (u *update) abort() {
 func (u *update) commit() {
 	s := u.shard
 	c := &s.chunks[u.index]
-	switch {
+	swap(&c.encoded, u.encoding.Finish(&c.feedback))
+	switch c.codec = u.codec; {
 	case u.narrowed == nil:
 		swap(&c.value, u.gradient.Retain())
 	case u.replaces():
@@ -248,6 +296,8 @@ func (c *chunk) free() {
 		}
 	}
 	c.dropState()
+	c.feedback.Drop()
+	swap(&c.encoded, nil)
 	swap(&c.master, nil)
 	swap(&c.value, nil)
 }

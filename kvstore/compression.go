@@ -1,0 +1,110 @@
+package kvstore
+
+import (
+	"hash/fnv"
+	"strings"
+
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/compress"
+	"github.com/gradwire/gradwire/kvstore/feedback"
+)
+
+// codecs are a store's choices of compression. Nil settings are none.
+type codecs struct {
+	byDefault *compress.Settings
+	// byKey has the exceptions. A string key also stands for the all-reduce of that name.
+	byKey map[Key]*compress.Settings
+}
+
+// of also reports whether the key was given its codec by name.
+func (c *codecs) of(key Key) (codec *compress.Settings, listed bool) {
+	if codec, listed = c.byKey[key]; listed {
+		return codec, true
+	}
+	return c.byDefault, false
+}
+
+func compressible(dtype tensor.DType) bool { return dtype.Accumulator() == tensor.Float32 }
+
+func errIncompressible(what string, dtype tensor.DType, codec *compress.Settings) error {
+	return status.Errorf(status.Argument, "%s holds %v, and %s compresses only float32, float16 and bfloat16; set its compression to none",
+		what, dtype, codec.Name())
+}
+
+// SetCompression applies from each key's next push. A nil codec removes it. Nil keys are all, present and future.
+func (s *Store) SetCompression(codec *compress.Settings, keys []Key) error {
+	return s.locked(func() error {
+		if err := s.checkKeyed(); err != nil {
+			return err
+		}
+		for _, key := range keys {
+			if err := s.checkCompressible(key, codec); err != nil {
+				return err
+			}
+		}
+		if keys == nil {
+			s.codecs = codecs{byDefault: codec}
+		} else if s.codecs.byKey == nil {
+			s.codecs.byKey = map[Key]*compress.Settings{}
+		}
+		for _, key := range keys {
+			key.Name = strings.Clone(key.Name)
+			s.codecs.byKey[key] = codec
+		}
+		return nil
+	})
+}
+
+func (s *Store) checkCompressible(key Key, codec *compress.Settings) error {
+	known, err := s.entry(key)
+	switch {
+	case err != nil && key.Named:
+		return key.check()
+	case err != nil || codec == nil:
+		return err
+	case known.table != nil:
+		return status.Errorf(status.Argument, "key %s is a table, and rows are never compressed", known.name)
+	case !compressible(known.spec.DType):
+		return errIncompressible("key "+known.name, known.spec.DType, codec)
+	}
+	return nil
+}
+
+// chooseCodec is for a push of whole values.
+func (a *access) chooseCodec(key Key) error {
+	codec := a.call.codec
+	if s := a.key.store; a.call.verb != verbAllReduce && (s.codecs.byDefault != nil || s.codecs.byKey != nil) {
+		codec, _ = s.codecs.of(key)
+	}
+	if codec == nil || codec.Skips(a.key.spec.Bytes()) {
+		return nil
+	}
+	if !compressible(a.key.spec.DType) {
+		return errIncompressible("key "+a.key.name, a.key.spec.DType, codec)
+	}
+	a.codec = codec
+	return nil
+}
+
+// carried is what a worker's compression of one key carries from push to push.
+type carried struct {
+	pushes uint64
+	chunks []feedback.State // nil until the first
+}
+
+// nextNonce is the same on workers that have pushed the key equally often.
+func (e *entry) nextNonce() uint64 {
+	if e.carried.pushes++; e.carried.chunks == nil {
+		e.carried.chunks = make([]feedback.State, e.grid.Chunks)
+	}
+	name := fnv.New64a()
+	_, _ = name.Write([]byte(e.name))
+	return (name.Sum64() + e.carried.pushes) << 1 >> 1
+}
+
+func (c *carried) drop() {
+	for i := range c.chunks {
+		c.chunks[i].Drop()
+	}
+}

@@ -1,0 +1,112 @@
+// Package feedback runs a codec on one chunk, on a worker or a server, and holds what it carries to the next push.
+package feedback
+
+import (
+	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore/compress"
+)
+
+// State is what one chunk carries from push to push. The engine's lock guards it.
+type State struct {
+	// Codec made the planes, at a learning rate of Rate, or 0 if it was given none.
+	Codec string
+	Rate  float64
+	// The planes are float32. Nil stands for zeros.
+	Residual, Momentum *buffer.Buffer
+}
+
+// Drop frees the planes.
+func (s *State) Drop() {
+	s.Residual.Release()
+	s.Momentum.Release()
+	*s = State{}
+}
+
+// Server stands for the sender of a sum.
+const Server = -1
+
+// Encoding is one chunk's turn through a codec. Only Run may be called without the lock.
+// It holds the memory that it uses, so its state may be dropped meanwhile.
+type Encoding struct {
+	codec              *compress.Settings
+	at                 compress.Chunk
+	residual, momentum plane
+	payload            *buffer.Buffer
+	encoded            bool
+}
+
+type plane struct {
+	*buffer.Buffer
+	fresh bool
+}
+
+func (p *plane) take(pool *buffer.Pool, kept **buffer.Buffer, wanted bool, bytes int) (err error) {
+	if !wanted {
+		(*kept).Release()
+		*kept = nil
+		return nil
+	}
+	if p.fresh = *kept == nil; p.fresh {
+		if *kept, err = pool.Get(bytes); err != nil {
+			return err
+		}
+	}
+	p.Buffer = (*kept).Retain()
+	return nil
+}
+
+func (p *plane) floats() []float32 {
+	if p.Buffer == nil {
+		return nil
+	}
+	if p.fresh {
+		clear(p.Data)
+	}
+	return tensor.View[float32](p.Data)
+}
+
+// Prepare gets the memory. The chunk's earlier encoding must have finished.
+func (e *Encoding) Prepare(pool *buffer.Pool, state *State, codec *compress.Settings, elements int, at compress.Chunk) (err error) {
+	if state.Codec != codec.Name() {
+		state.Drop()
+		state.Codec = codec.Name()
+	}
+	if at.Carry = 1; state.Rate > 0 && codec.Rate() > 0 {
+		at.Carry = float32(state.Rate / codec.Rate())
+	}
+	e.codec, e.at = codec, at
+	if err = e.residual.take(pool, &state.Residual, codec.KeepsResidual(), 4*elements); err == nil {
+		err = e.momentum.take(pool, &state.Momentum, codec.KeepsMomentum() && at.Sender != Server, 4*elements)
+	}
+	if err == nil {
+		e.payload, err = pool.Get(codec.MaxBytes(elements, at))
+	}
+	return err
+}
+
+// Run returns the payload, and spoils values. It returns false, and changes nothing, if the chunk must travel whole.
+func (e *Encoding) Run(values []float32) ([]byte, bool) {
+	bytes, encoded := e.codec.Encode(e.payload.Data, values, e.residual.floats(), e.momentum.floats(), e.at)
+	e.payload.Data, e.encoded = e.payload.Data[:bytes], encoded
+	return e.payload.Data, encoded
+}
+
+// Finish gives the caller the payload, or nil if there is none.
+func (e *Encoding) Finish(state *State) (payload *buffer.Buffer) {
+	if e.encoded {
+		if payload = e.payload.Retain(); e.codec.Rate() > 0 {
+			state.Rate = e.codec.Rate()
+		}
+	}
+	e.Release()
+	return payload
+}
+
+// Release may be called at any point, and again.
+func (e *Encoding) Release() {
+	e.residual.Release()
+	e.momentum.Release()
+	e.payload.Release()
+	*e = Encoding{}
+}
