@@ -129,6 +129,10 @@ class Setting(ctypes.Structure):
     _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("value", c_double))
 
 
+class Parameter(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("value", c_char_p))
+
+
 class Key(ctypes.Structure):
     _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("number", c_int64))
 
@@ -209,6 +213,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_state_info": (_HANDLE, c_char_p, *_TEXT),
     "gw_read_state": (_HANDLE, c_char_p, c_size_t, POINTER(c_char_p), c_char_p, _NEW_HANDLE),
     "gw_write_state": (_HANDLE, c_char_p, c_char_p, c_int64, c_size_t, POINTER(c_char_p), c_char_p, _NEW_HANDLE),
+    "gw_set_gradient_compression": (_HANDLE, POINTER(Parameter), c_size_t, c_char_p, c_size_t),
     "gw_save": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_load": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_collective": (_HANDLE, POINTER(CollectiveArgs), _NEW_HANDLE),
@@ -352,6 +357,11 @@ def command_reply(request: c_uint64, server: int) -> bytes:
 def settings_array(settings: dict[str, float]) -> ctypes.Array[Setting]:
     size = ctypes.sizeof(Setting)
     return (Setting * len(settings))(*(Setting(size, name.encode(), value) for name, value in settings.items()))
+
+
+def parameters_array(parameters: dict[bytes, bytes]) -> ctypes.Array[Parameter]:
+    size = ctypes.sizeof(Parameter)
+    return (Parameter * len(parameters))(*(Parameter(size, name, value) for name, value in parameters.items()))
 
 
 def read_text(function: Callable[..., int], *arguments: object) -> str:

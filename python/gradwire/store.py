@@ -12,7 +12,7 @@ from ctypes import c_int32, c_int64, c_uint64
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
-from gradwire import _abi, _requests, _rows, _state, optim
+from gradwire import _abi, _compression, _requests, _rows, _state, optim
 from gradwire._batch import Batch, Key
 from gradwire._customer import Customer
 from gradwire._memory import UPDATE, Loan
@@ -287,8 +287,17 @@ class Store:
         """Replaces the key's state, and its value if one is given. One worker may call it, while no other pushes."""
         _state.write(self._customer, key, state, value)
 
+    def set_gradient_compression(self, params: Mapping[str, Any] | None, keys: Keys | None = None) -> None:
+        """Compresses from the next push, as in {"type": "topk", "k": 0.01}. Every worker makes the same calls.
+
+        A string in `keys` also stands for the allreduce of that name. Without `keys` it covers every key, present and
+        future, and every named sum or mean. None turns it off. New parameters keep residuals; a new codec drops them.
+        """
+        array = _abi.parameters_array(_compression.to_text(params))
+        self._configure(_abi.library().gw_set_gradient_compression, keys, array, len(array))
+
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Atomically writes values, optimizer settings and state. Every worker calls it, and rank 0 writes."""
+        """Atomically writes values, settings, optimizer state and residuals. Every worker calls it, and rank 0 writes."""
         self._checkpoint(_abi.library().gw_save, directory)
 
     def load(self, directory: str | os.PathLike[str]) -> None:
