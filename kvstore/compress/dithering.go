@@ -1,0 +1,125 @@
+package compress
+
+import (
+	"encoding/binary"
+	"math"
+	"math/rand/v2"
+
+	"github.com/gradwire/gradwire/core/wire"
+)
+
+const (
+	ditherHeaderBytes = floatBytes + 4
+	// With these, the longest entry has 25+1+24 bits, and the longest code is shorter than the float32 values.
+	maxLinearLevels  = 1<<16 - 1
+	maxNaturalLevels = 32
+	tileElements     = 1024
+)
+
+// dithering rounds each magnitude, as a part of the chunk's norm, at random to zero or one of k levels: 1/k, 2/k
+// ... 1 if linear, or 2^(1-k) ... 1/2, 1 if natural.
+//
+// A payload is the norm, the number of entries, and an entry for each element that is not zero: the distance from
+// the last such element, a sign bit, and the level's number. Both numbers are Elias delta codes.
+type dithering struct {
+	levels      int
+	natural, l2 bool
+	seed        uint64
+}
+
+func (c dithering) limit() float32 {
+	if c.l2 {
+		return math.MaxFloat32 / 256 // The norm is at most the root of maxElements times the largest magnitude.
+	}
+	return math.MaxFloat32
+}
+
+// maxBytes allows the top level everywhere. A longer gap costs fewer bits than the entries that it skips.
+func (c dithering) maxBytes(elements int, _ Chunk) int {
+	_, width := deltaCode(uint32(c.levels))
+	return ditherHeaderBytes + bitmapBytes(elements*(2+int(width))) + writerSlackBytes
+}
+
+func (c dithering) usualBytes(elements int) float64 {
+	random, values := rand.New(rand.NewPCG(0, 0)), make([]float32, min(elements, maxElements))
+	for i := range values {
+		values[i] = float32(random.NormFloat64())
+	}
+	bytes := c.encode(make([]byte, c.maxBytes(len(values), Chunk{})), values, Chunk{})
+	return float64(bytes) * float64(elements) / float64(len(values))
+}
+
+// position is a level's distance from zero, in units of the lowest level.
+func (c dithering) position(level uint64) float32 {
+	if c.natural {
+		return math.Float32frombits(uint32(level+exponentBias-1) << fractionBits)
+	}
+	return float32(int32(level))
+}
+
+func (c dithering) norm(values []float32) float32 {
+	if c.l2 {
+		_, squares := norms(values)
+		return float32(math.Sqrt(squares))
+	}
+	return largestMagnitude(values)
+}
+
+func (c dithering) encode(dst []byte, values []float32, at Chunk) int {
+	seed := derive(c.seed, at.Nonce, uint64(at.First), uint64(at.Sender))
+	step := ditherStep{c.norm(values), c.position(uint64(c.levels)), uint32(seed), uint32(seed >> 32)}
+	var (
+		levels  [tileElements]int32
+		writer  bitWriter
+		entries uint32
+	)
+	stream, previous := dst[ditherHeaderBytes:], -1
+	for first := 0; first < len(values) && step.scale > 0; first += tileElements {
+		tile := values[first:min(first+tileElements, len(values))]
+		dither(levels[:], tile, step, c.natural)
+		step.counter += tileElements
+		for i, level := range levels[:len(tile)] {
+			if level == 0 {
+				continue
+			}
+			gapCode, gapWidth := deltaCode(uint32(first + i - previous))
+			levelCode, levelWidth := deltaCode(uint32(level))
+			signed := gapCode<<1 | uint64(math.Float32bits(tile[i])>>31)
+			writer = writer.write(stream, signed<<(levelWidth&63)|levelCode, gapWidth+1+levelWidth)
+			previous = first + i
+			entries++
+		}
+	}
+	putFloat(dst, step.scale)
+	binary.LittleEndian.PutUint32(dst[floatBytes:], entries)
+	return ditherHeaderBytes + bitmapBytes(int(writer.position))
+}
+
+func (c dithering) add(sum []float32, payload []byte, sign float32) error {
+	if len(payload) < ditherHeaderBytes {
+		return wire.Malformed("a dithering chunk has only %d bytes", len(payload))
+	}
+	norm, err := readScale(payload)
+	if err != nil {
+		return err
+	}
+	// In float64 the unit neither underflows, nor takes the top level past the norm.
+	unit := float64(sign*norm) / float64(c.position(uint64(c.levels)))
+	units := [2]float64{unit, -unit}
+	stream, position, next := payload[ditherHeaderBytes:], uint(0), uint64(0)
+	for range binary.LittleEndian.Uint32(payload[floatBytes:]) {
+		window := peek(stream, position)
+		gap, gapWidth := readDelta(window)
+		window <<= gapWidth & 63
+		level, levelWidth := readDelta(window << 1)
+		if next += gap; next > uint64(len(sum)) || level > uint64(c.levels) {
+			return wire.Malformed("a dithering chunk of %d elements has a bad code at bit %d", len(sum), position)
+		}
+		sum[next-1] += float32(float64(c.position(level)) * units[window>>63])
+		position += gapWidth + 1 + levelWidth
+	}
+	if peek(stream, position) != 0 {
+		return wire.Malformed("a dithering chunk has bits after its last entry")
+	}
+	return checkLength(stream, bitmapBytes(int(position)))
+}
