@@ -1,0 +1,100 @@
+package kvstore_test
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"testing"
+
+	"github.com/gradwire/gradwire/core/collective"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/compress"
+)
+
+func setCodec(store *kvstore.Store, parameters map[string]string) error {
+	codec, err := compress.New(parameters)
+	if err != nil {
+		return err
+	}
+	return store.SetCompression(codec, nil)
+}
+
+func allReduceNamed(store *kvstore.Store, name string, value tensor.Tensor) pending {
+	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: list(value), Outputs: list(value)}))
+}
+
+// Small whole numbers survive float16, so the sums must be exact.
+func TestCompressedCallsThatOverlapGiveExactSums(t *testing.T) {
+	onLayouts(t, everyLayout, func(t *testing.T, j *job) {
+		each(t, j.open(), func(rank int, store *kvstore.Store) error {
+			var calls []pending
+			var values []tensor.Tensor
+			err := setCodec(store, map[string]string{"type": "fp16", "ef": "true"})
+			for key, of := range []tensor.Spec{floats(0), floats(3), floats(7*chunk + 5), spec(tensor.BFloat16, 130, 1001)} {
+				calls = append(calls, initKey(store, key, zeros(of)))
+				for range 3 {
+					pushed, reduced := summed(of, 20+rank), summed(of, 20+rank)
+					calls, values = append(calls, pushPull(store, key, pushed), allReduceNamed(store, "g", reduced)), append(values, pushed, reduced)
+				}
+			}
+			err = cmp.Or(err, waitAll(calls...))
+			for _, value := range values {
+				err = cmp.Or(err, holds(value, series(20, j.workers)...))
+			}
+			return err
+		})
+	})
+}
+
+func TestLossyResultsDoNotDependOnTheServers(t *testing.T) {
+	for _, parameters := range []map[string]string{{"type": "randomk", "k": "0.1"}, {"type": "dithering", "k": "4", "ef": "true"}} {
+		var results [][]byte
+		for _, shape := range []layout{{3, 0, "auto"}, {3, 1, "tcp"}, {3, 2, "auto"}} {
+			got := make([][]byte, shape.workers)
+			each(t, startJob(t, shape).open(), func(rank int, store *kvstore.Store) error {
+				err := setCodec(store, parameters)
+				for round := range 3 {
+					value := summed(floats(3*chunk), round+11*rank)
+					err, got[rank] = cmp.Or(err, allReduceNamed(store, "g", value).wait()), value.Data
+				}
+				return err
+			})
+			results = append(results, got...)
+		}
+		for i, result := range results {
+			if !bytes.Equal(result, results[0]) || bytes.Equal(result, zeros(floats(3*chunk)).Data) {
+				t.Errorf("%v: result %d is zeros, or differs from the first", parameters, i)
+			}
+		}
+	}
+}
+
+func TestWorkersThatDisagreeOnACodecAreTold(t *testing.T) {
+	stores := startJob(t, layout{2, 0, "auto"}).open(func(options *kvstore.Options) { options.Type = kvstore.DistSync })
+	initEverywhere(t, stores, 0, floats(2*chunk))
+	check(t, setCodec(stores[1], map[string]string{"type": "onebit"}))
+	each(t, stores, func(_ int, store *kvstore.Store) error {
+		return cmp.Or(failsWith(pushPull(store, 0, zeros(floats(2*chunk))).wait(), status.Mismatch, "onebit", "no compression"),
+			failsWith(allReduceNamed(store, "g", zeros(floats(9))).wait(), status.Mismatch, "onebit"),
+			setCodec(store, nil), sumsOneRound(store, 0, floats(2*chunk)))
+	})
+}
+
+func TestAbortingMidCodecGivesTheMemoryBack(t *testing.T) {
+	for range 10 {
+		stores := startJob(t, layout{2, 0, "auto"}).open()
+		initEverywhere(t, stores, 0, floats(9*chunk))
+		each(t, stores, func(rank int, store *kvstore.Store) error {
+			value := summed(floats(9*chunk), rank)
+			err, call := setCodec(store, map[string]string{"type": "topk", "k": "0.1"}), pushPull(store, 0, value)
+			store.Abort("the test")
+			if call.refusal == nil && !call.Wait(patience) {
+				return fmt.Errorf("the call outlived its store")
+			}
+			clear(value.Data) // which the race detector reports if a codec still reads it
+			return err
+		})
+	}
+}
