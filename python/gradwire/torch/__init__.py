@@ -7,6 +7,8 @@ from typing import Any
 
 import _gradwire_torch_backend
 from gradwire.torch import _unsupported
+from gradwire.torch._compressed import load_residuals, save_residuals
+from gradwire.torch._compression_hook import CompressionState, compression_hook
 from gradwire.torch._embedding_optimizer import EmbeddingOptimizer
 from gradwire.torch._group import ProcessGroupGradwire
 from gradwire.torch._hook import HookState, allreduce_hook
@@ -24,6 +26,7 @@ from gradwire.torch._session import (
     shutdown,
     size,
 )
+from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
 from gradwire.torch.compression import Compression
 from gradwire.torch.cross_barrier import CrossBarrier
 from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
@@ -66,8 +69,12 @@ __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "CompressionState",
     "CrossBarrier",
+    "DiLoCo",
     "DistributedOptimizer",
+    "Downpour",
+    "ElasticAveraging",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingOptimizer",
@@ -96,6 +103,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
+    "compression_hook",
     "cross_rank",
     "cross_size",
     "declare",
@@ -107,6 +115,7 @@ __all__ = [
     "init",
     "is_initialized",
     "load_embeddings",
+    "load_residuals",
     "local_rank",
     "local_size",
     "measure_ddp",
@@ -117,6 +126,7 @@ __all__ = [
     "push_pull_inplace",
     "rank",
     "save_embeddings",
+    "save_residuals",
     "shutdown",
     "size",
     "sparse_allreduce_async",

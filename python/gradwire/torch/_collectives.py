@@ -87,7 +87,7 @@ def check_reducible(tensor: object) -> None:
 
 
 def reduce(
-    session: Session,
+    session: Channel,
     tensor: Tensor,
     name: str | None,
     op: ReduceOp,

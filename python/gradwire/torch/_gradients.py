@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +12,23 @@ from torch import Tensor
 from gradwire.errors import ArgumentError
 from gradwire.torch import _sparse
 from gradwire.torch._backward import GradientWatch
+from gradwire.torch._codecs import Choice, Directory, GroupIndex, ParameterGroup, as_compressor
 from gradwire.torch._collectives import Handle, ReduceOp, plain, reduce
+from gradwire.torch._compressed import Reducer
 from gradwire.torch._session import Session
-from gradwire.torch.compression import Compressor
+from gradwire.torch.compression import Codec, Compressor
 
 NamedParameters = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    compression: Compressor
+    compression: Compressor | Codec | None
     op: ReduceOp
     predivide: float
     sparse_as_dense: bool
+    # They give learning rates, and "compression" for their own parameters.
+    groups: Callable[[], Sequence[ParameterGroup]]
 
 
 class GradientExchange:
@@ -35,8 +39,14 @@ class GradientExchange:
         self._recipe = recipe
         self.watch = GradientWatch(self._send, passes)
         # Each parameter's name, and its position in the model.
-        self._places = {} if named is None else _places(named, parameters)
+        self._places = {} if named is None else places_of(named, parameters)
         self._prefix = f"optimizer {next(session.optimizer_numbers)}"
+        self._groups = GroupIndex(recipe.groups)
+        self._reducer = Reducer(session, self._prefix)
+        for group in [{}, *recipe.groups()]:
+            compression = group.get("compression", recipe.compression)
+            as_compressor(compression)
+            self._reducer.check(compression, recipe.op)
         self._census: Handle[Tensor] | None = None
         self.in_flight: dict[Tensor, Handle[Tensor]] = {}
         self.track(parameters)
@@ -87,6 +97,12 @@ class GradientExchange:
         if self._census is not None:
             self._census.wait()
 
+    def save_residuals(self, directory: Directory) -> None:
+        self._reducer.codecs.store.save(directory)
+
+    def load_residuals(self, directory: Directory) -> None:
+        self._reducer.codecs.load(directory)
+
     def _usage(self, parameter: Tensor) -> int:
         """0 without a gradient, and else 1 more than the sparse dimensions that it travels with."""
         if parameter not in self.in_flight:
@@ -103,12 +119,15 @@ class GradientExchange:
             return
         gradient = parameter.grad.to_dense()
         memory = plain(gradient)
-        compressed, context = recipe.compression.compress(memory)
-        handle = reduce(
-            self._session,
+        choice = Choice.of(self._groups.find(parameter), recipe.compression)
+        compressor = as_compressor(choice.compression)
+        compressed, context = compressor.compress(memory)
+        handle = self._reducer.reduce(
             compressed,
             label,
             recipe.op,
+            choice,
+            key=f"gradient of {name}",
             in_place=True,
             prescale=1 / recipe.predivide,
             postscale=recipe.predivide,
@@ -116,7 +135,7 @@ class GradientExchange:
         )
 
         def finish() -> Tensor:
-            result = recipe.compression.decompress(handle.wait(), context)
+            result = compressor.decompress(handle.wait(), context)
             if result is not memory:
                 memory.copy_(result)
             return gradient
@@ -124,7 +143,7 @@ class GradientExchange:
         self.in_flight[parameter] = Handle(handle.done, finish)
 
 
-def _places(named: NamedParameters, parameters: list[Tensor]) -> dict[Tensor, tuple[str, int]]:
+def places_of(named: NamedParameters, parameters: list[Tensor]) -> dict[Tensor, tuple[str, int]]:
     pairs = list(named)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ArgumentError("named_parameters must be (name, parameter) pairs; pass model.named_parameters()")

@@ -16,12 +16,12 @@ from torch.distributed import distributed_c10d
 
 from _gradwire_torch_backend import BACKEND as BACKEND
 from gradwire import _abi
-from gradwire._customer import Customer
 from gradwire._requests import Request
 from gradwire.errors import ArgumentError, ConfigError
 from gradwire.torch import _calls, _job, _monitor
 from gradwire.torch._calls import Call, reduction
 from gradwire.torch._collectives import ReduceOp, reduce_sparse
+from gradwire.torch._companion import Group
 from gradwire.torch._session import Channel
 from gradwire.torch._sparse_work import SparseWork
 from gradwire.torch._work import Pending, Tensors, Work
@@ -57,7 +57,7 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     Where a method has two names, the second is the one in older releases of torch.
     """
 
-    def __init__(self, description: Any, customer: Customer) -> None:
+    def __init__(self, description: Any, customer: Group) -> None:
         super().__init__(description.group_rank, description.group_size)
         self._customer = customer
         self._member = _calls.Member(description.group_rank, description.group_size)

@@ -2,6 +2,8 @@
 
 # No `from __future__ import annotations`: DistributedDataParallel compares a hook's annotations as objects.
 
+from collections.abc import Mapping
+
 import torch
 import torch.distributed as dist
 from torch.futures import Future
@@ -17,6 +19,8 @@ class HookState:
     def __init__(
         self, process_group: dist.ProcessGroup | None = None, compression: Compressor = Compression.none
     ) -> None:
+        if isinstance(compression, Mapping):
+            raise ArgumentError("HookState takes no codec; use CompressionState(codec) with compression_hook")
         if not dist.is_initialized():
             raise ArgumentError("HookState needs a process group; call torch.distributed.init_process_group first")
         ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)

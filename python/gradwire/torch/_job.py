@@ -20,8 +20,8 @@ import torch.distributed as dist
 from gradwire import _abi, _host, _serving, errors
 from gradwire._customer import Customer
 from gradwire._options import make_options
+from gradwire.torch._companion import Group
 
-_STORE_TYPE = "dist_sync"
 _LONGEST_PAUSE_SECONDS = 0.05
 _ANY_PORT = 9  # For route look-ups, which send nothing.
 
@@ -35,7 +35,7 @@ class _Route(NamedTuple):
     remote: str
 
 
-def join(group: Any, parent: Customer | None) -> Customer:
+def join(group: Any, parent: Customer | None) -> Group:
     """`group` is torch's description of the new group, and `parent` the default group's customer if it is ours."""
     # torch lists no ranks for the default group.
     ranks = list(group.global_ranks_in_group) or list(range(group.group_size))
@@ -47,27 +47,27 @@ def join(group: Any, parent: Customer | None) -> Customer:
         timeout=None if group.timeout == dist.constants.default_pg_timeout else group.timeout.total_seconds(),
     )
     if parent is not None:
-        return Customer(_STORE_TYPE, options(parent=parent.handle, ranks=ranks))
+        return Group(options(parent=parent.handle, ranks=ranks))
     if _serving.ranks_are_divided():
         return _join_training_ranks(group, options)
     if len(ranks) == world_size and _names_job_of(world_size):
-        return Customer(_STORE_TYPE, options(rank=ranks[group.group_rank], num_workers=world_size, ranks=ranks))
+        return Group(options(rank=ranks[group.group_rank], num_workers=world_size, ranks=ranks))
 
     private = functools.partial(options, private_job=True, rank=group.group_rank, num_workers=len(ranks), num_servers=0)
     if len(ranks) == 1:
-        return Customer(_STORE_TYPE, private())
+        return Group(private())
     mailbox = _Mailbox(group.store, ranks, group.timeout.total_seconds())
     return _invite(mailbox, private) if group.group_rank == 0 else _visit(mailbox, group.group_rank, private)
 
 
-def _join_training_ranks(group: Any, options: _MakeOptions) -> Customer:
+def _join_training_ranks(group: Any, options: _MakeOptions) -> Group:
     """Shrinks `group` to the ranks that train. torch takes its world's rank and size from the group that it gets."""
     if dist.is_initialized():
         raise errors.ConfigError(
             f'GRADWIRE_SERVER_RANKS cannot take ranks out of a "{dist.get_backend()}" default group; '
             'use init_process_group("gradwire"), or start the servers apart and set GRADWIRE_NUM_SERVERS'
         )
-    customer, library = Customer(_STORE_TYPE, options()), _abi.library()
+    customer, library = Group(options()), _abi.library()
     group.group_rank = _abi.read_number(library.gw_rank, c_int32, customer.handle)
     group.group_size = _abi.read_number(library.gw_num_workers, c_int32, customer.handle)
     return customer
@@ -115,7 +115,7 @@ class _Mailbox:
         return message
 
 
-def _invite(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
+def _invite(mailbox: _Mailbox, options: _MakeOptions) -> Group:
     """Starts a private job as its rank 0, and invites the other members."""
     guests = range(1, len(mailbox.ranks))
     hellos = [mailbox.take(f"hello/{guest}", guest) for guest in guests]
@@ -130,8 +130,7 @@ def _invite(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
     try:
         address = _listening_address(mailbox.store, hellos)
         rendezvous = _host.tcp_url(address, 0)
-        return Customer(
-            _STORE_TYPE,
+        return Group(
             options(rendezvous=rendezvous, token=token),
             on_open=lambda bound: invite(rendezvous=bound, token=token),
         )
@@ -140,13 +139,13 @@ def _invite(mailbox: _Mailbox, options: _MakeOptions) -> Customer:
         raise
 
 
-def _visit(mailbox: _Mailbox, rank: int, options: _MakeOptions) -> Customer:
+def _visit(mailbox: _Mailbox, rank: int, options: _MakeOptions) -> Group:
     route = _route_to_store(mailbox.store)
     mailbox.put(f"hello/{rank}", {"host": _host.identity(), "store_address": route.remote if route else None})
     invitation = mailbox.take(f"invitation/{rank}", 0)
     if "failure" in invitation:
         raise errors.PeerLostError(f"rank {mailbox.ranks[0]} could not start the group: {invitation['failure']}")
-    return Customer(_STORE_TYPE, options(rendezvous=invitation["rendezvous"], token=invitation["token"]))
+    return Group(options(rendezvous=invitation["rendezvous"], token=invitation["token"]))
 
 
 def _listening_address(store: dist.Store, hellos: list[dict[str, Any]]) -> str:

@@ -14,7 +14,9 @@ from gradwire.errors import ArgumentError
 from gradwire.store import Handle, create
 from gradwire.torch import _server_state
 from gradwire.torch._backward import GradientWatch
+from gradwire.torch._codecs import Choice, Codecs, Directory
 from gradwire.torch._collectives import plain
+from gradwire.torch.compression import Codec, Compressor
 
 
 class ServerOptimizer(Optimizer):
@@ -25,6 +27,8 @@ class ServerOptimizer(Optimizer):
 
     With `overlap`, a gradient is pushed during its last backward pass. That cannot be undone, so the program must
     change neither gradients nor settings between that pass and step.
+
+    `compression` is a codec for the gradients, and a parameter group's own "compression" replaces it.
     """
 
     # GradScaler then leaves the skipping of a step to us, and the ranks can skip together.
@@ -37,6 +41,7 @@ class ServerOptimizer(Optimizer):
         *,
         overlap: bool = False,
         backward_passes_per_step: int = 1,
+        compression: Compressor | Codec | None = None,
         **settings: Any,
     ) -> None:
         self._kind = _server_state.server_class(optimizer)
@@ -51,6 +56,8 @@ class ServerOptimizer(Optimizer):
         self._in_force: list[optim.Optimizer] = []
         self._pushes: dict[Tensor, Handle[None]] = {}
         self.store = create(f"dist_{mode}", **settings)
+        self._compression = compression
+        self._codecs = Codecs(self.store)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         if optimizer.state:
             self.load_state_dict(optimizer.state_dict())
@@ -59,6 +66,8 @@ class ServerOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls it, and gets rank 0's weights for the group."""
         self._refuse_in_flight("add_param_group()")
+        if isinstance(param_group, dict):
+            self._codecs.check(param_group.get("compression", self._compression))
         super().add_param_group(param_group)
         parameters = self.param_groups[-1]["params"]
         if odd := [parameter.dtype for parameter in parameters if not parameter.is_floating_point()]:
@@ -130,6 +139,20 @@ class ServerOptimizer(Optimizer):
         self.store.barrier()
         self._share_weights(list(self._keys))
 
+    def save(self, directory: Directory) -> None:
+        """Writes the servers' weights and state, and every rank's residuals. Every rank calls it, and rank 0 writes."""
+        self._refuse_in_flight("save()")
+        self._begin_step()
+        self.store.save(directory)
+
+    def load(self, directory: Directory) -> None:
+        """Restores what save wrote, and gives every rank those weights. The groups keep their present settings."""
+        self._refuse_in_flight("load()")
+        self._codecs.load(directory)
+        self._in_force = []
+        self._apply_settings(self._settings())
+        self._share_weights(list(self._keys))
+
     def close(self) -> None:
         """Leaves the job. Exiting does too."""
         self._overlap = False
@@ -149,6 +172,10 @@ class ServerOptimizer(Optimizer):
     def _begin_step(self) -> None:
         """Tells the servers what the program has changed since the last step, such as by loading weights."""
         self._apply_settings(self._settings())
+        for group in self.param_groups:
+            choice = Choice.of(group, self._compression)
+            for parameter in group["params"]:
+                self._codecs.apply(self._keys[parameter], choice)
         for parameter, key in self._keys.items():
             # No round closes without rank 0, so in sync mode this comes before the update.
             if self.store.rank == 0 and parameter._version != self._versions[parameter]:

@@ -20,6 +20,7 @@ from gradwire._memory import READ, UPDATE, WRITE, Loan
 from gradwire._options import make_options
 from gradwire._requests import Request
 from gradwire.errors import ArgumentError
+from gradwire.torch._companion import Group
 
 _PRIORITIES = range(-(2**31), 2**31)
 
@@ -80,7 +81,8 @@ class Channel:
 
 class Session(Channel):
     def __init__(self, options: _abi.Options) -> None:
-        super().__init__(Customer("dist_sync", options))
+        self.group = Group(options)
+        super().__init__(self.group)
         self.optimizer_numbers = itertools.count()
         # Optimizers whose step returned early. Peers need their exchanges, which leaving would cancel.
         self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()

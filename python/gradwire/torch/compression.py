@@ -1,12 +1,16 @@
-"""Horovod's and BytePS's compressors. Any object with these two methods is one."""
+"""Horovod's and BytePS's compressors, which are objects with two methods, and codecs, which are dicts."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
 
-__all__ = ["Compression", "Compressor"]
+__all__ = ["Codec", "Compression", "Compressor"]
+
+# The parameters of Store.set_gradient_compression.
+Codec = Mapping[str, Any]
 
 
 class Compressor(Protocol):

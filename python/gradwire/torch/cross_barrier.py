@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from gradwire.errors import ArgumentError
+from gradwire.torch._codecs import Directory
 from gradwire.torch._collectives import Handle
 from gradwire.torch._gradients import NamedParameters
 from gradwire.torch._session import current, init, local_rank, local_size, rank, shutdown, size
-from gradwire.torch.compression import Compression, Compressor
+from gradwire.torch.compression import Codec, Compression, Compressor
 from gradwire.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch.ops import byteps_push_pull, poll, synchronize
 from gradwire.torch.optimizer import Closure, Distributed, DistributedOptimizer, mix, parameters_of
@@ -92,6 +93,14 @@ class Crossing(Distributed):
         self.wait()
         super().load_state_dict(state_dict)
 
+    def save_residuals(self, directory: Directory) -> None:
+        self.wait()
+        super().save_residuals(directory)
+
+    def load_residuals(self, directory: Directory) -> None:
+        self.wait()
+        super().load_residuals(directory)
+
     def _step(self, closure: Closure | None) -> Any:
         self.wait()
         self._steps_left -= 1
@@ -155,7 +164,7 @@ def CrossBarrier(
     model: nn.Module,
     optimizer: Optimizer,
     named_parameters: NamedParameters | None = None,
-    compression: Compressor = Compression.none,
+    compression: Compressor | Codec | None = Compression.none,
     backward_passes_per_step: int = 1,
     num_steps: int = 10**6,
 ) -> Crossing:

@@ -1,11 +1,13 @@
 """Horovod's and BytePS's calls on tensors, with their signatures.
 
 Named calls match across ranks by name, and unnamed ones by order. The blocking forms that return a new tensor are
-differentiable. Leave a tensor alone until its handle has been synchronized.
+differentiable. Leave a tensor alone until its handle has been synchronized. A call whose `compression` is a codec needs
+a name, to which its residual belongs.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +15,11 @@ import torch
 from torch import Tensor
 
 from gradwire.errors import ArgumentError
-from gradwire.torch._collectives import Handle, ReduceOp, check_reducible, choose_op, gather, reduce, spread
+from gradwire.torch._codecs import Choice, as_codec, as_compressor, is_codec
+from gradwire.torch._collectives import Handle, ReduceOp, check_reducible, choose_op, gather, spread
+from gradwire.torch._compressed import reducer_of_calls
 from gradwire.torch._session import current, global_process_set
-from gradwire.torch.compression import Compression, Compressor
+from gradwire.torch.compression import Codec, Compression, Compressor
 
 T = TypeVar("T")
 _Step = Callable[[Tensor], Tensor]
@@ -42,7 +46,7 @@ def allreduce(
     tensor: Tensor,
     average: bool | None = None,
     name: str | None = None,
-    compression: Compressor = Compression.none,
+    compression: Compressor | Codec | None = Compression.none,
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -51,11 +55,13 @@ def allreduce(
     priority: int = 0,
 ) -> Tensor:
     """The ranks' mean, or what `op` makes of their tensors."""
-    session, chosen = current(process_set), choose_op(average, op)
+    reducer, chosen = reducer_of_calls(current(process_set)), choose_op(average, op)
 
     def forward(value: Tensor) -> Tensor:
         scales: dict[str, Any] = {"prescale": prescale_factor, "postscale": postscale_factor}
-        return reduce(session, value, name, chosen, in_place=False, priority=priority, **scales).wait()
+        return reducer.reduce(
+            value, name, chosen, Choice(compression), in_place=False, priority=priority, **scales
+        ).wait()
 
     def backward(gradient: Tensor) -> Tensor:
         if chosen not in (Average, Sum):
@@ -64,8 +70,9 @@ def allreduce(
         return allreduce(gradient, name=_gradient_name(name), op=chosen, postscale_factor=scale, priority=priority)
 
     check_reducible(tensor)
-    compressed, context = compression.compress(tensor)
-    return compression.decompress(_differentiable(compressed, forward, backward), context)
+    compressor = as_compressor(compression)
+    compressed, context = compressor.compress(tensor)
+    return compressor.decompress(_differentiable(compressed, forward, backward), context)
 
 
 def _reducer(*, in_place: bool) -> Callable[..., Handle[Tensor]]:
@@ -79,13 +86,14 @@ def _reducer(*, in_place: bool) -> Callable[..., Handle[Tensor]]:
         process_set: object = global_process_set,
         *,
         priority: int = 0,
+        compression: Codec | None = None,
     ) -> Handle[Tensor]:
         """Starts an allreduce. The form whose name ends in an underscore writes over `tensor`."""
-        return reduce(
-            current(process_set),
+        return reducer_of_calls(current(process_set)).reduce(
             tensor,
             name,
             choose_op(average, op),
+            Choice(as_codec(compression)),
             in_place=in_place,
             prescale=prescale_factor,
             postscale=postscale_factor,
@@ -111,12 +119,26 @@ def sparse_allreduce_async(
     return allreduce_async(tensor, name=name, op=op, process_set=process_set)
 
 
+def _call_on_each(
+    call: Callable[..., T], tensors: Sequence[Tensor], arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> list[T]:
+    """With a codec, each tensor gets a name of its own, or those of one shape would share a residual."""
+    if not any(map(is_codec, [*arguments, keywords.get("compression")])):
+        return [call(tensor, *arguments, **keywords) for tensor in tensors]
+    given = dict(inspect.signature(call).bind_partial(None, *arguments, **keywords).arguments)
+    name = given.get("name")
+    return [
+        call(**{**given, "tensor": tensor, "name": None if name is None else f"{name} [{position}]"})
+        for position, tensor in enumerate(tensors)
+    ]
+
+
 def _grouped(start: Callable[..., Handle[Tensor]]) -> Callable[..., Handle[list[Tensor]]]:
     def start_all(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> Handle[list[Tensor]]:
         """Starts an allreduce of each tensor. Calls that share a name match by order."""
         for tensor in tensors:
             check_reducible(tensor)
-        handles = [start(tensor, *arguments, **keywords) for tensor in tensors]
+        handles = _call_on_each(start, tensors, arguments, keywords)
         return Handle(lambda: all(map(poll, handles)), lambda: list(map(synchronize, handles)))
 
     return start_all
@@ -127,7 +149,7 @@ grouped_allreduce_async_ = _grouped(allreduce_async_)
 
 
 def grouped_allreduce(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> list[Tensor]:
-    return [allreduce(tensor, *arguments, **keywords) for tensor in tensors]
+    return _call_on_each(allreduce, tensors, arguments, keywords)
 
 
 def grouped_allreduce_(tensors: Sequence[Tensor], *arguments: Any, **keywords: Any) -> list[Tensor]:
@@ -140,28 +162,43 @@ def push_pull(
     name: str | None = None,
     version: int = 0,
     priority: int = 0,
-    compression: Compressor = Compression.none,
+    compression: Compressor | Codec | None = Compression.none,
 ) -> Tensor:
     """BytePS's name for allreduce. `version` is accepted and ignored."""
     return allreduce(tensor, average, name, compression, priority=priority)
 
 
 def push_pull_async(
-    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Codec | None = None,
 ) -> Handle[Tensor]:
-    return allreduce_async(tensor, average, name, priority=priority)
+    return allreduce_async(tensor, average, name, priority=priority, compression=compression)
 
 
 def push_pull_async_inplace(
-    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Codec | None = None,
 ) -> Handle[Tensor]:
-    return allreduce_async_(tensor, average, name, priority=priority)
+    return allreduce_async_(tensor, average, name, priority=priority, compression=compression)
 
 
 def push_pull_inplace(
-    tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Codec | None = None,
 ) -> Tensor:
-    return allreduce_(tensor, average, name, priority=priority)
+    return allreduce_(tensor, average, name, priority=priority, compression=compression)
 
 
 byteps_push_pull = push_pull_async_inplace

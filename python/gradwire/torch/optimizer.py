@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.errors import ArgumentError
+from gradwire.torch._codecs import Directory
 from gradwire.torch._collectives import ReduceOp, choose_op
 from gradwire.torch._gradients import GradientExchange, NamedParameters, Recipe
 from gradwire.torch._session import current, global_process_set
-from gradwire.torch.compression import Compression, Compressor
+from gradwire.torch.compression import Codec, Compression, Compressor
 from gradwire.torch.ops import allreduce
 
 __all__ = ["DistributedOptimizer"]
@@ -86,6 +88,16 @@ class Distributed(Optimizer):
         self._synchronized = False
         super().zero_grad(*arguments, **keywords)
 
+    def save_residuals(self, directory: Directory) -> None:
+        """Writes what the codecs hold back, on every rank and server. Every rank calls it, and rank 0 writes."""
+        self._refuse_in_flight("save_residuals() was called")
+        self._exchange.save_residuals(directory)
+
+    def load_residuals(self, directory: Directory) -> None:
+        """Restores what save_residuals wrote. Every rank calls it, before the first step or between two."""
+        self._refuse_in_flight("load_residuals() was called")
+        self._exchange.load_residuals(directory)
+
     def _refuse_in_flight(self, event: str) -> None:
         if self._exchange.in_flight:
             raise ArgumentError(f"{event} while gradients were being exchanged; call synchronize() after backward()")
@@ -94,7 +106,7 @@ class Distributed(Optimizer):
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: NamedParameters | None = None,
-    compression: Compressor = Compression.none,
+    compression: Compressor | Codec | None = Compression.none,
     backward_passes_per_step: int = 1,
     op: ReduceOp = ReduceOp.Average,
     gradient_predivide_factor: float = 1.0,
@@ -106,6 +118,7 @@ def DistributedOptimizer(
     """Makes `optimizer` average its gradients over the ranks, starting in the backward pass, and returns it.
 
     Every rank wraps the same optimizers in the same order. Parameters that come earlier get the higher priority.
+    `compression` may be a codec, and a parameter group's own "compression" replaces it.
     Horovod's tuning of fusion, `num_groups` and `groups`, is accepted and ignored.
     """
     session = current(process_set)
@@ -113,7 +126,10 @@ def DistributedOptimizer(
         raise ArgumentError(f"expected a torch optimizer that is not yet distributed, not {type(optimizer).__name__}")
     if gradient_predivide_factor != 1 and not (op is ReduceOp.Average and gradient_predivide_factor > 0):
         raise ArgumentError("gradient_predivide_factor must be above 0, and needs op=Average")
-    recipe = Recipe(compression, choose_op(None, op), gradient_predivide_factor, sparse_as_dense)
+    owner = weakref.proxy(optimizer)  # A cycle would keep a dropped optimizer's hooks alive.
+    recipe = Recipe(
+        compression, choose_op(None, op), gradient_predivide_factor, sparse_as_dense, lambda: owner.param_groups
+    )
     exchange = GradientExchange(session, parameters_of(optimizer), named_parameters, recipe, backward_passes_per_step)
     # Changed in place, so that a scheduler made earlier still steers it. That one's wrapper would bypass our step.
     vars(optimizer).pop("step", None)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gradwire.torch._codecs import Directory, ParameterGroup, listed
 from gradwire.torch._collectives import ReduceOp
 from gradwire.torch._gradients import GradientExchange, Recipe
 from gradwire.torch._session import current
-from gradwire.torch.compression import Compression, Compressor
+from gradwire.torch.compression import Codec, Compression, Compressor
 from gradwire.torch.functions import broadcast_parameters
 
 __all__ = ["DistributedDataParallel"]
@@ -25,6 +26,7 @@ class DistributedDataParallel(nn.Module):
     """Starts from rank 0's weights, and leaves the ranks' mean gradients at the end of each backward pass.
 
     `device_ids` is accepted and ignored: the module and its inputs stay where they are.
+    `compression` may be a codec. `groups` are dicts of "params" and the "compression" that replaces it for those.
     """
 
     def __init__(
@@ -32,14 +34,17 @@ class DistributedDataParallel(nn.Module):
         module: nn.Module,
         device_ids: object = None,
         broadcast_buffers: bool = True,
-        compression: Compressor = Compression.none,
+        compression: Compressor | Codec | None = Compression.none,
+        *,
+        groups: Iterable[ParameterGroup] = (),
     ) -> None:
         super().__init__()
         self.module = module
         self.broadcast_buffers = broadcast_buffers
         self._syncing = True
         self._finish_queued = False
-        recipe = Recipe(compression, ReduceOp.Average, predivide=1, sparse_as_dense=False)
+        own_groups = listed(groups)
+        recipe = Recipe(compression, ReduceOp.Average, predivide=1, sparse_as_dense=False, groups=lambda: own_groups)
         self._exchange = GradientExchange(current(), list(module.parameters()), module.named_parameters(), recipe, 1)
         broadcast_parameters([*module.named_parameters(), *module.named_buffers()], 0)
         for parameter in module.parameters():
@@ -57,6 +62,14 @@ class DistributedDataParallel(nn.Module):
         finally:
             self._syncing = previous
             self._exchange.watch.set_passes(1 if previous else _NEVER)
+
+    def save_residuals(self, directory: Directory) -> None:
+        """Writes what the codecs hold back, on every rank and server. Every rank calls it, and rank 0 writes."""
+        self._exchange.save_residuals(directory)
+
+    def load_residuals(self, directory: Directory) -> None:
+        """Restores what save_residuals wrote. Every rank calls it, before the first step or between two."""
+        self._exchange.load_residuals(directory)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self.broadcast_buffers and self._syncing and self.training and torch.is_grad_enabled():
