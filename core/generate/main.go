@@ -1,5 +1,5 @@
 // Command generate writes the AVX2 and AVX-512 kernels of the package that -pkg names. Run it with
-// "go generate ./core/reduce ./kvstore/optim".
+// "go generate ./core/reduce ./kvstore/optim ./kvstore/compress".
 //
 // It is a module of its own so that the library does not depend on avo.
 package main
@@ -21,8 +21,10 @@ func main() {
 		reduceKernels()
 	case "optim":
 		optimKernels()
+	case "compress":
+		compressKernels()
 	default:
-		log.Fatalf("-pkg must be reduce or optim, not %q", name)
+		log.Fatalf("-pkg must be reduce, optim or compress, not %q", name)
 	}
 	build.Generate()
 }

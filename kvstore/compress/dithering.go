@@ -12,7 +12,7 @@ const (
 	ditherHeaderBytes = floatBytes + 4
 	// With these, the longest entry has 25+1+24 bits, and the longest code is shorter than the float32 values.
 	maxLinearLevels  = 1<<16 - 1
-	maxNaturalLevels = 32
+	maxNaturalLevels = 31
 	tileElements     = 1024
 )
 
@@ -69,7 +69,8 @@ func (c dithering) encode(dst []byte, values []float32, at Chunk) int {
 	seed := derive(c.seed, at.Nonce, uint64(at.First), uint64(at.Sender))
 	step := ditherStep{c.norm(values), c.position(uint64(c.levels)), uint32(seed), uint32(seed >> 32)}
 	var (
-		levels  [tileElements]int32
+		levels  [tileElements]float32
+		nonzero places
 		writer  bitWriter
 		entries uint32
 	)
@@ -78,12 +79,11 @@ func (c dithering) encode(dst []byte, values []float32, at Chunk) int {
 		tile := values[first:min(first+tileElements, len(values))]
 		dither(levels[:], tile, step, c.natural)
 		step.counter += tileElements
-		for i, level := range levels[:len(tile)] {
-			if level == 0 {
-				continue
-			}
+		clear(levels[len(tile):])
+		mark(nonzero.bitmap(), levels[:], asIs, 1)
+		for i := range nonzero.all(tileElements) {
 			gapCode, gapWidth := deltaCode(uint32(first + i - previous))
-			levelCode, levelWidth := deltaCode(uint32(level))
+			levelCode, levelWidth := deltaCode(uint32(int32(levels[i])))
 			signed := gapCode<<1 | uint64(math.Float32bits(tile[i])>>31)
 			writer = writer.write(stream, signed<<(levelWidth&63)|levelCode, gapWidth+1+levelWidth)
 			previous = first + i

@@ -17,8 +17,9 @@ func deltaCode(number uint32) (code uint64, width uint) {
 // readDelta decodes the code at the top of window. Bits that are no code of a number below 2^31 give a number that
 // is at least that large.
 func readDelta(window uint64) (number uint64, width uint) {
-	prefix := 2*uint(bits.LeadingZeros64(window|1<<58)) + 1
-	rest := min(uint(window>>((64-prefix)&63))-1, 31)
+	zeros := uint(bits.LeadingZeros64(window | 1<<58))
+	prefix := 2*zeros + 1
+	rest := min(uint(window>>((64-prefix)&63)|1<<(zeros&63))-1, 31)
 	return (window<<(prefix&63)>>1 | 1<<63) >> ((63 - rest) & 63), prefix + rest
 }
 

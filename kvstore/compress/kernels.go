@@ -94,15 +94,15 @@ func addQuantized(sum []float32, codes []byte, scale float32) {
 }
 
 // ditherStep says how to round: value/scale*top is a position among the levels, and element i's noise is a hash
-// of counter+i and key. It is an alias because generated code spells it out.
-type ditherStep = struct {
+// of counter+i and key.
+type ditherStep struct {
 	scale, top   float32
 	counter, key uint32
 }
 
 // dither rounds each magnitude up or down to a level, at random and without bias. Linear level n stands for the
-// position n, and natural level n > 0 for 2^(n-1).
-func dither(levels []int32, values []float32, step ditherStep, natural bool) {
+// position n, and natural level n > 0 for 2^(n-1). Levels are floats so that mark can find those above zero.
+func dither(levels, values []float32, step ditherStep, natural bool) {
 	for i := vectorDither(levels[:len(values)], values, step, natural); i < len(values); i++ {
 		position := float32(math.Float32frombits(magnitudeBits(values[i])) / step.scale * step.top)
 		level := int32(position)
@@ -115,6 +115,6 @@ func dither(levels []int32, values []float32, step ditherStep, natural bool) {
 		if noise(step.counter+uint32(i), step.key) < excess {
 			level++
 		}
-		levels[i] = level
+		levels[i] = float32(level)
 	}
 }

@@ -3,10 +3,13 @@ package compress
 import (
 	"iter"
 	"math/bits"
+	"unsafe"
 )
 
 // places is a set of a chunk's indices. It is small enough for the stack, and its bytes are a bitmap.
 type places [maxElements / 64]uint64
+
+func (p *places) bitmap() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p)) }
 
 func (p *places) add(index int) { p[index>>6] |= 1 << (index & 63) }
 

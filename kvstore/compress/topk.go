@@ -3,7 +3,6 @@ package compress
 import (
 	"encoding/binary"
 	"math"
-	"unsafe"
 
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -60,9 +59,8 @@ func (topK) add(sum []float32, payload []byte, sign float32) error {
 // shortlist fills an empty set with places that include the k to be kept, and usually few others.
 func shortlist(candidates *places, values []float32, k int) {
 	const smallest = math.SmallestNonzeroFloat32
-	bitmap := unsafe.Slice((*byte)(unsafe.Pointer(candidates)), unsafe.Sizeof(*candidates))
 	for _, floor := range [...]float32{max(guessFloor(values, k), smallest), smallest} {
-		mark(bitmap, values, magnitude, floor)
+		mark(candidates.bitmap(), values, magnitude, floor)
 		if candidates.count(len(values)) >= k {
 			return
 		}

@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package compress
 
 func vectorPeak(*correction) (peak uint32, done int)          { return 0, 0 }
@@ -8,4 +10,4 @@ func vectorAddMarked([]float32, []byte, float32, float32) int { return 0 }
 func vectorNegate([]float32) int                              { return 0 }
 func vectorQuantize([]byte, []float32, float32) int           { return 0 }
 func vectorAddQuantized([]float32, []byte, float32) int       { return 0 }
-func vectorDither([]int32, []float32, ditherStep, bool) int   { return 0 }
+func vectorDither([]float32, []float32, ditherStep, bool) int { return 0 }
