@@ -397,6 +397,7 @@ struct TableOptions {
 };
 
 using Settings = std::map<std::string, double>;
+using Parameters = std::map<std::string, std::string>;
 using Planes = std::vector<std::string>;
 
 struct KeyInfo {
@@ -579,6 +580,13 @@ class KVStoreDist {
     return detail::get_text(gw_get_optimizer, handle(), &given);
   }
 
+  // Compression, as in {{"type", "topk"}, {"k", "0.01"}}. No parameters turn it off. `keys` is as for optimizers.
+
+  void set_gradient_compression(const Parameters &parameters) { compress(parameters, nullptr, 0); }
+  void set_gradient_compression(const Parameters &parameters, const Keys &keys) {
+    compress(parameters, keys.c().data(), keys.items.size());
+  }
+
   // A key's planes on the servers. One worker may call these alone.
 
   std::string state_info(const Key &key) const {
@@ -709,6 +717,15 @@ class KVStoreDist {
     }
     const char *optimizer = detail::c_string(name, "the optimizer's name");
     detail::check(gw_set_optimizer(handle(), optimizer, given.data(), given.size(), keys, count));
+  }
+
+  void compress(const Parameters &parameters, const gw_key *keys, size_t count) {
+    std::vector<gw_parameter> given;
+    for (const auto &[name, value] : parameters) {
+      given.push_back({sizeof(gw_parameter), detail::c_string(name, "a parameter's name"),
+                       detail::c_string(value, "a parameter's value")});
+    }
+    detail::check(gw_set_gradient_compression(handle(), given.data(), given.size(), keys, count));
   }
 
   Handle handle_;

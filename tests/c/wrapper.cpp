@@ -82,6 +82,25 @@ void optimizers_and_checkpoints(const std::string &folder) {
   THROWS(kv.set_optimizer("sgd", {{"speed", 1}}), GW_ERR_ARGUMENT, "speed");
 }
 
+void compression() {
+  KVStoreDist kv("local");
+  const Floats gradient{1, -3, 2, 0};
+  const auto sum = [&](const char *key) {
+    kv.push(key, gradient);
+    return kv.pull<float>(key);
+  };
+  kv.init({"a", "b"}, {Floats(4), Floats(4)});
+  kv.set_gradient_compression({{"type", "topk"}, {"k", "1"}}, "a");
+  kv.set_gradient_compression({{"type", "onebit"}}, Strings{});  // No keys is not every key.
+  CHECK((sum("a") == Floats{0, -3, 0, 0} && sum("a") == Floats{0, 0, 4, 0} && sum("b") == gradient));
+  kv.set_gradient_compression({{"type", "2bit"}});
+  THROWS(kv.set_gradient_compression({{"type", "zip"}}), GW_ERR_ARGUMENT, "zip");
+  THROWS(kv.set_gradient_compression({{"type", std::string("2bit\0", 5)}}), GW_ERR_ARGUMENT, "NUL");
+  CHECK((sum("b") == Floats{0.5, -0.5, 0.5, 0}));
+  kv.set_gradient_compression({});
+  CHECK(sum("a") == gradient && sum("b") == gradient);
+}
+
 void request_lifetimes(KVStoreDist &kv, KVStoreDist &peer) {
   const size_t length = 1 << 20;
   kv.init("w", Floats(length));
@@ -259,6 +278,7 @@ int main() {
   rows_and_tables();
   two_ranks_on_one_thread(options);
   optimizers_and_checkpoints(folder);
+  compression();
   job(options);
   a_server_can_be_stopped(options);
   std::filesystem::remove_all(folder);

@@ -22,7 +22,7 @@ def python(code):
 def test_layouts_and_numbers_match_the_header(tmp_path):
     expected = {"sizeof(gw_tensor)": _abi.TENSOR.size, "sizeof(gw_key)": _abi.KEY.size}
     options = _abi.Options, _abi.TableOptions
-    for structure in (*options, _abi.CollectiveArgs, _abi.Setting, _abi.Key, _abi.Tensor, _abi.Event):
+    for structure in (*options, _abi.CollectiveArgs, _abi.Setting, _abi.Parameter, _abi.Key, _abi.Tensor, _abi.Event):
         name = "gw_" + "_".join(re.findall("[A-Z][a-z]+", structure.__name__)).lower()
         expected[f"sizeof({name})"] = ctypes.sizeof(structure)
         expected |= {f"offsetof({name}, {field})": getattr(structure, field).offset for field, _ in structure._fields_}
