@@ -256,7 +256,7 @@ def refusals():
     store, value = mx.kv.create(SYNC), nd.ones((2, 2))
     store.init(0, value)
     for text, call in [
-        ("compression is not supported yet", lambda: store.set_gradient_compression({"type": "2bit"})),
+        ("3bit", lambda: store.set_gradient_compression({"type": "3bit"})),
         ("call init or broadcast first", lambda: store.push("0", value)),
         ("give each its own store", lambda: store.broadcast(0, value, value)),
         ("but the key holds float32 (2, 2)", lambda: store.pull(0, nd.ones(3))),

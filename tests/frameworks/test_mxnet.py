@@ -49,6 +49,12 @@ def test_row_sparse_arrays_match_the_local_store(new_job):
     run_checks(new_job(), calls + training, script="mxnet_sparse_checks.py")
 
 
+def test_compression(new_job):
+    stores = ["mxnet_codecs", "settings_follow_call_order", "weights_stay_exact", "compressed_trainers"]
+    byteps = ["byteps_trainers", "byteps_declarations"]
+    run_checks(new_job(), stores + byteps, script="mxnet_compression_checks.py")
+
+
 def test_the_naive_engine_over_tcp(new_job):
     run_checks(new_job(), ["direct_calls"], {"MXNET_ENGINE_TYPE": "NaiveEngine", "GRADWIRE_TRANSPORT": "tcp"})
 
@@ -57,7 +63,7 @@ def test_ctrl_c_and_a_lost_peer_end_a_wait_inside_mxnet(new_job):
     run_checks(new_job(), ["interrupt_then_lost_peer"], expect={"worker1": -signal.SIGKILL})
 
 
-def run_dmlc_job(job, *arguments):
+def run_dmlc_job(job, *arguments, script="mxnet_training.py"):
     """Starts one script in every role, as MXNet's launch.py does."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -70,7 +76,7 @@ def run_dmlc_job(job, *arguments):
         "GRADWIRE_TOKEN": secrets.token_hex(16),
     }
     for index, role in enumerate(["scheduler", "server", "worker", "worker"]):
-        job.spawn(f"{role}{index}", [PYTHON, HERE / "mxnet_training.py", *arguments], shared | {"DMLC_ROLE": role})
+        job.spawn(f"{role}{index}", [PYTHON, HERE / script, *arguments], shared | {"DMLC_ROLE": role})
     job.wait()
     return job.result(0), job.result(1)
 
@@ -85,6 +91,18 @@ def test_an_unchanged_script_trains_as_on_native_dist_sync(new_job, api):
         for weights, other, expected in zip(ours[name], replica[name], native[name], strict=True):
             np.testing.assert_array_equal(weights, other, err_msg=name)
             np.testing.assert_allclose(weights, expected, atol=1e-5, err_msg=name)
+
+
+def test_2bit_equals_native_dist_sync_bit_for_bit(new_job):
+    (native_module, native), _ = run_dmlc_job(new_job(), "native", script="mxnet_2bit.py")
+    ours = run_dmlc_job(new_job(), "gradwire", script="mxnet_2bit.py")
+    assert native_module.startswith("mxnet.") and native.keys() == {"sums", "sgd", "module"}
+    for module, results in ours:
+        assert module.startswith("gradwire.")
+        for name in native:
+            for value, expected in zip(results[name], native[name], strict=True):
+                assert expected.any()
+                np.testing.assert_array_equal(value.view(np.uint32), expected.view(np.uint32), err_msg=name)
 
 
 @pytest.mark.parametrize("store", ["dist_sync", "dist_async"])

@@ -16,7 +16,8 @@ import numpy as np
 from gradwire import _abi
 from gradwire._memory import UPDATE, Loan
 from gradwire.errors import ArgumentError
-from gradwire.mxnet._engine import Lane, Operand, new_turn, unsupported
+from gradwire.mxnet import _compressors
+from gradwire.mxnet._engine import Lane, Operand, new_turn
 from gradwire.mxnet._store import KVStore
 from gradwire.store import Handle, create
 
@@ -27,6 +28,7 @@ class _Job:
         self.lane = Lane(self.store)
         self._turns: defaultdict[str, Any] = defaultdict(new_turn)
         self._unnamed = itertools.count()
+        self._declared: dict[str, dict[str, Any]] = {}
         hosts = np.zeros(self.store.num_workers, np.int64)
         hosts[self.store.rank] = int.from_bytes(hashlib.sha256(socket.gethostname().encode()).digest()[:7], "little")
         self.store.allreduce(hosts)
@@ -34,8 +36,14 @@ class _Job:
 
     def submit(self, begin: Callable[[str], Handle[Any]], operand: Operand, name: str | None, priority: int) -> None:
         """The engine starts operations in any order, so every collective gets a name."""
-        label, turns = (f"call {next(self._unnamed)}", []) if name is None else (f"tensor {name}", [self._turns[name]])
+        label, turns = (f"call {next(self._unnamed)}", []) if name is None else (_label(name), [self._turns[name]])
         self.lane.submit(lambda: begin(label), [], [operand], turns, priority)
+
+    def declare(self, name: str, compression: dict[str, Any]) -> None:
+        if self._declared.get(name) != compression:
+            self.lane.flush()  # Earlier calls keep the settings that they were made under.
+            self.store.set_gradient_compression(compression, [_label(name)])
+            self._declared[name] = compression
 
     def broadcast(self, tensor: Any, root: int, what: str) -> None:
         self.lane.admit()
@@ -50,6 +58,10 @@ class _Job:
             return Handle(store, store._ledger.start(loan, start, store._customer.handle, arguments), None)
 
         self.submit(begin, operand, None, 0)
+
+
+def _label(name: str) -> str:
+    return f"tensor {name}"
 
 
 _job: _Job | None = None
@@ -92,10 +104,10 @@ def local_size() -> int:
 
 
 def byteps_declare_tensor(name: str, **compression: Any) -> None:
-    """Names need no declaring here, so this only checks its arguments."""
+    """A name needs declaring only to be compressed, with options such as byteps_compressor_type."""
     _abi.c_string(name, "a tensor's name")
-    if any(option.startswith("byteps_") for option in compression):
-        raise unsupported("gradient compression is", "leave out the byteps_* options")
+    if params := _compressors.from_declaration(compression):
+        _joined().declare(name, params)
 
 
 def byteps_push_pull(
@@ -168,8 +180,7 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         root_rank: int = 0,
         compression_params: Mapping[str, Any] | None = None,
     ) -> None:
-        if compression_params:
-            raise unsupported("gradient compression is", "leave out compression_params")
+        compression = _compressors.from_trainer(compression_params)
         if isinstance(optimizer, DistributedOptimizer):
             warnings.warn("DistributedTrainer averages gradients itself, so its optimizer was unwrapped", stacklevel=2)
             optimizer = optimizer._optimizer
@@ -178,3 +189,44 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         store = KVStore(ranks=sorted(range(size()), key=lambda member: member != self.root_rank))
         super().__init__(params, optimizer, optimizer_params, kvstore=store, update_on_kvstore=False)
         self._scale /= size()
+        nesterov = compression.get("momentum") == "nesterov"
+        if nesterov:
+            compression = _compressors.with_momentum(compression, self._optimizer, self._contains_sparse_grad)
+        store.set_gradient_compression(compression)
+        if nesterov and hasattr(self._optimizer, "momentum"):
+            self._optimizer.momentum = 0.0
+        self._compression = compression
+        # Signs cannot carry weight decay, so BytePS gives it a momentum of its own.
+        self._decay_mu = (
+            float(compression["momentum_mu"]) if nesterov and compression.get("compressor") == "onebit" else 0
+        )
+        self._decay_velocities: dict[tuple[int, Any], Any] = {}
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """With compression, gradients are scaled before they are sent, as in BytePS: a bare sign has no scale."""
+        if _compressors.codec_of(self._compression) != "none":
+            for _, parameter in self._trained():
+                for gradient in parameter.list_grad():
+                    gradient *= self._scale / batch_size
+            batch_size = self._scale
+        super().step(batch_size, ignore_stale_grad)
+
+    def _trained(self) -> list[tuple[int, Any]]:
+        return [(index, parameter) for index, parameter in enumerate(self._params) if parameter.grad_req != "null"]
+
+    def _allreduce_grads(self) -> None:
+        if params := _compressors.with_rate(self._compression, self.learning_rate):
+            self._kvstore.set_gradient_compression(params)
+        super()._allreduce_grads()
+
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        for index, parameter in self._trained() if self._decay_mu and self._optimizer.wd else ():
+            for weight, gradient in zip(parameter.list_data(), parameter.list_grad(), strict=True):
+                slot = index, weight.context
+                velocity = (
+                    self._decay_mu * self._decay_velocities.get(slot, 0) + self._optimizer._get_wd(index) * weight
+                )
+                self._decay_velocities[slot] = velocity
+                # The optimizer adds the decay itself.
+                gradient += self._decay_mu / self._optimizer.rescale_grad * velocity
+        super()._update(ignore_stale_grad)

@@ -29,6 +29,9 @@ class Entry:
     # What the key's next call to push will name, and what the library was last told. Only operations use the second.
     settings: _optimizers.Settings | None = None
     applied: _optimizers.Settings | None = None
+    # The same two, for compression.
+    compression: dict[str, Any] | None = None
+    applied_compression: dict[str, Any] | None = None
     # The weights, while an optimizer runs on the workers. The servers then hold the last sum of gradients.
     replica: Any = None
 
@@ -47,6 +50,12 @@ class Entry:
         if self.applied != settings:
             _optimizers.configure(store, settings, [self.key])
             self.applied = settings
+
+    def apply_compression(self, store: Store, compression: dict[str, Any] | None) -> None:
+        """For an operation that is about to push a whole value."""
+        if self.applied_compression != compression:
+            store.set_gradient_compression(compression, [self.key])
+            self.applied_compression = compression
 
     def view(self, operand: Operand) -> Any:
         view = operand.view()
@@ -86,7 +95,7 @@ def check_outs(entries: Sequence[Entry], outs: Groups, values: Groups | None = N
 def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: Groups | None, priority: int) -> None:
     """Queues one request for whole values: a push, a pull or both. A push names the entries' present settings."""
     store, keys = lane.store, [entry.key for entry in entries]
-    settings = [entry.settings for entry in entries]
+    settings = [(entry.settings, entry.compression) for entry in entries]
 
     def views(groups: Groups | None) -> list[list[Any]]:
         return [list(map(entry.view, group)) for entry, group in zip(entries, groups or (), strict=True)]
@@ -94,8 +103,9 @@ def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: 
     def begin() -> Handle[Any]:
         if values is None:
             return store.pull_async(keys, views(outs), priority)
-        for entry, chosen in zip(entries, settings, strict=True):
-            entry.apply(store, chosen)
+        for entry, (optimizer, compression) in zip(entries, settings, strict=True):
+            entry.apply(store, optimizer)
+            entry.apply_compression(store, compression)
         if outs is None:
             return store.push_async(keys, views(values), priority)
         return store.pushpull_async(keys, views(values), None if outs is values else views(outs), priority)

@@ -97,7 +97,7 @@ def _unique_ids(array: Any, what: str) -> Ids:
 
 
 def _sorted_distinct(ids: Ids) -> Ids:
-    """np.unique, several times as fast for a batch: NumPy sorts 16-bit numbers by radix, and wider ones by comparing."""
+    """np.unique, several times as fast for a batch: NumPy sorts 16-bit numbers by radix, and others by comparing."""
     if not len(ids) or ids.min() < 0 or len(ids) > _RADIX_IDS:
         return np.unique(ids)
     for shift in range(0, int(ids.max()).bit_length(), 16):

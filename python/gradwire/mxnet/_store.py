@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import mxnet as mx
 import numpy as np
 
 from gradwire._batch import Key
 from gradwire.errors import ArgumentError
-from gradwire.mxnet import _optimizers, _rows
-from gradwire.mxnet._engine import Lane, Operand, unsupported
+from gradwire.mxnet import _compressors, _optimizers, _rows
+from gradwire.mxnet._engine import Lane, Operand
 from gradwire.mxnet._keys import Entry, Groups, check_outs, exchange, parse_arrays, parse_keys
 from gradwire.store import create
 
@@ -49,6 +49,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         self._updater: Any = None
         self._on_servers = False
         self._judged: _optimizers.Settings | None = None
+        self._compression: dict[str, Any] | None = None
 
     def __del__(self) -> None:
         """There is no native store to free."""
@@ -114,8 +115,13 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         for entry, group, ids in zip(entries, outs, _rows.match_ids(entries, outs, row_ids), strict=True):
             _rows.fetch(self._lane, entry, group, ids, priority)
 
-    def set_gradient_compression(self, compression_params: Any) -> NoReturn:
-        raise unsupported("gradient compression is", "leave out compression_params")
+    def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
+        """Takes MXNet's codecs or any other of gradwire's, or None. It applies to every key, from its next push."""
+        self._lane.admit()
+        # With no keys, the library only judges them. Operations apply them, in each key's order of calls.
+        self._store.set_gradient_compression(compression_params, [])
+        enabled = _compressors.codec_of(compression_params) != "none"
+        self._compression = dict(compression_params) if compression_params and enabled else None
 
     def set_optimizer(self, optimizer: Any) -> None:
         """Every push reads the optimizer anew, so later changes to its rate or multipliers apply."""
@@ -204,7 +210,9 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
     def _push(self, entries: Sequence[Entry], values: Groups, outs: Groups | None, priority: int) -> None:
         by_rows = self._lazy_gradients(entries, values)
         on_workers = self._updater is not None and not self._on_servers
+        self._check_compressible([entry for entry in entries if entry not in by_rows])
         for entry in dict.fromkeys(entries):
+            entry.compression = self._compression
             if on_workers:
                 self._prepare_replica(entry, priority)
             elif self._on_servers:
@@ -223,6 +231,15 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
                 _rows.push_rows(self._lane, entry, group, priority)
         if outs is not None:
             self._pull(entries, outs, priority)
+
+    def _check_compressible(self, entries: Sequence[Entry]) -> None:
+        """Refuses in the caller, before an operation would."""
+        for entry in entries if self._compression else ():
+            if entry.form.dtype not in (np.float32, np.float16):
+                raise ArgumentError(
+                    f"key {entry.key!r} holds {entry.form.dtype}, and only float32 and float16 can be compressed; "
+                    "give it a store without compression"
+                )
 
     def _lazy_gradients(self, entries: Sequence[Entry], values: Groups) -> dict[Entry, list[Operand]]:
         """The values that travel as rows. Other row_sparse ones are made dense, since MXNet would change every row."""
@@ -272,10 +289,19 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         for entry, gradient in gradients.items():
             self._updater(entry.key, gradient, entry.replica)
             if isinstance(getattr(self._updater, "optimizer", None), mx.optimizer.SGLD):
-                self._publish(entry)  # Each worker has drawn other noise.
+                self._align(entry)  # Each worker has drawn other noise.
+
+    def _align(self, entry: Entry) -> None:
+        """Gives everyone rank 0's replica, and leaves the key and its residuals alone."""
+        if self.rank != 0:
+            mx.nd.zeros_like(entry.replica).copyto(entry.replica)
+        weights, name = Operand(entry.replica, "a weight"), f"replica of key {entry.key!r}"
+        allreduce = functools.partial(self._store.allreduce_async, name=name)
+        self._lane.submit(lambda: allreduce(weights.view()), [], [weights], [entry.turn], 0)
 
     def _publish(self, entry: Entry) -> None:
         """Makes rank 0's replica the stored value, and everyone's replica."""
+        entry.compression = None  # Weights must arrive exactly.
         share = entry.replica if self.rank == 0 else mx.nd.zeros_like(entry.replica)
         exchange(self._lane, [entry], [[Operand(share, "a weight")]], [[Operand(entry.replica, "a weight")]], 0)
 
