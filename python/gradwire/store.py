@@ -297,7 +297,7 @@ class Store:
         self._configure(_abi.library().gw_set_gradient_compression, keys, array, len(array))
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Atomically writes values, settings, optimizer state and residuals. Every worker calls it, and rank 0 writes."""
+        """Atomically writes values, settings, optimizer state and residuals. Every worker calls it; rank 0 writes."""
         self._checkpoint(_abi.library().gw_save, directory)
 
     def load(self, directory: str | os.PathLike[str]) -> None:
