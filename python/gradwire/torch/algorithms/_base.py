@@ -68,6 +68,9 @@ class Algorithm(Optimizer):
         super().__init__(params, defaults)
         self._owns_store = store is None
         self.store = create(self._STORE_TYPE) if store is None else self._check_store(store)
+        if compression is not None:
+            # With no keys this only checks it, while the store is still fit for another try.
+            self.store.set_gradient_compression(compression, [])
         _checkpoint.claim(self.store)
         self._share([parameter for group in self.param_groups for parameter in group["params"]])
         self._joined = True
@@ -174,7 +177,7 @@ class Algorithm(Optimizer):
         keys = [f"{self._KEY_PREFIX}/{len(self._keys) + index}" for index in range(len(parameters))]
         weights = list(map(wide_copy, parameters))
         self.store.broadcast(keys, weights, weights)
-        if self._compression is not None and keys:
+        if self._compression is not None:
             self.store.set_gradient_compression(self._compression, keys)
         for parameter, weight in zip(parameters, weights, strict=True):
             parameter.detach().copy_(weight)
