@@ -50,9 +50,9 @@ func (c dithering) usualBytes(elements int) float64 {
 }
 
 // position is a level's distance from zero, in units of the lowest level.
-func (c dithering) position(level uint64) float32 {
+func (c dithering) position(level uint32) float32 {
 	if c.natural {
-		return math.Float32frombits(uint32(level+exponentBias-1) << fractionBits)
+		return math.Float32frombits((level + exponentBias - 1) << fractionBits)
 	}
 	return float32(int32(level))
 }
@@ -67,32 +67,44 @@ func (c dithering) norm(values []float32) float32 {
 
 func (c dithering) encode(dst []byte, values []float32, at Chunk) int {
 	seed := derive(c.seed, at.Nonce, uint64(at.First), uint64(at.Sender))
-	step := ditherStep{c.norm(values), c.position(uint64(c.levels)), uint32(seed), uint32(seed >> 32)}
+	step := ditherStep{c.norm(values), c.position(uint32(c.levels)), uint32(seed), uint32(seed >> 32)}
 	var (
 		levels  [tileElements]float32
 		nonzero places
 		writer  bitWriter
-		entries uint32
 	)
-	stream, previous := dst[ditherHeaderBytes:], -1
+	entries, previous := 0, -1
 	for first := 0; first < len(values) && step.scale > 0; first += tileElements {
 		tile := values[first:min(first+tileElements, len(values))]
 		dither(levels[:], tile, step, c.natural)
-		step.counter += tileElements
 		clear(levels[len(tile):])
 		mark(nonzero.bitmap(), levels[:], asIs, 1)
-		for i := range nonzero.all(tileElements) {
-			gapCode, gapWidth := deltaCode(uint32(first + i - previous))
-			levelCode, levelWidth := deltaCode(uint32(int32(levels[i])))
-			signed := gapCode<<1 | uint64(math.Float32bits(tile[i])>>31)
-			writer = writer.write(stream, signed<<(levelWidth&63)|levelCode, gapWidth+1+levelWidth)
-			previous = first + i
-			entries++
-		}
+		writer, previous = writeEntries(writer, dst[ditherHeaderBytes:], &nonzero, &levels, tile, previous)
+		entries += nonzero.count(tileElements)
+		previous -= tileElements
+		step.counter += tileElements
 	}
 	putFloat(dst, step.scale)
-	binary.LittleEndian.PutUint32(dst[floatBytes:], entries)
+	binary.LittleEndian.PutUint32(dst[floatBytes:], uint32(entries))
 	return ditherHeaderBytes + bitmapBytes(int(writer.position))
+}
+
+// writeEntries appends a tile's entries. previous is the index of the last entry, counted from the tile's start.
+func writeEntries(
+	writer bitWriter, stream []byte, nonzero *places, levels *[tileElements]float32, tile []float32, previous int,
+) (bitWriter, int) {
+	for i := range nonzero.all(tileElements) {
+		gap, level, negative := uint32(i-previous), uint32(int32(levels[i])), uint64(math.Float32bits(tile[i])>>31)
+		if gap < shortGaps && level < shortLevels {
+			short := shortCodes[negative][gap][level]
+			writer = writer.write(stream, uint64(short>>8), uint(uint8(short)))
+		} else {
+			code, width := entryCode(gap, level, negative)
+			writer = writer.write(stream, code, width)
+		}
+		previous = i
+	}
+	return writer, previous
 }
 
 func (c dithering) add(sum []float32, payload []byte, sign float32) error {
@@ -104,19 +116,25 @@ func (c dithering) add(sum []float32, payload []byte, sign float32) error {
 		return err
 	}
 	// In float64 the unit neither underflows, nor takes the top level past the norm.
-	unit := float64(sign*norm) / float64(c.position(uint64(c.levels)))
+	unit := float64(sign*norm) / float64(c.position(uint32(c.levels)))
 	units := [2]float64{unit, -unit}
 	stream, position, next := payload[ditherHeaderBytes:], uint(0), uint64(0)
+	window, held := uint64(0), uint8(0) // the next bits, and how many of them are known
 	for range binary.LittleEndian.Uint32(payload[floatBytes:]) {
-		window := peek(stream, position)
-		gap, gapWidth := readDelta(window)
-		window <<= gapWidth & 63
-		level, levelWidth := readDelta(window << 1)
-		if next += gap; next > uint64(len(sum)) || level > uint64(c.levels) {
+		if held < shortEntryBits {
+			window, held = peek(stream, position), peekBits
+		}
+		short := shortEntries[window>>(64-shortEntryBits)]
+		e := entry{uint32(short.gap), uint32(short.level), short.negative, short.width}
+		window, held = window<<(e.width&63), held-e.width
+		if e.width == 0 {
+			e, held = readEntry(peek(stream, position)), 0
+		}
+		if next += uint64(e.gap); next > uint64(len(sum)) || e.level > uint32(c.levels) {
 			return wire.Malformed("a dithering chunk of %d elements has a bad code at bit %d", len(sum), position)
 		}
-		sum[next-1] += float32(float64(c.position(level)) * units[window>>63])
-		position += gapWidth + 1 + levelWidth
+		sum[next-1] += float32(float64(c.position(e.level)) * units[e.negative&1])
+		position += uint(e.width)
 	}
 	if peek(stream, position) != 0 {
 		return wire.Malformed("a dithering chunk has bits after its last entry")

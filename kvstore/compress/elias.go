@@ -23,6 +23,56 @@ func readDelta(window uint64) (number uint64, width uint) {
 	return (window<<(prefix&63)>>1 | 1<<63) >> ((63 - rest) & 63), prefix + rest
 }
 
+// An entry is a gap's code, a sign bit and a level's code.
+type entry struct {
+	gap, level      uint32
+	negative, width uint8
+}
+
+func entryCode(gap, level uint32, negative uint64) (code uint64, width uint) {
+	gapCode, gapWidth := deltaCode(gap)
+	levelCode, levelWidth := deltaCode(level)
+	return (gapCode<<1|negative)<<levelWidth | levelCode, gapWidth + 1 + levelWidth
+}
+
+// readEntry decodes the entry at the top of window.
+func readEntry(window uint64) entry {
+	gap, gapWidth := readDelta(window)
+	window <<= gapWidth
+	level, levelWidth := readDelta(window << 1)
+	return entry{uint32(gap), uint32(level), uint8(window >> 63), uint8(gapWidth + 1 + levelWidth)}
+}
+
+// Where entries are many they are short, and tables save counting bits, which is slow on some CPUs.
+const (
+	shortGaps, shortLevels = 8, 128
+	shortEntryBits         = 12
+)
+
+var (
+	// shortCodes holds entryCode by sign, gap and level: the code, shifted past a byte that holds the width.
+	shortCodes [2][shortGaps][shortLevels]uint32
+	// shortEntries holds readEntry by the window's first bits, or zero where those do not hold a whole entry.
+	shortEntries [1 << shortEntryBits]struct{ gap, level, negative, width uint8 }
+)
+
+func init() {
+	for negative := range uint64(2) {
+		for gap := uint32(1); gap < shortGaps; gap++ {
+			for level := uint32(1); level < shortLevels; level++ {
+				code, width := entryCode(gap, level, negative)
+				shortCodes[negative][gap][level] = uint32(code)<<8 | uint32(width)
+			}
+		}
+	}
+	for first := range shortEntries {
+		if e := readEntry(uint64(first) << (64 - shortEntryBits)); e.width <= shortEntryBits {
+			short := &shortEntries[first]
+			short.gap, short.level, short.negative, short.width = uint8(e.gap), uint8(e.level), e.negative, e.width
+		}
+	}
+}
+
 // writerSlackBytes is how far past its last byte a bitWriter may store.
 const writerSlackBytes = 8
 
@@ -39,7 +89,9 @@ func (w bitWriter) write(stream []byte, code uint64, width uint) bitWriter {
 	return bitWriter{pending, w.position + width}
 }
 
-// peek returns at least 57 bits from a position, with zeros past the end.
+const peekBits = 57
+
+// peek returns at least peekBits from a position, with zeros past the end.
 func peek(stream []byte, position uint) uint64 {
 	first := position / 8
 	if first+8 <= uint(len(stream)) {

@@ -232,6 +232,19 @@ func TestDitheringRoundsToANeighbourWithoutBias(t *testing.T) {
 	}
 }
 
+func TestDitheringIsExactOnItsLevels(t *testing.T) {
+	for _, top := range []int{4, 128, 32768} {
+		for _, gap := range []int{1, 7, 8, 1500, maxElements - 1} {
+			values := make([]float32, maxElements)
+			for i := 0; i < len(values); i += gap {
+				values[i] = float32(i/gap%(2*top+1) - top)
+			}
+			got := newSender(parse(t, "dithering k="+strconv.Itoa(top)), maxElements).deliver(t, values)
+			requireEqual(t, fmt.Sprintf("%d levels, %d apart", top, gap), got, values)
+		}
+	}
+}
+
 func TestDitheringNoiseIsIndependentAlongAChunk(t *testing.T) {
 	values := slices.Repeat([]float32{0.5}, maxElements)
 	values[0] = 1
