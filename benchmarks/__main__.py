@@ -6,6 +6,7 @@ A wrong result fails the run. A missed target is printed, and does not.
 import argparse
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -26,6 +27,9 @@ SECTIONS = {
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
+    "slow_links": "time to a test accuracy over 100 Mbit/s links, beside Gloo's DDP, fp16 and PowerSGD; needs root",
+    "codecs": "each codec's bytes on the wire, its speed, and the link speed above which it stops paying",
+    "straggler": "samples a second of async and sync training, with one slow worker",
     "scale": "start-up and barrier times from 8 workers to 64",
     "mxnet_store": "a pushpull from MXNet, beside its native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
@@ -44,12 +48,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="check results on less work, and judge no target")
     parser.add_argument("--workers", type=at_least(2), default=2, help="default: 2, for which the targets are set")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw slow_links' curves in this .svg or .png file")
     arguments = parser.parse_args()
     for name in arguments.sections:
         if name not in SECTIONS:
             parser.error(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}")
-    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
-        parser.error(f"cannot write {arguments.json}; give --json a file in a writable folder")
+    for flag, file in (("--json", arguments.json), ("--plot", arguments.plot)):
+        if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
+            parser.error(f"cannot write {file}; give {flag} a file in a writable folder")
+    if arguments.plot:
+        if arguments.plot.suffix not in (".svg", ".png"):
+            parser.error(f"cannot draw {arguments.plot}; give --plot a name that ends in .svg or .png")
+        if arguments.sections and "slow_links" not in arguments.sections:
+            parser.error("--plot draws the slow_links section; name that section too")
+        if not importlib.util.find_spec("matplotlib"):
+            parser.error("--plot needs matplotlib; install it")
     return arguments
 
 
@@ -68,7 +81,7 @@ def describe_machine() -> dict[str, Any]:
 
 def main() -> None:
     arguments = parse_arguments()
-    settings = Settings(quick=arguments.quick, workers=arguments.workers)
+    settings = Settings(quick=arguments.quick, workers=arguments.workers, plot=arguments.plot)
     machine = describe_machine()
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     print(f"{settings.workers} workers, float32." + (" A quick run: its times are rough." if settings.quick else ""))

@@ -37,7 +37,7 @@ TARGETS = {"4 workers, 4 servers": 1.35, "4 workers, 2 servers": 1.12, "4 worker
 LINK_BYTES_TOLERANCE = 0.10
 
 
-def commands(network: Network, layout: Layout, port: int) -> list[list[str]]:
+def commands(network: Network, layout: Layout, port: int, program: str = "benchmarks.allreduce") -> list[list[str]]:
     """One for each process. The first host also runs torch's store and the scheduler."""
     first = network.hosts[0]
     shared = [
@@ -56,10 +56,7 @@ def commands(network: Network, layout: Layout, port: int) -> list[list[str]]:
         return host.command("env", *shared, f"RANK={rank}", f"GRADWIRE_RANK={rank}", sys.executable, "-m", *module)
 
     return [
-        *(
-            on(network.hosts[rank // layout.workers_per_host], rank, "benchmarks.allreduce", layout.backend)
-            for rank in range(WORKERS)
-        ),
+        *(on(network.hosts[rank // layout.workers_per_host], rank, program, layout.backend) for rank in range(WORKERS)),
         *(on(network.hosts[WORKERS + rank], rank, "gradwire", "server") for rank in range(layout.servers)),
         *([on(first, 0, "gradwire", "scheduler")] if layout.servers else []),
     ]

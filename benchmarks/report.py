@@ -1,6 +1,7 @@
 """What a section is given, and what it hands back."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -8,6 +9,7 @@ from typing import Any
 class Settings:
     quick: bool
     workers: int
+    plot: Path | None = None
 
     def judge(self, met: bool) -> bool | None:
         """Targets are set for a full run of 2 workers, and say nothing of any other."""
