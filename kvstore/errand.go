@@ -111,9 +111,7 @@ func (e *errand) share(root int, outcome error, message wire.Fields) (*wire.Read
 }
 
 func (e *errand) broadcast(root int, data []byte) error {
-	call := collective.Call{Kind: collective.Broadcast, Root: root, Outputs: []tensor.Tensor{
-		{Spec: tensor.Spec{DType: tensor.Uint8, Shape: []int64{int64(len(data))}}, Data: data},
-	}}
+	call := collective.Call{Kind: collective.Broadcast, Root: root, Outputs: []tensor.Tensor{byteTensor(data)}}
 	if e.Rank == root {
 		call.Inputs = call.Outputs
 	}
@@ -124,4 +122,31 @@ func (e *errand) collect(call collective.Call) error {
 	// The name is what a time-out prints.
 	call.Name = "gradwire: save or load, which every worker must call"
 	return e.do(func() (*core.Request, error) { return e.collectives.Start(&call) })
+}
+
+// transfer moves data between two members. Every member calls it, and the rest ignore data.
+func (e *errand) transfer(from, to int, data []byte) error {
+	call := collective.Call{Kind: collective.AllToAll}
+	for range e.Members {
+		call.Inputs, call.Outputs = append(call.Inputs, byteTensor(nil)), append(call.Outputs, byteTensor(nil))
+	}
+	switch e.Rank {
+	case from:
+		call.Inputs[to] = byteTensor(data)
+	case to:
+		call.Outputs[from] = byteTensor(data)
+	}
+	return e.collect(call)
+}
+
+func byteTensor(data []byte) tensor.Tensor {
+	return tensor.Tensor{Spec: tensor.Spec{DType: tensor.Uint8, Shape: []int64{int64(len(data))}}, Data: data}
+}
+
+// stage is memory for one batch, which is valid until the next.
+func (e *errand) stage(bytes int) []byte {
+	if cap(e.staging) < bytes {
+		e.staging = make([]byte, bytes)
+	}
+	return e.staging[:bytes]
 }

@@ -36,15 +36,30 @@ func (s *Store) Load(directory string) (*core.Task, error) {
 			return err
 		}
 		// From here on the store changes. It must never serve half a checkpoint, so a failure fails it.
-		if err = e.adopt(listed); err == nil && reader != nil {
-			err = e.install(reader)
-		}
-		if err != nil {
+		if err = e.restore(listed, reader); err != nil {
 			e.Node.Engine.Do(func() { e.Fail(fmt.Errorf("%s has failed partway through a load: %w", e.Label, err)) })
 			return err
 		}
 		return e.do(e.barrier)
 	})
+}
+
+// restore takes a nil reader on all members but the first.
+func (e *errand) restore(listed *wire.Reader, reader *checkpoint.Reader) error {
+	if err := e.adopt(listed); err != nil {
+		return err
+	}
+	compression, err := readCompression(listed)
+	if err == nil {
+		err = e.adoptCompression(compression)
+	}
+	if err == nil {
+		err = e.scatterResiduals(compression, reader)
+	}
+	if err != nil || reader == nil {
+		return err
+	}
+	return e.install(reader)
 }
 
 func keyOf(saved *checkpoint.Key) Key {
@@ -116,7 +131,10 @@ func (e *errand) list(reader *checkpoint.Reader) (wire.Fields, error) {
 		}
 		listing, err = appendOptimizer(protocol.AppendForm(listing.Text(key.String()), saved.Spec, options), saved.Optimizer)
 	}
-	return listing, err
+	if err != nil {
+		return nil, err
+	}
+	return appendCompression(listing, reader.Contents.Compression)
 }
 
 // listedKey is what list says of one key.
@@ -172,7 +190,10 @@ func (e *errand) install(reader *checkpoint.Reader) error {
 			return err
 		}
 	}
-	// This comes last, since its checksums also vouch for what the tables read.
+	if err := e.installServerResiduals(reader); err != nil {
+		return err
+	}
+	// This comes last, since its checksums also vouch for the tables and residuals.
 	return reader.Stream(e.ctx, func(index int, plane string, in io.Reader) error {
 		if saved[index].Table != nil {
 			return nil

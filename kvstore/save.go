@@ -21,13 +21,8 @@ func (s *Store) Save(directory string) (*core.Task, error) {
 		if err := e.meet(); err != nil {
 			return err
 		}
-		var outcome error
-		if e.Rank == 0 {
-			outcome = e.write(directory)
-		}
 		// The others wait here, so nothing changes while member 0 reads.
-		_, err := e.share(0, outcome, nil)
-		return err
+		return e.gatherResiduals(func(workers *workerResiduals) error { return e.write(directory, workers) })
 	})
 }
 
@@ -53,17 +48,29 @@ func (e *errand) describeForSaving(key Key) (saved checkpoint.Key, err error) {
 	return saved, err
 }
 
-// write reads the store's keys without the lock: after the barrier each has its layout, and no call can add one.
-func (e *errand) write(directory string) error {
-	keys := slices.SortedFunc(maps.Keys(e.keys), func(a, b Key) int { return cmp.Compare(e.keys[a].layout.ID, e.keys[b].layout.ID) })
-	keys = slices.DeleteFunc(keys, func(key Key) bool { return key.Reduced != "" })
-	contents := &checkpoint.Contents{Default: savedOptimizer(e.defaultSettings)}
+// keysInOrder needs no lock after the barrier: each key has its layout, and no call can add one.
+func (e *errand) keysInOrder() []Key {
+	return slices.SortedFunc(maps.Keys(e.keys), func(a, b Key) int { return cmp.Compare(e.keys[a].layout.ID, e.keys[b].layout.ID) })
+}
+
+func (e *errand) describeContents(keys []Key, workers [][]checkpoint.Feedback) (contents *checkpoint.Contents, err error) {
+	contents = &checkpoint.Contents{Default: savedOptimizer(e.defaultSettings)}
 	for _, key := range keys {
 		saved, err := e.describeForSaving(key)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		contents.Keys = append(contents.Keys, saved)
+	}
+	contents.Compression, err = e.describeCompression(workers)
+	return contents, err
+}
+
+func (e *errand) write(directory string, workers *workerResiduals) error {
+	keys := slices.DeleteFunc(e.keysInOrder(), func(key Key) bool { return key.Reduced != "" })
+	contents, err := e.describeContents(keys, workers.byRank)
+	if err != nil {
+		return err
 	}
 	// Writing may take as long as it needs, but the wait for another job's save into the folder must end.
 	ctx, cancel := context.WithCancelCause(e.ctx)
@@ -75,6 +82,11 @@ func (e *errand) write(directory string) error {
 	defer waiting.Stop()
 	return checkpoint.Save(ctx, directory, contents, func(index int, plane string, out io.Writer) error {
 		waiting.Stop()
+		if holder, isFeedback := checkpoint.HolderOf(index); isFeedback && holder == checkpoint.Servers {
+			return e.readServerResiduals(contents.Compression.Servers, out)
+		} else if isFeedback {
+			return workers.write(holder, out)
+		}
 		known, class := e.keys[keys[index]], contents.Keys[index].StateClass
 		if known.table != nil {
 			return e.readTablePlane(known, plane, class, out)

@@ -79,10 +79,7 @@ func (e *errand) eachStretch(key *entry, plane protocol.Plane, class string, vis
 		for first, c := 0, &key.channels[i]; first < c.part.Chunks; first += batchChunks {
 			run := stretch{channel: c, plane: plane, covers: covers, first: first, end: min(first+batchChunks, c.part.Chunks)}
 			_, bytes := run.span(run.end - 1)
-			if cap(e.staging) < bytes {
-				e.staging = make([]byte, bytes)
-			}
-			run.data = e.staging[:bytes]
+			run.data = e.stage(bytes)
 			if err := visit(run); err != nil {
 				return err
 			}

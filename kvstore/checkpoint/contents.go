@@ -48,6 +48,8 @@ type Contents struct {
 	Keys []Key
 	// Default is the optimizer for future keys, or nil.
 	Default *Optimizer
+	// Compression is nil for a store that has none.
+	Compression *Compression
 }
 
 // label is the key as users write it, which tells 3 from "3".
@@ -105,7 +107,7 @@ func (c *Contents) check() error {
 			return fmt.Errorf("key %s: %w", label, err)
 		}
 	}
-	return nil
+	return c.Compression.check(c.Keys)
 }
 
 func (o *Optimizer) check() error {

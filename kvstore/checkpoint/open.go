@@ -142,6 +142,14 @@ func (p *Plane) Next(into []byte) error {
 	return nil
 }
 
+// Read is Next, as an io.Reader.
+func (p *Plane) Read(into []byte) (int, error) {
+	if err := p.Next(into); err != nil {
+		return 0, err
+	}
+	return len(into), nil
+}
+
 func whileReading(err error) error {
 	if errors.Is(err, io.EOF) {
 		return errors.New("it was truncated while it was being read")
@@ -149,7 +157,7 @@ func whileReading(err error) error {
 	return err
 }
 
-// Stream calls take once for each plane: all values first, then the state. key is an index into
+// Stream calls take once for each plane of each key: all values first, then the state. key is an index into
 // Contents.Keys, and what take leaves unread is skipped. Each file's checksum is checked again at
 // its end, so the caller must not use what it took unless Stream returns nil.
 func (r *Reader) Stream(ctx context.Context, take func(key int, plane string, in io.Reader) error) error {
@@ -168,8 +176,10 @@ func (d *dataFile) lendPlanes(in *bufio.Reader, take func(key int, plane string,
 			return err
 		}
 		plane := &io.LimitedReader{R: in, N: entry.bytes()}
-		if err := take(entry.key, entry.plane, plane); err != nil {
-			return err
+		if _, isFeedback := HolderOf(entry.key); !isFeedback {
+			if err := take(entry.key, entry.plane, plane); err != nil {
+				return err
+			}
 		}
 		unread = plane.N
 	}

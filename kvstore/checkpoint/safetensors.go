@@ -94,7 +94,7 @@ func claim(natural string, taken map[string]bool) string {
 }
 
 // entries lists what each file holds. Wider types come first, which aligns every tensor for
-// readers that map the file. State names cannot collide, as no plane's name has a slash.
+// readers that map the file. State names cannot collide, as no plane's name has a slash, and nor has feedback's.
 func (c *catalog) entries() (files [fileCount][]entry) {
 	for i := range c.Keys {
 		for _, plane := range c.Keys[i].allPlanes() {
@@ -108,6 +108,7 @@ func (c *catalog) entries() (files [fileCount][]entry) {
 			files[kind] = append(files[kind], entry{i, plane, name, c.Keys[i].planeSpec(plane)})
 		}
 	}
+	files[stateFile] = append(files[stateFile], c.Compression.entries()...)
 	for _, entries := range files {
 		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(b.spec.DType.Size(), a.spec.DType.Size()) })
 	}

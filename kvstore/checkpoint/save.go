@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"bufio"
 	"context"
+	"fmt"
 	"io"
 	"os"
 
@@ -10,7 +11,7 @@ import (
 )
 
 // Save replaces the checkpoint in directory, which it creates if need be. It calls stream once for
-// each plane, to write exactly that plane's bytes; key is an index into contents.Keys.
+// each plane, to write exactly that plane's bytes; key is an index into contents.Keys, or is from FeedbackPlane.
 //
 // Everything goes to new files, and one rename of the manifest commits them. So whenever Save
 // fails or is killed, the directory holds the earlier checkpoint or the new one, whole.
@@ -154,11 +155,18 @@ func (s *saver) writeTensors(kind int, out io.Writer) error {
 		case err != nil:
 			return err
 		case plane.bytes != entry.bytes():
-			return status.Errorf(status.Internal, "cannot save the checkpoint: plane %q of key %s gave %d bytes instead of %d",
-				entry.plane, s.keys[entry.key].label(), plane.bytes, entry.bytes())
+			return status.Errorf(status.Internal, "cannot save the checkpoint: %s gave %d bytes instead of %d",
+				s.describe(entry), plane.bytes, entry.bytes())
 		}
 	}
 	return nil
+}
+
+func (s *saver) describe(entry entry) string {
+	if _, isFeedback := HolderOf(entry.key); isFeedback {
+		return entry.name
+	}
+	return fmt.Sprintf("plane %q of key %s", entry.plane, s.keys[entry.key].label())
 }
 
 // planeWriter counts bytes, and remembers the disk's error whatever the caller makes of it.

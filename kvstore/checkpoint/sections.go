@@ -2,11 +2,7 @@ package checkpoint
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"unicode/utf8"
-
-	"github.com/gradwire/gradwire/core/tensor"
 )
 
 // The types of section. A manifest has at most one of each.
@@ -14,12 +10,14 @@ const (
 	denseType            = "dense"
 	tablesType           = "tables"
 	defaultOptimizerType = "default_optimizer"
+	compressionType      = "compression"
 )
 
 var sectionDecoders = map[string]func(*catalog, []byte) error{
 	denseType:            (*catalog).decodeDense,
 	tablesType:           (*catalog).decodeTables,
 	defaultOptimizerType: (*catalog).decodeDefaultOptimizer,
+	compressionType:      (*catalog).decodeCompression,
 }
 
 type sectionHead struct {
@@ -36,14 +34,11 @@ type defaultOptimizerSection struct {
 	Optimizer *Optimizer `json:"optimizer"`
 }
 
-// keyRecord is a Key on disk. It has exactly one of Name, NameBytes and Number.
+// keyRecord is a Key on disk.
 type keyRecord struct {
-	Name       *string    `json:"name,omitempty"`
-	NameBytes  []byte     `json:"name_base64,omitempty"` // for a name that is not UTF-8
-	Number     *int64     `json:"number,omitempty"`
-	Tensor     string     `json:"tensor"`
-	DType      string     `json:"dtype"`
-	Shape      []int64    `json:"shape"`
+	KeyName
+	Tensor string `json:"tensor"`
+	Form
 	Optimizer  *Optimizer `json:"optimizer,omitempty"`
 	StateClass string     `json:"state_class,omitempty"`
 	Steps      uint64     `json:"steps"`
@@ -79,6 +74,9 @@ func (c *catalog) encode() ([]json.RawMessage, error) {
 	}
 	if c.Default != nil {
 		sections = append(sections, defaultOptimizerSection{sectionHead{defaultOptimizerType}, c.Default})
+	}
+	if c.Compression != nil {
+		sections = append(sections, compressionSection{sectionHead{compressionType}, *c.Compression})
 	}
 	encoded := make([]json.RawMessage, len(sections))
 	for i, section := range sections {
@@ -156,38 +154,16 @@ func (c *catalog) decodeDefaultOptimizer(text []byte) error {
 }
 
 func recordOf(key *Key, tensorName string) keyRecord {
-	record := keyRecord{
-		Tensor: tensorName, DType: dtypeNames[key.Spec.DType], Shape: shapeOf(key.Spec),
+	return keyRecord{
+		KeyName: NameOf(key.Named, key.Name, key.Number), Tensor: tensorName, Form: FormOf(key.Spec),
 		Optimizer: key.Optimizer, StateClass: key.StateClass, Steps: key.Steps, Planes: key.Planes,
 	}
-	switch {
-	case !key.Named:
-		record.Number = &key.Number
-	case utf8.ValidString(key.Name):
-		record.Name = &key.Name
-	default:
-		record.NameBytes = []byte(key.Name)
-	}
-	return record
 }
 
-func (r *keyRecord) key() (Key, error) {
-	key := Key{Optimizer: r.Optimizer, StateClass: r.StateClass, Steps: r.Steps, Planes: r.Planes}
-	switch hasName, hasBytes, hasNumber := r.Name != nil, r.NameBytes != nil, r.Number != nil; {
-	case hasName && !hasBytes && !hasNumber:
-		key.Named, key.Name = true, *r.Name
-	case hasBytes && !hasName && !hasNumber:
-		key.Named, key.Name = true, string(r.NameBytes)
-	case hasNumber && !hasName && !hasBytes:
-		key.Number = *r.Number
-	default:
-		return Key{}, errors.New("it needs exactly one of name, name_base64 and number")
+func (r *keyRecord) key() (key Key, err error) {
+	if key, err = r.Key(); err == nil {
+		key.Optimizer, key.StateClass, key.Steps, key.Planes = r.Optimizer, r.StateClass, r.Steps, r.Planes
+		key.Spec, err = r.Spec()
 	}
-	for dtype, name := range dtypeNames {
-		if name == r.DType {
-			key.Spec = tensor.Spec{DType: dtype, Shape: r.Shape}
-			return key, nil
-		}
-	}
-	return Key{}, fmt.Errorf("its dtype %q is unknown", r.DType)
+	return key, err
 }

@@ -19,6 +19,11 @@ const (
 	PlaneCount = FirstSlotPlane + optim.MaxSlots
 )
 
+// ResidualPlane is what compressing a key's sums has left over. It is no part of a State, and has a Describe and a
+// Reset of its own. Describe is answered with that Chunk's Feedback, and whether it has a residual.
+// Reset has a Feedback and a count in Meta: it gives that to so many chunks from Chunk on, and drops their residuals.
+const ResidualPlane = PlaneCount
+
 // Valid reports whether a key of the given type can have the plane.
 func (p Plane) Valid(key tensor.DType) bool {
 	return p >= 0 && p < PlaneCount && (p != MasterPlane || key.IsHalf())
@@ -56,4 +61,20 @@ func ReadState(reader *wire.Reader) State {
 		state.Planes = append(state.Planes, Plane(plane))
 	}
 	return state
+}
+
+// Feedback says which codec made a chunk's residual, and at what learning rate.
+type Feedback struct {
+	Codec string
+	Rate  float64
+}
+
+// Append encodes the feedback. A rate is never negative, so its bits fit an int.
+func (f Feedback) Append(fields wire.Fields) wire.Fields {
+	return fields.Text(f.Codec).Int(int(math.Float64bits(f.Rate) & math.MaxInt64))
+}
+
+// ReadFeedback decodes a feedback.
+func ReadFeedback(reader *wire.Reader) Feedback {
+	return Feedback{Codec: reader.Text(), Rate: math.Float64frombits(uint64(reader.Int(math.MaxInt)))}
 }

@@ -14,18 +14,23 @@ func (s *shard) handleState(sender int, frame *wire.Frame) error {
 		return s.handleTableState(sender, frame)
 	}
 	header, plane := frame.Header, protocol.Plane(frame.Flags)
-	if int(header.Chunk) >= s.part.Chunks || !plane.Valid(s.dtype) {
+	isResidual := plane == protocol.ResidualPlane
+	if int(header.Chunk) >= len(s.chunks) || !plane.Valid(s.dtype) && !isResidual {
 		return wire.Malformed("key %s has no chunk %d of plane %d here", s.name, header.Chunk, plane)
 	}
-	switch header.Kind {
-	case protocol.Describe:
+	switch kind := header.Kind; {
+	case kind == protocol.Describe && isResidual:
+		s.describeFeedback(sender, header)
+	case kind == protocol.Reset && isResidual:
+		return s.resetFeedback(int(header.Chunk), frame.Meta)
+	case kind == protocol.Describe:
 		s.inTurn(0, func(c *chunk) { s.group.reply(sender, header, c.describe().Append(nil), nil) })
-	case protocol.Export:
+	case kind == protocol.Export:
 		reader := wire.Read(frame.Meta)
 		bytes := reader.Int(wire.MaxPayloadBytes)
 		s.inTurn(int(header.Chunk), func(c *chunk) { s.export(sender, header, bytes, c) })
 		return reader.Err()
-	case protocol.Reset:
+	case kind == protocol.Reset:
 		return s.reset(frame.Meta)
 	default:
 		return s.importChunk(frame, plane)
@@ -39,6 +44,8 @@ func (c *chunk) plane(which protocol.Plane) **buffer.Buffer {
 		return &c.value
 	case protocol.MasterPlane:
 		return &c.master
+	case protocol.ResidualPlane:
+		return &c.feedback.Residual
 	}
 	return &c.state[which-protocol.FirstSlotPlane]
 }
@@ -85,7 +92,7 @@ func (s *shard) reset(meta []byte) error {
 }
 
 func (s *shard) importChunk(frame *wire.Frame, plane protocol.Plane) error {
-	index, isSlot := int(frame.Chunk), plane >= protocol.FirstSlotPlane
+	index, isSlot := int(frame.Chunk), plane >= protocol.FirstSlotPlane && plane < protocol.PlaneCount
 	rowWise := isSlot && len(frame.Payload)*s.width == s.bytes(index, s.dtype.Accumulator())
 	if err := s.checkChunk(frame, plane.DType(s.dtype)); err != nil && !rowWise {
 		return err
