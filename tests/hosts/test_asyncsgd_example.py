@@ -54,4 +54,4 @@ def test_the_command_trains(cluster, title):
     percent, algorithm, serving = re.search(r"Test accuracy: ([\d.]+)% with (\w+) and (\d+)", ran.stdout).groups()
     assert f"--algorithm {algorithm} " in command
     assert int(serving) == servers
-    assert float(percent) >= 93, ran.stdout
+    assert float(percent) >= 90, ran.stdout

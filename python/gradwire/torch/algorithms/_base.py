@@ -56,18 +56,19 @@ class Algorithm(Optimizer):
             raise ArgumentError(f"period must be a whole number of steps from 1 up, not {period!r}")
         if not (compression is None or isinstance(compression, Mapping)):
             raise ArgumentError(f'compression must be None or a dict such as {{"type": "int8"}}, not {compression!r}')
-        self.period = int(period)
-        self.steps = 0
+        self.period: int = int(period)
+        self.steps: int = 0
         # Steps whose result the shared model has yet to get.
-        self._pending = 0
-        self._compression = None if compression is None else dict(compression)
+        self._pending: int = 0
+        self._compression: dict[str, Any] | None = None if compression is None else dict(compression)
         self._parameters: list[Tensor] = []
         self._keys: list[str] = []
-        self._showing_shared = self._joined = False
+        self._showing_shared: bool = False
+        self._joined: bool = False
         # Joining waits for the whole job, so everything that one worker can check comes first.
         super().__init__(params, defaults)
-        self._owns_store = store is None
-        self.store = create(self._STORE_TYPE) if store is None else self._check_store(store)
+        self._owns_store: bool = store is None
+        self.store: Store = create(self._STORE_TYPE) if store is None else self._check_store(store)
         if compression is not None:
             # With no keys this only checks it, while the store is still fit for another try.
             self.store.set_gradient_compression(compression, [])
