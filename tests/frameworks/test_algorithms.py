@@ -62,17 +62,18 @@ class Run:
 def test_training_resumes_bit_for_bit_on_other_servers(run_threads, tmp_path, name, settings):
     folder = tmp_path / "checkpoint"
 
+    # The last step is an exchange. Otherwise Downpour's workers would finish by adding to the centre in any order.
     def first(create):
         run = Run(create, name, **settings)
         run.train(2).optimizer.save(folder)
         run.train(3).optimizer.save(folder)
-        return run.train(6).finish()
+        return run.train(8).finish()
 
     def resumed(create):
         run = Run(create, name, **settings)
         run.optimizer.load(folder)
         assert run.optimizer.steps == 5
-        return run.train(6).finish()
+        return run.train(8).finish()
 
     expected = run_threads(first)
     assert len(list(folder.glob("worker-*"))) == 2
