@@ -396,9 +396,9 @@ typedef struct gw_parameter {
   const char *value;
 } gw_parameter;
 
-/* Every worker makes the same calls. They send nothing, and apply from the next
- * push. docs/compression.md lists the codecs and their parameters. No parameters,
- * or a "type" of "none", turns compression off.
+/* Every worker makes the same calls. They apply from the next push.
+ * docs/compression.md lists the codecs and their parameters. No parameters, or a
+ * "type" of "none", turns compression off.
  *
  * A string key also stands for the GW_ALLREDUCE of that name, and may be given
  * before it is used. NULL `keys` means every key, present and future, and every
@@ -406,7 +406,8 @@ typedef struct gw_parameter {
  * float32, float16 and bfloat16. Rows are never compressed.
  *
  * What a codec leaves out of a push is kept, and added to that key's next. New
- * parameters keep those residuals, and another codec drops them. */
+ * parameters keep those residuals. Another codec drops them, and so does turning
+ * compression off, at once if the key has no call pending. */
 gw_status gw_set_gradient_compression(gw_store store,
                                       const gw_parameter *parameters,
                                       size_t num_parameters, const gw_key *keys,

@@ -203,6 +203,7 @@ func (a *access) start() {
 	a.round = key.upcoming(c.step)
 	if a.bound = a.round; a.values != nil {
 		a.bound, key.next = a.round.Next(), a.round.Next()
+		key.carried.count(a.round.Step)
 	}
 	if key.faults != nil {
 		a.fail(key.faults.report(a.bound))
@@ -212,7 +213,7 @@ func (a *access) start() {
 	} else if a.rows != nil {
 		a.rows.Split(len(key.channels), key.partOf)
 	} else if a.codec != nil {
-		a.nonce = key.nextNonce()
+		a.nonce = key.nonce()
 	}
 	a.enqueue()
 }

@@ -49,7 +49,8 @@ func (c *channel) encode(a *access, index int) (err error) {
 	key, engine := c.key, c.key.store.Node.Engine
 	first, end := key.grid.Span(c.part.First + index)
 	job := &encoder{channel: c, state: &key.carried.chunks[c.part.First+index]}
-	at := compress.Chunk{First: first, KeyElements: key.grid.Elements, Nonce: a.nonce, Sender: key.store.Rank}
+	at := compress.Chunk{First: first, KeyElements: key.grid.Elements, Nonce: a.nonce, Sender: key.store.Rank,
+		Limit: feedback.Limit(key.spec.DType, len(key.store.Members))}
 	if job.data, err = engine.Pool.Get(4 * (end - first)); err == nil {
 		err = job.Prepare(&engine.Pool, job.state, a.codec, end-first, at)
 	}

@@ -2,12 +2,15 @@ package kvstore
 
 import (
 	"hash/fnv"
+	"slices"
 	"strings"
 
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/feedback"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
 // codecs are a store's choices of compression. Nil settings are none.
@@ -52,8 +55,30 @@ func (s *Store) SetCompression(codec *compress.Settings, keys []Key) error {
 			key.Name = strings.Clone(key.Name)
 			s.codecs.byKey[key] = codec
 		}
+		if codec == nil {
+			s.forgetUncompressed()
+		}
 		return nil
 	})
+}
+
+// forgetUncompressed drops the residuals of the keys that have no codec now, here and on the servers.
+// One with a call pending keeps them until its next push.
+func (s *Store) forgetUncompressed() {
+	for key, known := range s.keys {
+		key.Reduced = ""
+		if codec, _ := s.codecs.of(key); codec != nil || known.carried.chunks == nil || !known.idle() {
+			continue
+		}
+		known.carried.drop()
+		for i := range known.channels {
+			known.channels[i].peer.Post(&wire.Frame{Header: s.header(protocol.Forget, known.layout.ID)})
+		}
+	}
+}
+
+func (e *entry) idle() bool {
+	return !slices.ContainsFunc(e.channels, func(c channel) bool { return c.sends.Len()+c.pulls.Len() > 0 })
 }
 
 func (s *Store) checkCompressible(key Key, codec *compress.Settings) error {
@@ -89,13 +114,25 @@ func (a *access) chooseCodec(key Key) error {
 
 // carried is what a worker's compression of one key carries from push to push.
 type carried struct {
-	pushes uint64
-	chunks []feedback.State // nil until the first
+	pushes  uint64
+	counted bool // step is that of a push of this run
+	step    uint32
+	chunks  []feedback.State // nil until the first
 }
 
-// nextNonce is the same on workers that have pushed the key equally often.
-func (e *entry) nextNonce() uint64 {
-	if e.carried.pushes++; e.carried.chunks == nil {
+// count keeps the workers' counts equal, by taking each step that one skipped for a push.
+func (c *carried) count(step uint32) {
+	if c.counted {
+		c.pushes += uint64(max(step, c.step+1) - c.step - 1)
+	} else if c.pushes == 0 {
+		c.pushes = uint64(step)
+	}
+	c.pushes, c.counted, c.step = c.pushes+1, true, step
+}
+
+// nonce is the same on every worker in a round, so that randomk draws the same places.
+func (e *entry) nonce() uint64 {
+	if e.carried.chunks == nil {
 		e.carried.chunks = make([]feedback.State, e.grid.Chunks)
 	}
 	name := fnv.New64a()

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/gradwire/gradwire/core/collective"
@@ -97,4 +98,46 @@ func TestAbortingMidCodecGivesTheMemoryBack(t *testing.T) {
 			return err
 		})
 	}
+}
+
+func TestRandomPlacesAgreeAfterASkippedStep(t *testing.T) {
+	stores := startJob(t, layout{2, 0, "auto"}).open()
+	each(t, stores, func(rank int, store *kvstore.Store) error {
+		err := cmp.Or(initKey(store, 0, zeros(floats(1000))).wait(), setCodec(store, map[string]string{"type": "randomk", "k": "0.1", "ef": "false"}))
+		var values []float32
+		for step := range 4 {
+			if values = slices.Repeat([]float32{1}, 1000); rank == 0 || step%2 == 1 {
+				err = cmp.Or(err, pushPull(store, 0, tensor.Tensor{Spec: floats(1000), Data: tensor.BytesOf(values)}).wait())
+			}
+			err = cmp.Or(err, began(store.SendBarrier()).wait())
+		}
+		if slices.Contains(values, 1) || !slices.Contains(values, 2) {
+			return fmt.Errorf("the workers drew different places")
+		}
+		return err
+	})
+}
+
+func TestTurningCompressionOffDropsEveryResidual(t *testing.T) {
+	each(t, startJob(t, layout{2, 1, "auto"}).open(), func(rank int, store *kvstore.Store) error {
+		topOne, after := map[string]string{"type": "topk", "k": "1"}, zeros(floats(9))
+		err := cmp.Or(setCodec(store, topOne), allReduceNamed(store, "g", summed(floats(9), 3*rank)).wait(),
+			setCodec(store, nil), setCodec(store, topOne), allReduceNamed(store, "g", after).wait())
+		return cmp.Or(err, holds(after))
+	})
+}
+
+func TestAFloat16OverflowShowsOnce(t *testing.T) {
+	const large, infinity = 0x78e2, 0x7c00 // 40,000
+	each(t, startJob(t, layout{2, 0, "auto"}).open(), func(_ int, store *kvstore.Store) error {
+		err := setCodec(store, map[string]string{"type": "topk", "k": "1"})
+		for _, round := range [][2]uint16{{large, infinity}, {0, 0}} {
+			values := slices.Repeat(round[:1], 4)
+			err = cmp.Or(err, allReduceNamed(store, "g", tensor.Tensor{Spec: spec(tensor.Float16, 4), Data: tensor.BytesOf(values)}).wait())
+			if !slices.Equal(values, slices.Repeat(round[1:], 4)) {
+				return fmt.Errorf("pushing %#x gave %#x", round[0], values)
+			}
+		}
+		return err
+	})
 }

@@ -107,7 +107,7 @@ func (e *errand) describeCarried() (all []checkpoint.Feedback, err error) {
 	err = e.do(func() (*core.Request, error) {
 		for _, key := range e.keysInOrder() {
 			known := e.keys[key]
-			if known.carried.pushes == 0 {
+			if known.carried.chunks == nil {
 				continue
 			}
 			kept := describeFeedback(key, known, known.carried.chunks)

@@ -15,7 +15,7 @@ import (
 const module = "github.com/gradwire/gradwire/"
 
 var (
-	purePackages  = []string{"core/cluster", "kvstore/optim", "kvstore/placement", "kvstore/round", "kvstore/rows"}
+	purePackages  = []string{"core/cluster", "kvstore/optim", "kvstore/placement", "kvstore/round", "kvstore/rows", "kvstore/compress"}
 	impureImports = []string{"net", "os", "time", "syscall", "sync", "golang.org/x/sys"}
 )
 

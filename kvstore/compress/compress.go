@@ -28,6 +28,8 @@ type Chunk struct {
 	Sender int
 	// Carry multiplies the old residual. It is 1 unless the learning rate has changed.
 	Carry float32
+	// Limit, unless it is 0, lowers the largest magnitude that is encoded.
+	Limit float32
 }
 
 // A codec is one format. It sees only chunks that are not empty.
@@ -66,7 +68,11 @@ func (s *Settings) Encode(dst []byte, values, residual, momentum []float32, at C
 	}
 	input := correction{values, residual, momentum, s.mu, at.Carry}
 	input.requireLengths()
-	if input.peakBits() > math.Float32bits(s.codec.limit()) {
+	limit := s.codec.limit()
+	if at.Limit > 0 {
+		limit = min(limit, at.Limit)
+	}
+	if input.peakBits() > math.Float32bits(limit) {
 		return 0, false
 	}
 	bytes = s.codec.encode(dst, input.apply(), at)

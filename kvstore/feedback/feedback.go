@@ -26,6 +26,16 @@ func (s *State) Drop() {
 // Server stands for the sender of a sum.
 const Server = -1
 
+// Limit is compress.Chunk's for one of so many addends of a key. A sum that overflows float16 must show at once,
+// and not seep out of the residuals over many rounds.
+func Limit(key tensor.DType, addends int) float32 {
+	const largestFloat16 = 65504
+	if key == tensor.Float16 {
+		return largestFloat16 / float32(addends)
+	}
+	return 0
+}
+
 // Encoding is one chunk's turn through a codec. Only Run may be called without the lock.
 // It holds the memory that it uses, so its state may be dropped meanwhile.
 type Encoding struct {

@@ -37,6 +37,7 @@ const (
 	Import          // Chunk of the plane in Flags
 	PushRows        // Chunk counts its rows, in PushFormat. The Last has Meta and Ticket as in Push.
 	PullRows        // Chunk counts its ids. Answered by Values that hold their rows.
+	Forget          // drops the key's residuals
 )
 
 // From a server to a worker.

@@ -37,7 +37,7 @@ func (u *update) prepareShares() (err error) {
 		return err
 	}
 	first, end := s.grid.Span(s.part.First + u.index)
-	at := compress.Chunk{First: first, KeyElements: s.grid.Elements, Nonce: u.nonce, Sender: feedback.Server}
+	at := compress.Chunk{First: first, KeyElements: s.grid.Elements, Nonce: u.nonce, Sender: feedback.Server, Limit: feedback.Limit(s.dtype, 1)}
 	return u.encoding.Prepare(s.pool(), &c.feedback, u.codec, end-first, at)
 }
 
@@ -75,6 +75,12 @@ func (u *update) recompress() error {
 	}
 	clear(values)
 	return u.codec.Add(values, payload)
+}
+
+func (s *shard) forget() {
+	for index := range s.chunks {
+		s.inTurn(index, func(c *chunk) { c.feedback.Drop() })
+	}
 }
 
 // answer is what a pull of the chunk gets, for the caller to release.

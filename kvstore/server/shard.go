@@ -126,6 +126,8 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 		if failure := reader.Failure(); failure != nil {
 			err = s.ledger.Forfeit(sender, protocol.RoundOf(&frame.Header), forfeit{failure, frame.Ticket})
 		}
+	case protocol.Forget:
+		s.forget()
 	case protocol.Inquire:
 		s.tellAwaited(sender)
 	case protocol.Describe, protocol.Export, protocol.Reset, protocol.Import:

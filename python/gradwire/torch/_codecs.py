@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradwire._batch import Key
@@ -101,6 +102,23 @@ class Codecs:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._in_force: dict[Key, dict[str, Any]] = {}
+        self._overflowed = False
+
+    def watch(self, result: Tensor) -> None:
+        """Notes an inf or NaN in a sum, which every rank sees alike."""
+        if not self._overflowed and not result.sum(dtype=torch.float32).isfinite():
+            self._overflowed = True
+
+    def end_step(self) -> None:
+        """Drops every residual after a step that overflowed, whose huge finite values must not be applied later."""
+        if self._overflowed:
+            self.store.set_gradient_compression(None, list(self._in_force))
+            self._in_force.clear()
+            self._overflowed = False
+
+    def save(self, directory: Directory) -> None:
+        self.end_step()
+        self.store.save(directory)
 
     def check(self, compression: Compressor | Codec | None) -> None:
         """Has the library refuse bad parameters now, and not in the middle of a backward pass."""
@@ -121,4 +139,5 @@ class Codecs:
     def load(self, directory: Directory) -> None:
         """The checkpoint brings its own codecs. The program's replace them at the next push."""
         self.store.load(directory)
+        self._overflowed = False
         self._in_force.clear()

@@ -35,6 +35,10 @@ class Reducer:
             _check_op(op)
             self.codecs.check(compression)
 
+    def end_step(self) -> None:
+        if "codecs" in vars(self):
+            self.codecs.end_step()
+
     def reduce(
         self, tensor: Tensor, name: str | None, op: ReduceOp, choice: Choice, key: str | None = None, **options: Any
     ) -> Handle[Tensor]:
@@ -56,7 +60,10 @@ class Reducer:
             try:
                 agreed.wait()
             except MismatchError:
-                return MismatchError(f"{name!r} has a codec on this rank but not on all; pass the same compression")
+                complaint = f"{name!r} has a codec on this rank but not on all; pass the same compression"
+                # The compressed call is still pending, and would meet the others' next one.
+                self.codecs.store._customer.abort(complaint)
+                return MismatchError(complaint)
             return None
 
         def wait() -> Tensor:

@@ -61,7 +61,7 @@ class CompressionState:
 
     def save(self, directory: Directory) -> None:
         """Writes every rank's residuals, and the servers'. Every rank calls it between steps, and rank 0 writes."""
-        self.store.save(directory)
+        self._codecs.save(directory)
 
     def load(self, directory: Directory) -> None:
         """Restores what save wrote. Every rank calls it, before the first step or between two."""
@@ -130,6 +130,8 @@ def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future
         raise ArgumentError(
             f"compression_hook's state must be a gradwire.torch.CompressionState, not {type(state).__name__}"
         )
+    if bucket.index() == 0:
+        state._codecs.end_step()
     buffer, parameters = bucket.buffer(), bucket.parameters()
     choices = list(map(state._choice, parameters))
     if buffer.is_sparse or parameters[0].is_complex() or not any(as_codec(choice.compression) for choice in choices):
@@ -146,6 +148,7 @@ def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future
     def finish(done: Future[list[Tensor]]) -> Tensor:
         # Raising here fails the future, and so the backward pass.
         done.wait()
+        state._codecs.watch(total)
         return torch.div(total, state.store.num_workers, out=buffer)
 
     future: Future[Tensor] = work.get_future().then(finish)

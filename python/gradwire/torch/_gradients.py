@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwire.errors import ArgumentError
 from gradwire.torch import _sparse
 from gradwire.torch._backward import GradientWatch
-from gradwire.torch._codecs import Choice, Directory, GroupIndex, ParameterGroup, as_compressor
+from gradwire.torch._codecs import Choice, Directory, GroupIndex, ParameterGroup, as_compressor, is_codec
 from gradwire.torch._collectives import Handle, ReduceOp, plain, reduce
 from gradwire.torch._compressed import Reducer
 from gradwire.torch._session import Session
@@ -98,7 +98,7 @@ class GradientExchange:
             self._census.wait()
 
     def save_residuals(self, directory: Directory) -> None:
-        self._reducer.codecs.store.save(directory)
+        self._reducer.codecs.save(directory)
 
     def load_residuals(self, directory: Directory) -> None:
         self._reducer.codecs.load(directory)
@@ -121,6 +121,8 @@ class GradientExchange:
         memory = plain(gradient)
         choice = Choice.of(self._groups.find(parameter), recipe.compression)
         compressor = as_compressor(choice.compression)
+        if not self.in_flight:
+            self._reducer.end_step()
         compressed, context = compressor.compress(memory)
         handle = self._reducer.reduce(
             compressed,
@@ -136,6 +138,8 @@ class GradientExchange:
 
         def finish() -> Tensor:
             result = compressor.decompress(handle.wait(), context)
+            if is_codec(choice.compression):
+                self._reducer.codecs.watch(result)
             if result is not memory:
                 memory.copy_(result)
             return gradient
