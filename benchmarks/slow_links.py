@@ -6,6 +6,7 @@ train, and stops while they are evaluated.
 
 import itertools
 import os
+import sys
 import time
 from dataclasses import asdict
 from typing import Any
@@ -57,6 +58,7 @@ ALGORITHMS = {
     "DiLoCo": Method("diloco", DILOCO),
     "DiLoCo, int8": Method("diloco", {**DILOCO, "compression": {"type": "int8"}}),
 }
+QUICK_METHODS = (PLAIN, "Gloo, PowerSGD at once", "topk", "EAMSGD", "DiLoCo, int8")
 GROUPS = {"PyTorch on Gloo": PEERS, "gradwire's codecs": CODECS, "gradwire's algorithms": ALGORITHMS}
 
 
@@ -73,7 +75,9 @@ def run(settings: Settings) -> Report:
     except NetworkError as error:
         raise jobs.BenchmarkError(f"{error}; name the other sections to leave this one out") from error
     if settings.plot:
-        panels = {title: {name: curves[name] for name in (PLAIN, *group)} for title, group in GROUPS.items()}
+        panels = {
+            title: {name: curves[name] for name in curves if name in (PLAIN, *group)} for title, group in GROUPS.items()
+        }
         draw(panels, goal, settings.plot)
     return report(curves, goal, settings)
 
@@ -82,11 +86,14 @@ def race(job: jobs.Job, settings: Settings) -> tuple[dict[str, Curve], float]:
     """Plain DDP runs its whole schedule, which sets the goal of the others and the time that they have."""
     curves: dict[str, Curve] = {}
     for name, method in {**PEERS, **CODECS, **ALGORITHMS}.items():
+        if settings.quick and name not in QUICK_METHODS:
+            continue
         job.ask("start", asdict(method), QUICK_WIDTH if settings.quick else training.WIDTH)
         curve = curves[name] = Curve([])
         while not (curve.points and is_finished(curve, curves[PLAIN], settings)):
             curve.points.append(advance(job, name, method, curve.last))
         job.ask("close")
+        print(f"{name}: {curve.last.accuracy:.1%} after {curve.last.seconds:.1f} s", file=sys.stderr, flush=True)
         if curve.best < (LEAST_QUICK_ACCURACY if settings.quick else LEAST_ACCURACY):
             raise jobs.BenchmarkError(f"{name} did not learn: its best accuracy was {curve.best:.1%}")
     return curves, goal_of(curves[PLAIN])
@@ -133,9 +140,19 @@ def report(curves: dict[str, Curve], goal: float, settings: Settings) -> Report:
     ours, speedup = best_of([*CODECS, *ALGORITHMS])
     _, powersgd = best_of([name for name, method in PEERS.items() if method.exchange == "powersgd hook"])
     met = settings.judge(speedup >= TARGET)
-    records.append({"name": "best", "method": ours, "goal": goal, "speedup": speedup, "target": TARGET, "met": met})
+    records.append(
+        {
+            "name": "best",
+            "method": ours if speedup else None,
+            "goal": goal,
+            "speedup": speedup,
+            "target": TARGET,
+            "met": met,
+        }
+    )
     target = format_target(f"target {TARGET}x", met)
-    summary = f"Our best is {ours}, at {speedup:.1f}x ({target}). PowerSGD's best is {powersgd:.1f}x."
+    summary = f"Our best is {ours}, at {speedup:.1f}x" if speedup else f"None of ours reached {goal:.1%}"
+    summary += f" ({target}). " + (f"PowerSGD's best is {powersgd:.1f}x." if powersgd else "PowerSGD did not reach it.")
     return Report(f"{format_table(rows)}\n{summary}", records)
 
 
