@@ -80,6 +80,8 @@ class Rule:
         for (name, parameter), *parts in zip(named.items(), *gradients, strict=True):
             filled = [torch.zeros_like(parameter) if part is None else part for part in parts]
             parameter.grad = None if all(part is None for part in parts) else self.mean(name, filled, lr)
+        if not all(parameter.grad is None or parameter.grad.isfinite().all() for parameter in named.values()):
+            self.senders.clear()
 
     def step(self, loss):
         self.backward(loss)
