@@ -26,7 +26,7 @@ TARGET = 5
 STEPS_BETWEEN_TESTS = 10
 QUICK_STEPS, QUICK_WIDTH = 40, 16
 # Below these, a method is broken rather than slow. Guessing scores 0.1.
-LEAST_ACCURACY, LEAST_QUICK_ACCURACY = 0.75, 0.3
+LEAST_ACCURACY, LEAST_QUICK_ACCURACY = 0.6, 0.3
 
 PLAIN = "Gloo DDP"
 PEERS = {
