@@ -167,11 +167,15 @@ typedef struct gw_options {
 
   int32_t deterministic; /* Nonzero sums pushes in rank order. */
   int32_t staleness;     /* "dist_async" only. GW_UNSET is unbounded. */
+
+  /* Nonzero lets the store outlive any of its workers, and take replacements. It
+   * needs dedicated servers. See "Elastic stores". */
+  int32_t elastic;
 } gw_options;
 
 #define GW_OPTIONS_INIT                                                      \
   {sizeof(gw_options), NULL, NULL, GW_UNSET, GW_UNSET, GW_UNSET, GW_UNSET, 0, \
-   0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET}
+   0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET, GW_UNSET}
 
 /* `type` is "local", "dist_sync" or "dist_async". Blocks until every process of
  * the job has joined. */
@@ -480,6 +484,30 @@ gw_status gw_collective(gw_store store, const gw_collective_args *args,
 
 /* The position of the member that a GW_RECV came from, once it has succeeded. */
 gw_status gw_source(gw_request request, int32_t *source);
+
+/* ---- Elastic stores ----------------------------------------------------- */
+
+/* When a worker of an elastic store dies or leaves, rounds, barriers, all-reduces,
+ * inits, saves and loads go on with the others, who see no error. A chunk's mean
+ * divides by the workers that it came from. The lowest rank that remains stands
+ * in for rank 0. GW_ALLREDUCE is the only collective, and "dist_async" has none.
+ *
+ * A process that starts with a departed worker's rank is its replacement. Until
+ * it joins, nobody waits for it: it may init and pull, and its barriers, saves
+ * and loads do nothing. */
+
+/* Makes a replacement a member from the others' next step, which begins when they
+ * call gw_send_barrier. From there it makes the same calls as they do, and its
+ * first pull gives that step's values. Its first push, all-reduce or
+ * gw_send_barrier blocks to do this, if need be. For any other worker, and the
+ * second time, it does nothing. */
+gw_status gw_join(gw_store store, gw_request *request);
+
+/* JSON, for any store: "elastic", "replacement" and "joined" (booleans), "step"
+ * (the job's count of gw_send_barrier calls, in "dist_sync") and "present" (the
+ * positions of the members that this worker has not heard to have departed). */
+gw_status gw_membership(gw_store store, char *text, size_t capacity,
+                        size_t *length);
 
 /* ---- Dedicated roles ---------------------------------------------------- */
 

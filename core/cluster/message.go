@@ -64,6 +64,8 @@ type Contact struct {
 	// HostID is equal for nodes that can share memory.
 	HostID string `json:"host_id"`
 	PID    int    `json:"pid"`
+	// Incarnation counts the processes that had this node's ID before.
+	Incarnation int `json:"incarnation,omitempty"`
 	// TCP has no host if the node listens on every address of the scheduler's host.
 	TCP string `json:"tcp,omitempty"`
 	// Unix is empty if the node takes no shared-memory links.
