@@ -181,7 +181,7 @@ func (n *Node) connect(peer *engine.Peer) {
 	n.mesh.Connect(peer.ID)
 }
 
-func (n *Node) linked(peer int, link transport.Link, err error) {
+func (n *Node) linked(peer, _ int, link transport.Link, err error) {
 	n.Engine.Do(func() {
 		if err != nil {
 			n.Engine.Peer(peer).Break(err)

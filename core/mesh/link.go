@@ -23,6 +23,8 @@ const crowdedHostNodes = 16
 // introduction is what a dialer says after the handshake.
 type introduction struct {
 	Node uint32
+	// The dialer's incarnation, and the one that it means to reach.
+	Incarnation, Callee uint32
 	// This is connection Lane of Lanes.
 	Lane, Lanes uint16
 }
@@ -31,20 +33,20 @@ var errLaneMissing = errors.New("one of the link's connections was not made")
 
 // Connect leads to Hooks.Linked for the peer. It does not block.
 func (m *Mesh) Connect(peer int) {
-	if m.claim(peer) {
+	if r, _ := m.present(peer); m.claim(r) {
 		status.Go(m.hooks.Failed, func() {
-			if link, err := m.dial(peer); link != nil || err != nil {
-				m.hooks.Linked(peer, link, err)
+			if link, err := m.dial(r); link != nil || err != nil {
+				m.hooks.Linked(peer, r.contact.Incarnation, link, err)
 			}
 		})
 	}
 }
 
 // dial returns neither a link nor an error if the peer's own dial prevails.
-func (m *Mesh) dial(peer int) (transport.Link, error) {
-	contact := m.roster.Contacts[peer]
+func (m *Mesh) dial(r *remote) (transport.Link, error) {
+	contact := r.contact
 	if segment := m.reserve(contact); segment != nil {
-		socket, err := m.introduce("unix", contact.Unix, 0, 1)
+		socket, err := m.introduce(r, "unix", contact.Unix, 0, 1)
 		if socket == nil {
 			segment.Close()
 			return nil, err
@@ -57,7 +59,7 @@ func (m *Mesh) dial(peer int) (transport.Link, error) {
 	}
 	var sockets []*transport.Socket
 	for lane := range m.config.Connections {
-		socket, err := m.introduce("tcp", net.JoinHostPort(name, port), lane, m.config.Connections)
+		socket, err := m.introduce(r, "tcp", net.JoinHostPort(name, port), lane, m.config.Connections)
 		if socket == nil {
 			if closeAll(sockets); err == nil && lane > 0 {
 				err = errLaneMissing
@@ -65,7 +67,7 @@ func (m *Mesh) dial(peer int) (transport.Link, error) {
 			return nil, err
 		}
 		if lane == 0 {
-			if link, err := m.upgrade(peer, socket); link != nil || err != nil {
+			if link, err := m.upgrade(r, socket); link != nil || err != nil {
 				return link, err
 			}
 		}
@@ -95,8 +97,8 @@ func (m *Mesh) reserve(peer cluster.Contact) *shm.Segment {
 	return segment
 }
 
-func (m *Mesh) introduce(network, address string, lane, lanes int) (*transport.Socket, error) {
-	ctx, cancel := context.WithTimeout(m.ctx, m.config.PeerTimeout)
+func (m *Mesh) introduce(r *remote, network, address string, lane, lanes int) (*transport.Socket, error) {
+	ctx, cancel := context.WithTimeout(r.ctx, m.config.PeerTimeout)
 	defer cancel()
 	socket, err := transport.Dial(ctx, network, address)
 	if err != nil {
@@ -106,7 +108,7 @@ func (m *Mesh) introduce(network, address string, lane, lanes int) (*transport.S
 	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
 	var verdict [1]byte
 	if _, err = handshake.Dial(socket, m.config.Token, m.gate.Job); err == nil {
-		if err = binary.Write(socket, binary.LittleEndian, introduction{uint32(m.self), uint16(lane), uint16(lanes)}); err == nil {
+		if err = binary.Write(socket, binary.LittleEndian, introduction{uint32(m.self), uint32(m.incarnation), uint32(r.contact.Incarnation), uint16(lane), uint16(lanes)}); err == nil {
 			_, err = io.ReadFull(socket, verdict[:])
 		}
 	}
@@ -126,13 +128,16 @@ func (m *Mesh) accept(socket *transport.Socket) {
 	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
 	var caller introduction
 	err := binary.Read(socket, binary.LittleEndian, &caller)
-	peer := int(caller.Node)
-	valid := err == nil && peer < len(m.roster.Contacts) && peer != m.self && caller.Lane < caller.Lanes && caller.Lanes <= config.MaxConnections
+	var r *remote
+	if err == nil && caller.Lane < caller.Lanes && caller.Lanes <= config.MaxConnections {
+		r = m.identify(caller)
+	}
+	valid := r != nil
 	switch {
-	case valid && caller.Lane > 0 && m.passOn(peer, socket):
-	case valid && caller.Lane == 0 && (m.claim(peer) || peer < m.self):
-		link, err := m.complete(socket, caller)
-		m.hooks.Linked(peer, link, err)
+	case valid && caller.Lane > 0 && m.passOn(r, socket):
+	case valid && caller.Lane == 0 && (m.claim(r) || r.id < m.self):
+		link, err := m.complete(r, socket, caller)
+		m.hooks.Linked(r.id, r.contact.Incarnation, link, err)
 	default:
 		_, _ = socket.Write([]byte{0})
 		_ = socket.Close()
@@ -140,32 +145,32 @@ func (m *Mesh) accept(socket *transport.Socket) {
 }
 
 // passOn gives a further connection to the call of complete that waits for it.
-func (m *Mesh) passOn(peer int, socket *transport.Socket) bool {
+func (m *Mesh) passOn(r *remote, socket *transport.Socket) bool {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	select {
-	case m.joining[peer] <- socket:
+	case r.joining <- socket:
 		return true
 	default:
 		return false
 	}
 }
 
-func (m *Mesh) complete(first *transport.Socket, caller introduction) (transport.Link, error) {
+func (m *Mesh) complete(r *remote, first *transport.Socket, caller introduction) (transport.Link, error) {
 	further := make(chan *transport.Socket, 1)
 	m.mutex.Lock()
-	m.joining[int(caller.Node)] = further
+	r.joining = further
 	m.mutex.Unlock()
 	defer func() {
 		m.mutex.Lock()
-		delete(m.joining, int(caller.Node))
+		r.joining = nil
 		m.mutex.Unlock()
 	}()
 	_, _ = first.Write([]byte{1}) // a failure shows in the link
 	if _, shared := first.Conn.(*net.UnixConn); shared {
 		return asLink(shm.Accept(first))
 	}
-	if link, err := m.upgrade(int(caller.Node), first); link != nil || err != nil {
+	if link, err := m.upgrade(r, first); link != nil || err != nil {
 		return link, err
 	}
 	ctx, cancel := context.WithTimeout(m.ctx, m.config.PeerTimeout)

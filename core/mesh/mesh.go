@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/gradwire/gradwire/core/cluster"
@@ -25,8 +26,9 @@ import (
 
 // Hooks run on the mesh's goroutines.
 type Hooks struct {
-	// Linked hands over a peer's link, or says why there will be none.
-	Linked func(peer int, link transport.Link, err error)
+	// Linked hands over the link to one incarnation of a peer, or says why there will be none.
+	// That incarnation may have been banned or replaced meanwhile.
+	Linked func(peer, incarnation int, link transport.Link, err error)
 	// Failed reports a panic.
 	Failed func(error)
 }
@@ -46,12 +48,13 @@ type Mesh struct {
 
 	// Set by Start.
 	self          int
-	roster        *cluster.Roster
+	incarnation   int
+	roster        cluster.Roster // as it was then, for names
 	schedulerHost string
 
 	mutex    sync.Mutex
-	claimed  map[int]bool                   // peers whose link is being made, or was
-	joining  map[int]chan *transport.Socket // takes a peer's further connections while its link is being made
+	remotes  []*remote     // by node ID
+	replaced chan struct{} // closed and renewed by Replace
 	fallback sync.Once
 
 	rdmaReport   rdma.Report
@@ -62,7 +65,7 @@ type Mesh struct {
 func Listen(settings config.Config, job handshake.JobID, localHost string, log *slog.Logger, hooks Hooks) (*Mesh, error) {
 	m := &Mesh{
 		Contact: cluster.Contact{HostName: host.Name(), HostID: host.ID(), PID: os.Getpid()},
-		config:  settings, log: log, hooks: hooks, claimed: map[int]bool{}, joining: map[int]chan *transport.Socket{},
+		config:  settings, log: log, hooks: hooks, replaced: make(chan struct{}),
 		gate: handshake.Gate{Token: settings.Token, Job: job, Timeout: settings.PeerTimeout},
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
@@ -112,7 +115,11 @@ func (m *Mesh) fallBack(cause error) {
 
 // Start begins to accept links. Until then, a peer's dial waits in the kernel.
 func (m *Mesh) Start(self int, roster *cluster.Roster, schedulerHost string) {
-	m.self, m.roster, m.schedulerHost = self, roster, schedulerHost
+	m.self, m.incarnation, m.roster, m.schedulerHost = self, roster.Contacts[self].Incarnation, *roster, schedulerHost
+	m.roster.Contacts = slices.Clone(roster.Contacts)
+	for peer, contact := range roster.Contacts {
+		m.remotes = append(m.remotes, m.newRemote(peer, contact))
+	}
 	for _, listener := range m.listeners {
 		listener.Serve(m.hooks.Failed, m.accept)
 	}
@@ -120,21 +127,14 @@ func (m *Mesh) Start(self int, roster *cluster.Roster, schedulerHost string) {
 
 // LocalNodes counts the job's nodes on this host.
 func (m *Mesh) LocalNodes() (count int) {
-	for _, contact := range m.roster.Contacts {
-		if contact.HostID == m.Contact.HostID {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	for _, r := range m.remotes {
+		if r.contact.HostID == m.Contact.HostID {
 			count++
 		}
 	}
 	return count
-}
-
-// claim reports whether the caller is the first to make the peer's link.
-func (m *Mesh) claim(peer int) bool {
-	m.mutex.Lock()
-	defer m.mutex.Unlock()
-	first := !m.claimed[peer]
-	m.claimed[peer] = true
-	return first
 }
 
 // Close stops listening and dialing. Links that were handed over stay open.

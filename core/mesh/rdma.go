@@ -38,15 +38,15 @@ func (m *Mesh) offerRDMA() error {
 
 // upgrade turns a link's first TCP connection into an RDMA link, at both ends.
 // If it returns neither a link nor an error, the caller keeps socket and uses TCP.
-func (m *Mesh) upgrade(peer int, socket *transport.Socket) (transport.Link, error) {
+func (m *Mesh) upgrade(r *remote, socket *transport.Socket) (transport.Link, error) {
 	cause := errNotOffered
 	switch {
 	case m.config.Transport == config.TCP:
 		return nil, nil
 	case !m.Contact.RDMA:
 		cause = errors.New(m.rdmaReport.Reason)
-	case m.roster.Contacts[peer].RDMA:
-		defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
+	case r.contact.RDMA:
+		defer context.AfterFunc(r.ctx, func() { _ = socket.Close() })()
 		link, err := rdma.Connect(socket, m.rdmaOptions())
 		if _, declined := errors.AsType[*rdma.UnavailableError](err); !declined {
 			return link, err
@@ -62,7 +62,7 @@ func (m *Mesh) upgrade(peer int, socket *transport.Socket) (transport.Link, erro
 		if len(m.rdmaReport.Devices) > 0 || m.config.RDMADevice != "" {
 			level = slog.LevelWarn
 		}
-		m.log.Log(m.ctx, level, "using TCP instead of RDMA", "peer", m.roster.Name(peer), "cause", cause)
+		m.log.Log(m.ctx, level, "using TCP instead of RDMA", "peer", m.roster.Name(r.id), "cause", cause)
 	})
 	return nil, nil
 }
