@@ -350,6 +350,7 @@ struct Options {
   std::vector<int32_t> ranks;
   gw_store parent = 0;
   bool private_job = false, deterministic = false;
+  std::optional<bool> elastic;
 
   gw_options c() const {
     gw_options options = GW_OPTIONS_INIT;
@@ -367,6 +368,7 @@ struct Options {
     options.group_name = detail::c_string(group_name, "the group's name");
     options.deterministic = deterministic;
     options.staleness = staleness;
+    if (elastic) options.elastic = *elastic;
     return options;
   }
 };
@@ -453,6 +455,12 @@ class KVStoreDist {
     info.shape.resize(static_cast<size_t>(ndim));
     return info;
   }
+
+  // Elastic stores. A replacement's first push, all-reduce or send_barrier joins too, blocking even if it is async.
+
+  Request join_async() { return detail::start(gw_join, handle()); }
+  void join() { join_async().wait(); }
+  std::string membership() const { return detail::get_text(gw_membership, handle()); }
 
   // Values.
 

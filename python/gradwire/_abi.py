@@ -90,6 +90,7 @@ class Options(ctypes.Structure):
         ("group_name", c_char_p),
         ("deterministic", c_int32),
         ("staleness", c_int32),
+        ("elastic", c_int32),
     )
 
 
@@ -218,6 +219,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_load": (_HANDLE, c_char_p, _NEW_HANDLE),
     "gw_collective": (_HANDLE, POINTER(CollectiveArgs), _NEW_HANDLE),
     "gw_source": (_HANDLE, POINTER(c_int32)),
+    "gw_join": (_HANDLE, _NEW_HANDLE),
+    "gw_membership": (_HANDLE, *_TEXT),
     "gw_role": (POINTER(c_int32),),
     "gw_num_dead_nodes": (_HANDLE, c_int32, POINTER(c_int32)),
     "gw_run_scheduler": (POINTER(Options), _NEW_HANDLE),

@@ -25,6 +25,7 @@ def make_options(
     ranks: Iterable[int] | None = None,
     deterministic: bool = False,
     staleness: int | None = None,
+    elastic: bool | None = None,
     private_job: bool = False,
     parent: int = 0,
     group_name: str | None = None,
@@ -43,6 +44,7 @@ def make_options(
         group_name=_text(group_name, "group_name"),
         deterministic=bool(deterministic),
         staleness=_number(staleness, "staleness"),
+        elastic=_switch(elastic, "elastic"),
     )
     if ranks is not None:
         members = _members(ranks)
@@ -57,6 +59,14 @@ def _text(text: str | None, name: str) -> bytes | None:
 
 def _number(number: int | None, name: str, allowed: range = _COUNTS) -> int:
     return _abi.UNSET if number is None else _abi.c_integer(number, name, allowed, ConfigError)
+
+
+def _switch(value: object, name: str) -> int:
+    if value is None:
+        return _abi.UNSET
+    if value not in (True, False):
+        raise ConfigError(f"{name} must be True, False or None, not {value!r}")
+    return int(bool(value))
 
 
 def _seconds(timeout: object) -> float:

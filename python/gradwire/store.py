@@ -45,11 +45,13 @@ def create(
     timeout: float | None = None,
     staleness: int | None = None,
     deterministic: bool = False,
+    elastic: bool | None = None,
 ) -> Store:
     """Creates a "local", "dist_sync" or "dist_async" store, and waits until every process of its job has joined.
 
     A keyword that is left out comes from the environment. With no settings at all, the store is a job of one.
     With `staleness`, a "dist_async" pull waits while the slowest worker is more than that many pushes behind.
+    An `elastic` store, which needs dedicated servers, outlives any of its workers and takes replacements.
     """
     options = make_options(
         rank=rank,
@@ -62,6 +64,7 @@ def create(
         timeout=timeout,
         staleness=staleness,
         deterministic=deterministic,
+        elastic=elastic,
     )
     return Store(type, Customer(type, options))
 
@@ -107,6 +110,7 @@ class Store:
         self._num_workers = _abi.read_number(library.gw_num_workers, c_int32, handle)
         self._num_servers = _abi.read_number(library.gw_num_servers, c_int32, handle)
         self._customer_id = _abi.read_number(library.gw_customer_id, c_int64, handle)
+        self._joined: bool = not self.membership()["replacement"]
         # At exit the library closes what is left, since only it can see the exit status.
         weakref.finalize(self, customer.finalize).atexit = False
 
@@ -131,6 +135,25 @@ class Store:
     @property
     def customer_id(self) -> int:
         return self._customer_id
+
+    def join(self) -> int:
+        """Makes a replacement a member from the others' next step. Returns the step that this worker is now in.
+
+        Its first push, allreduce or send_barrier does this if need be. Any other worker just gets its step.
+        """
+        if not self._joined:
+            self._ledger.flush()
+            _requests.run(_abi.library().gw_join, self._customer.handle)
+            self._joined = True
+        return int(self.membership()["step"])
+
+    def membership(self) -> dict[str, Any]:
+        """The flags "elastic", "replacement" and "joined", the "step", and the ranks that are "present".
+
+        The step counts the job's send_barrier calls. Workers hear of a departure at slightly different times.
+        """
+        found: dict[str, Any] = json.loads(_abi.read_text(_abi.library().gw_membership, self._customer.handle))
+        return found
 
     def init(self, key: Keys, value: Any) -> None:
         """Stores rank 0's value. Every worker calls it. On an existing key it only checks shape and dtype."""
@@ -249,7 +272,7 @@ class Store:
     def send_barrier(self) -> None:
         """Ends this worker's step, once the servers have its pushes. Keys that it did not push count it as zeros."""
         self._ledger.flush()
-        _requests.run(_abi.library().gw_send_barrier, self._customer.handle)
+        _requests.run(_abi.library().gw_send_barrier, self._member_handle())
 
     def fetch_barrier(self) -> None:
         """Completes this worker's earlier pulls, and raises a failure that no wait has."""
@@ -364,6 +387,12 @@ class Store:
             f"<gradwire.Store {self.type}, rank {self.rank} of {self.num_workers}, customer {self.customer_id}{state}>"
         )
 
+    def _member_handle(self) -> int:
+        """The handle, for a call that needs membership. The library would join too, but out of Ctrl-C's reach."""
+        if not self._joined:
+            self.join()
+        return self._customer.handle
+
     def _configure(self, function: Callable[..., int], keys: Keys | None, *arguments: object) -> None:
         self._ledger.flush()
         batch = None if keys is None else Batch(keys)
@@ -377,7 +406,7 @@ class Store:
 
     def _push(self, key: Keys, value: Any, priority: int) -> _Call:
         batch = Batch(key)
-        return batch.loan, _abi.library().gw_push, self._customer.handle, *batch.values(value), _priority(priority)
+        return batch.loan, _abi.library().gw_push, self._member_handle(), *batch.values(value), _priority(priority)
 
     def _pull(self, key: Keys, out: Any, priority: int) -> tuple[_Call, Any]:
         start, handle, batch = _abi.library().gw_pull, self._customer.handle, Batch(key)
@@ -386,11 +415,11 @@ class Store:
         return (batch.loan, start, handle, *batch.outs(out), _priority(priority)), out
 
     def _pushpull(self, key: Keys, value: Any, out: Any, priority: int) -> _Call:
-        start, handle, batch = _abi.library().gw_pushpull, self._customer.handle, Batch(key)
+        start, handle, batch = _abi.library().gw_pushpull, self._member_handle(), Batch(key)
         return batch.loan, start, handle, *batch.values_and_outs(value, out), _priority(priority)
 
     def _push_rows(self, key: Keys, row_ids: Any, rows: Any, priority: int) -> _Call:
-        start, handle, batch = _abi.library().gw_row_sparse_push, self._customer.handle, RowBatch(key)
+        start, handle, batch = _abi.library().gw_row_sparse_push, self._member_handle(), RowBatch(key)
         return batch.loan, start, handle, *batch.pushed(handle, row_ids, rows), _priority(priority)
 
     def _pull_rows(self, key: Keys, row_ids: Any, out: Any, priority: int) -> tuple[_Call, Any]:
@@ -399,7 +428,7 @@ class Store:
         return (batch.loan, start, handle, *arguments, _priority(priority)), out
 
     def _allreduce(self, value: Any, op: str, name: str | None, priority: int) -> _Call:
-        start, handle, loan = _abi.library().gw_collective, self._customer.handle, Loan()
+        start, handle, loan = _abi.library().gw_collective, self._member_handle(), Loan()
         if not isinstance(op, str) or op not in _abi.OPS:
             raise ArgumentError(f"op must be one of {', '.join(_abi.OPS)}, not {op!r}")
         encoded_name = None if name is None else _abi.c_string(name, "an allreduce's name")

@@ -21,6 +21,21 @@ static void bad_stores(void) {
   FAILS(gw_barrier(0, NULL), GW_ERR_ARGUMENT, "not the handle of a store");
 }
 
+/* A program built before `elastic` passes a shorter struct. What lies after it is not read. */
+static void options_of_the_first_release(void) {
+  gw_store store;
+  char membership[256];
+  gw_options options = GW_OPTIONS_INIT;
+  options.elastic = 1;
+  FAILS(gw_store_create("dist_sync", &options, &store), GW_ERR_CONFIG, "server");
+  options.struct_size = offsetof(gw_options, elastic);
+  OK(gw_store_create("dist_sync", &options, &store));
+  OK(gw_join(store, NULL));
+  OK(gw_membership(store, membership, sizeof membership, NULL));
+  CHECK(strstr(membership, "\"elastic\":false") != NULL);
+  OK(gw_store_close(store));
+}
+
 static void bad_tensors(gw_store store, gw_key key) {
   float data[4] = {0};
   const int64_t negative = -1, huge[2] = {INT64_MAX, 2};
@@ -111,6 +126,7 @@ int main(void) {
   OK(gw_init(store, 1, &key, &value, NULL));
 
   bad_stores();
+  options_of_the_first_release();
   bad_tensors(store, key);
   queue_and_stale_request(store);
   messages_are_per_thread();
