@@ -94,6 +94,8 @@ EXPORT(num_workers, (gw_store store, int32_t *count), store, count)
 EXPORT(num_servers, (gw_store store, int32_t *count), store, count)
 EXPORT(customer_id, (gw_store store, int64_t *customer_id), store, customer_id)
 EXPORT(store_rendezvous, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
+EXPORT(join, (gw_store store, gw_request *request), store, request)
+EXPORT(membership, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
 EXPORT(stats, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
 
 EXPORT(init, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, gw_request *request),

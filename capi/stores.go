@@ -33,13 +33,17 @@ func getenv(name string) string {
 
 func readOptions(given *C.gw_options) (options kvstore.Options, err error) {
 	const unset = config.Unset
-	options = kvstore.Options{Getenv: getenv, CustomerID: unset, Staleness: unset}
+	options = kvstore.Options{Getenv: getenv, CustomerID: unset, Staleness: unset, Elastic: unset}
 	if given == nil {
 		options.Arguments = config.Arguments{Rank: unset, NumWorkers: unset, NumServers: unset, TimeoutSeconds: unset}
 		return options, nil
 	}
-	if _, err := arrayOf("options", given, 1); err != nil {
+	// The first release's struct ended before elastic.
+	if given, err = extended("options", given, unsafe.Offsetof(given.elastic), C.gw_options{elastic: unset}); err != nil {
 		return options, err
+	}
+	if given.elastic != unset {
+		options.Elastic = int(min(1, uint32(given.elastic)))
 	}
 	options.Arguments = config.Arguments{
 		Rank: int(given.rank), NumWorkers: int(given.num_workers), NumServers: int(given.num_servers),
@@ -167,6 +171,22 @@ func go_customer_id(message *C.char, handle C.gw_store, id *C.int64_t) C.gw_stat
 func go_store_rendezvous(message *C.char, handle C.gw_store, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
 	return withStore(message, handle, func(store *kvstore.Store) error {
 		return putText(store.Node.Rendezvous().String(), text, capacity, length)
+	})
+}
+
+//export go_join
+func go_join(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, (*kvstore.Store).Join)
+}
+
+//export go_membership
+func go_membership(message *C.char, handle C.gw_store, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
+	return withStore(message, handle, func(store *kvstore.Store) error {
+		view, err := store.Membership()
+		if err != nil {
+			return err
+		}
+		return putJSON(view, text, capacity, length)
 	})
 }
 

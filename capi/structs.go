@@ -38,6 +38,16 @@ func arrayOf[T any](name string, first *T, count C.size_t) (array[T], error) {
 	return array[T]{unsafe.Pointer(first), size}, nil
 }
 
+// extended takes one struct, which may be of an earlier release's size. It then gets its later fields from defaults.
+func extended[T any](name string, given *T, earlierSize uintptr, defaults T) (*T, error) {
+	if uintptr(*(*C.size_t)(unsafe.Pointer(given))) != earlierSize {
+		_, err := arrayOf(name, given, 1)
+		return given, err
+	}
+	copy(unsafe.Slice((*byte)(unsafe.Pointer(&defaults)), earlierSize), unsafe.Slice((*byte)(unsafe.Pointer(given)), earlierSize))
+	return &defaults, nil
+}
+
 func (a array[T]) at(i int) *T { return (*T)(unsafe.Add(a.first, uintptr(i)*a.stride)) }
 
 // borrowString views a C string, for the length of the call, and no further than limit+1 bytes.

@@ -26,7 +26,9 @@ type Options struct {
 	// Terms are the settings that members must agree on, in words.
 	Terms string
 	// Keyed says that the group has keys, which its members serve if there are no dedicated servers.
-	Keyed   bool
+	Keyed bool
+	// Elastic makes it outlive other members. It needs dedicated servers.
+	Elastic bool
 	Timeout time.Duration
 }
 
@@ -43,9 +45,10 @@ type Client interface {
 // Customer is a node's place in one group. Methods need the lock unless they say otherwise.
 // The exported fields do not change once Opened has succeeded.
 type Customer struct {
-	Node  *Node
-	ID    int64
-	Label string
+	Node    *Node
+	ID      int64
+	Label   string
+	Elastic bool
 	// Group identifies the group in frames.
 	Group uint64
 	// Members and Servers are node IDs. Rank is this node's position among the members.
@@ -78,7 +81,12 @@ func (s step) Describe() string { return string(s) }
 func (step) Awaited() []int     { return nil }
 
 func (n *Node) open(options Options) (*Customer, error) {
-	c := &Customer{Node: n, ID: options.ID, Members: options.Ranks, timeout: options.Timeout, terms: options.Terms}
+	c := &Customer{Node: n, ID: options.ID, Members: options.Ranks, timeout: options.Timeout, terms: options.Terms,
+		Elastic: options.Elastic, meetings: map[string][]*Meeting{}}
+	if c.Elastic && n.Config.NumServers == 0 {
+		return nil, status.Errorf(status.Config, "elastic=True needs dedicated servers, so that losing a worker loses no state; "+
+			"start the job with some, as in `gradwire launch -s 1`")
+	}
 	if err := c.resolveMembers(); err != nil {
 		return nil, err
 	}
@@ -180,7 +188,7 @@ func (c *Customer) announce() {
 	} else {
 		c.announced = true
 		n.channel.Send(cluster.Message{Kind: cluster.Open, Group: c.Group,
-			Charter: &cluster.Charter{Label: c.Label, Terms: c.terms, Members: c.Members, Servers: c.Servers}})
+			Charter: &cluster.Charter{Label: c.Label, Terms: c.terms, Members: c.Members, Servers: c.Servers, Elastic: c.Elastic}})
 	}
 	if c.abandoned {
 		c.leave()

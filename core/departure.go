@@ -25,18 +25,31 @@ type departures struct {
 	finished map[int]error            // nodes that have left every group
 	absent   map[int]error            // nodes that do not serve either
 	lost     map[int]bool             // the absent nodes that failed
+	// replaced has the nodes whose ID is now a later process's. The maps above are of that one.
+	replaced map[int]error
 	// orphaned is set once the scheduler is lost, after which no more is heard.
 	orphaned bool
 }
 
 func newDepartures() departures {
-	return departures{left: map[uint64]map[int]error{}, finished: map[int]error{}, absent: map[int]error{}, lost: map[int]bool{}}
+	return departures{left: map[uint64]map[int]error{}, finished: map[int]error{}, absent: map[int]error{}, lost: map[int]bool{},
+		replaced: map[int]error{}}
 }
 
 // Departure is nil while a member may still contribute to the group. Once it is not, every frame that
 // the member sent in that group has been handled.
 func (n *Node) Departure(group uint64, member int) error {
-	return cmp.Or(n.left[group][member], n.finished[member])
+	return cmp.Or(n.left[group][member], n.finished[member], n.replaced[member])
+}
+
+// Vacated is Departure for an elastic group, where it holds only until the member is replaced.
+func (n *Node) Vacated(group uint64, member int) bool {
+	return n.left[group][member] != nil || n.finished[member] != nil
+}
+
+// IsReplacement reports whether a node took a departed one's place.
+func (n *Node) IsReplacement(node int) bool {
+	return n.Roster != nil && n.Roster.Contacts[node].Incarnation > 0
 }
 
 // listen takes the scheduler's messages for as long as the node runs.
@@ -92,6 +105,10 @@ func (n *Node) hear(message cluster.Message) {
 		n.announceDeparture(AllGroups)
 	case cluster.Lost:
 		n.peerLost(message.Node, message.Failure.Err())
+	case cluster.Replaced:
+		if message.Contact != nil {
+			n.replace(message.Node, *message.Contact)
+		}
 	default:
 		if customer := n.customers[message.Group]; customer != nil {
 			customer.hear(message)
@@ -104,7 +121,7 @@ func (n *Node) announceDeparture(group uint64) {
 		service.Departed(group)
 	}
 	for _, customer := range n.customers {
-		customer.checkBarrier()
+		customer.checkMeetings()
 	}
 }
 
@@ -122,15 +139,46 @@ func (n *Node) peerLost(peer int, cause error) {
 	n.Log.Info("lost a peer", "cause", cause)
 	n.lost[peer] = true
 	n.markAbsent(peer, cause)
-	n.after(lossGrace, func() {
-		n.finished[peer] = cause
-		n.Engine.Peer(peer).Break(cause)
-		n.announceDeparture(AllGroups)
+	n.afterUnlessReplaced(lossGrace, peer, func() { n.cutOff(peer, cause) })
+}
+
+// cutOff takes nothing more from a peer, even if it turns out to be alive.
+func (n *Node) cutOff(peer int, cause error) {
+	n.finished[peer] = cause
+	n.mesh.Ban(peer)
+	n.Engine.Peer(peer).Break(cause)
+	n.announceDeparture(AllGroups)
+}
+
+func (n *Node) replace(peer int, contact cluster.Contact) {
+	cause := cmp.Or(n.absent[peer], status.Errorf(status.PeerLost, "%s has been replaced", n.Roster.Name(peer)))
+	n.cutOff(peer, cause)
+	n.replaced[peer], n.Roster.Contacts[peer] = cause, contact
+	delete(n.finished, peer)
+	delete(n.absent, peer)
+	delete(n.lost, peer)
+	for _, left := range n.left {
+		delete(left, peer)
+	}
+	n.Engine.Renew(peer)
+	n.mesh.Replace(peer, contact)
+	n.Log.Info("a peer was replaced", "by", n.Roster.Describe(peer))
+}
+
+func (n *Node) afterUnlessReplaced(delay time.Duration, peer int, work func()) {
+	incarnation := n.Roster.Contacts[peer].Incarnation
+	n.after(delay, func() {
+		if n.Roster.Contacts[peer].Incarnation == incarnation {
+			work()
+		}
 	})
 }
 
 func (n *Node) linkBroken(peer *engine.Peer, cause error) {
-	n.after(verdictWait, func() {
+	if peer != n.Engine.Peer(peer.ID) {
+		return // it has been replaced
+	}
+	n.afterUnlessReplaced(verdictWait, peer.ID, func() {
 		n.peerLost(peer.ID, status.Errorf(status.PeerLost, "%s was lost: the link to it at %s failed: %v",
 			n.Roster.Describe(peer.ID), n.Roster.Contacts[peer.ID].TCP, cause))
 	})
@@ -153,7 +201,7 @@ func (n *Node) schedulerLost(cause error) {
 func (c *Customer) checkPeers() {
 	n := c.Node
 	for peer, cause := range n.absent {
-		member := n.lost[peer] && n.left[c.Group][peer] == nil && slices.Contains(c.Members, peer)
+		member := !c.Elastic && n.lost[peer] && n.left[c.Group][peer] == nil && slices.Contains(c.Members, peer)
 		if member || slices.Contains(c.Servers, peer) {
 			c.condemn(cause)
 		}

@@ -23,10 +23,7 @@ const (
 	probeTimeout = 2 * time.Second
 )
 
-var (
-	errStale = errors.New("an earlier job there has yet to end")
-	errHeld  = errors.New("the address is already in use, by another program or job")
-)
+var errHeld = errors.New("the address is already in use, by another program or job")
 
 // embedScheduler leaves a rendezvous that is taken to join, which finds out by whom.
 func (n *Node) embedScheduler() (err error) {
@@ -192,7 +189,7 @@ func (j *joining) awaitWelcome(connection *control.Connection) (cluster.Message,
 			accepted = true
 			j.await(message.Text)
 		case message.Kind == cluster.Stale:
-			return message, errStale
+			return message, errors.New(cmp.Or(message.Text, "an earlier job there has yet to end"))
 		case message.Kind == cluster.Refused && message.Failure != nil:
 			return message, message.Failure
 		case message.Kind == cluster.Welcome && message.Roster != nil:

@@ -10,11 +10,21 @@ import (
 func (s *Store) Barrier() (*core.Request, error) { return s.submit(s.barrier) }
 
 func (s *Store) barrier() (*core.Request, error) {
-	if s.options.Name != "" {
+	switch {
+	case s.options.Name != "":
 		return s.collectives.Barrier(), nil
+	case s.observing():
+		alone := &milestone{name: "barrier"}
+		s.Begin(&alone.Request, alone)
+		alone.AfterEarlier(func() { alone.Complete(s.UnobservedFailure()) })
+		return &alone.Request, nil
 	}
+	return &s.barrierAmong(nil).Request, nil
+}
+
+func (s *Store) barrierAmong(nodes []int) *core.Meeting {
 	s.barriers++
-	return s.Customer.Barrier(), nil
+	return s.Customer.Barrier(s.step, nodes)
 }
 
 // milestone is a request that waits for this worker's own earlier calls.
@@ -34,7 +44,7 @@ func (*fetch) Withdraw() bool { return true }
 
 // SendBarrier ends this worker's step, and completes once the servers have its pushes.
 func (s *Store) SendBarrier() (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) {
+	return s.contribute(func() (*core.Request, error) {
 		m := &milestone{name: "send_barrier", servers: s.Servers}
 		s.Begin(&m.Request, m)
 		if !s.async() {

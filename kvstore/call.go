@@ -241,7 +241,7 @@ func (a *access) enqueue() {
 }
 
 // place takes a key's layout, and starts the accesses that waited for it. The first is the init that asked.
-func (e *entry) place(layout *protocol.Layout) {
+func (e *entry) place(layout *protocol.Layout, creates bool) {
 	s := e.store
 	first, later := e.backlog[0], e.backlog[1:]
 	e.layout, e.spec, e.table, e.backlog, e.faults = layout, layout.Spec, layout.Table, nil, s.faults[layout.ID]
@@ -249,12 +249,12 @@ func (e *entry) place(layout *protocol.Layout) {
 	delete(s.placing, e.name)
 	s.placed[layout.ID] = e
 	switch {
-	case s.Rank == 0:
+	case creates:
 		first.enqueue()
 		first.call.unsent++ // until the commit
 		e.creating = len(e.channels)
 	case first.fits():
-	case e.async():
+	case e.async() || s.observing():
 		first.forfeit = first.mismatch("called init with")
 		first.fail(first.forfeit)
 	default:
@@ -287,7 +287,7 @@ func (e *entry) created(init *call) {
 	}
 	engine.Fence(peers, func() {
 		if !s.abandoned {
-			s.server(0).Post(&wire.Frame{Header: s.header(protocol.Commit, e.layout.ID)})
+			s.server(0).Post(&wire.Frame{Header: s.header(protocol.Commit, e.layout.ID), Meta: wire.Fields(nil).Text(e.name)})
 			init.Release()
 		}
 	})

@@ -102,7 +102,7 @@ type fault struct {
 
 // upcoming is the round of this worker's next push, if that is made in the given step.
 func (e *entry) upcoming(step uint32) round.Round {
-	if e.reduction {
+	if e.reduction && !e.store.Elastic {
 		return e.next
 	}
 	return round.Later(e.next, round.Round{Step: step})

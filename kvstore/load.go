@@ -16,35 +16,44 @@ import (
 	"github.com/gradwire/gradwire/kvstore/table"
 )
 
-// Load restores a checkpoint. Every member calls it, and member 0 alone opens the directory.
+// Load restores a checkpoint. Every member calls it, and the leader alone opens the directory.
 func (s *Store) Load(directory string) (*core.Task, error) {
 	return s.runErrand("load", func(e *errand) error {
-		outcome := e.meet()
-		if outcome != nil {
-			return outcome
-		}
-		var reader *checkpoint.Reader
-		var listing wire.Fields
-		if e.Rank == 0 {
-			if reader, outcome = checkpoint.Open(e.ctx, directory); outcome == nil {
-				defer reader.Close()
-				listing, outcome = e.list(reader)
-			}
-		}
-		listed, err := e.share(0, outcome, listing)
-		if err != nil {
-			return err
-		}
-		// From here on the store changes. It must never serve half a checkpoint, so a failure fails it.
-		if err = e.restore(listed, reader); err != nil {
+		changed := false
+		err := e.together(func() error { return e.load(directory, &changed) })
+		if err != nil && changed {
+			// It must never serve half a checkpoint.
 			e.Node.Engine.Do(func() { e.Fail(fmt.Errorf("%s has failed partway through a load: %w", e.Label, err)) })
-			return err
 		}
-		return e.do(e.barrier)
+		return err
 	})
 }
 
-// restore takes a nil reader on all members but the first.
+func (e *errand) load(directory string, changed *bool) (outcome error) {
+	var reader *checkpoint.Reader
+	var listing wire.Fields
+	if e.leads() {
+		if reader, outcome = checkpoint.Open(e.ctx, directory); outcome == nil {
+			defer reader.Close()
+			listing, outcome = e.list(reader)
+		}
+	}
+	listed, err := e.share(e.leader, outcome, listing)
+	if err != nil {
+		return err
+	}
+	*changed = true
+	if err = e.restore(listed, reader); e.Elastic && (err == nil || e.leads()) {
+		_, err = e.share(e.leader, err, nil) // which tells the others whether the leader lived to finish
+	}
+	if err != nil {
+		return err
+	}
+	*changed = false
+	return e.pause()
+}
+
+// restore takes a nil reader on all members but the leader.
 func (e *errand) restore(listed *wire.Reader, reader *checkpoint.Reader) error {
 	if err := e.adopt(listed); err != nil {
 		return err
@@ -53,7 +62,9 @@ func (e *errand) restore(listed *wire.Reader, reader *checkpoint.Reader) error {
 	if err == nil {
 		err = e.adoptCompression(compression)
 	}
-	if err == nil {
+	if err == nil && e.Elastic {
+		e.Node.Engine.Do(func() { e.resetCarried(nil) })
+	} else if err == nil {
 		err = e.scatterResiduals(compression, reader)
 	}
 	if err != nil || reader == nil {

@@ -2,6 +2,7 @@ package kvstore
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
@@ -33,6 +34,8 @@ type Options struct {
 	Name          string
 	Deterministic bool
 	Staleness     int
+	// Elastic is 1, 0 or config.Unset.
+	Elastic int
 }
 
 // NewProcess makes a holder of nodes that serve keys and collectives.
@@ -51,13 +54,16 @@ func Open(process *core.Process, options Options) (store *Store, err error) {
 	if err := options.check(); err != nil {
 		return nil, err
 	}
+	if err := options.resolveElastic(); err != nil {
+		return nil, err
+	}
 	settings, err := options.resolve()
 	if err != nil {
 		return nil, err
 	}
 	customer := core.Options{
 		ID: options.CustomerID, Name: options.Name, Ranks: options.Ranks,
-		Terms: options.terms(), Keyed: options.Name == "", Timeout: settings.Timeout,
+		Terms: options.terms(), Keyed: options.Name == "", Elastic: options.Elastic > 0, Timeout: settings.Timeout,
 	}
 	setUp := func(opened *core.Customer) { store = newStore(opened, options) }
 	if options.Parent != nil {
@@ -78,6 +84,8 @@ func (o *Options) check() error {
 		return status.Errorf(status.Argument, "staleness=%d is negative; leave it unset for no bound", o.Staleness)
 	case o.Deterministic && o.Type == DistAsync:
 		return status.Errorf(status.Argument, "a %q store applies pushes as they arrive, so it cannot be deterministic; use %q", DistAsync, DistSync)
+	case o.Elastic > 0 && o.Name != "":
+		return status.Errorf(status.Argument, "a group for collectives alone cannot be elastic; use a %q store", DistSync)
 	case o.Type == Local && (o.Parent != nil || o.NumWorkers > 1 || o.NumServers > 0 || o.Rank > 0):
 		return status.Errorf(status.Argument, "a %q store is a job of one; use %q for a rank, size or parent", Local, DistSync)
 	}
@@ -96,12 +104,31 @@ func (o *Options) resolve() (config.Config, error) {
 	return config.Resolve(arguments, o.Getenv)
 }
 
+// resolveElastic gives the environment a say only over stores of the environment's own job.
+func (o *Options) resolveElastic() error {
+	if o.Elastic != config.Unset || o.Type == Local || o.Name != "" || o.Private || o.Parent != nil {
+		return nil
+	}
+	elastic, err := config.Elastic(o.Getenv)
+	if elastic {
+		o.Elastic = 1
+	}
+	return err
+}
+
 func (o *Options) terms() string {
+	var settings []string
 	if o.Deterministic {
-		return o.Type + " with deterministic=True"
+		settings = append(settings, "deterministic=True")
 	}
 	if o.Staleness != config.Unset {
-		return fmt.Sprintf("%s with staleness=%d", o.Type, o.Staleness)
+		settings = append(settings, fmt.Sprintf("staleness=%d", o.Staleness))
 	}
-	return o.Type
+	if o.Elastic > 0 {
+		settings = append(settings, "elastic=True")
+	}
+	if settings == nil {
+		return o.Type
+	}
+	return o.Type + " with " + strings.Join(settings, " and ")
 }

@@ -1,6 +1,10 @@
 package kvstore
 
 import (
+	"bytes"
+	"fmt"
+	"slices"
+
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/reduce"
@@ -9,14 +13,15 @@ import (
 	"github.com/gradwire/gradwire/kvstore/compress"
 )
 
-// reduction is an all-reduce that runs on the servers, where a codec can keep residuals. Once the members have
-// agreed on it, it is a pushpull of a key that stands for its name and spec.
+// reduction is an all-reduce that runs on the servers, where a codec can keep residuals, and a round can close
+// without a lost member. Once the members have agreed on it, it is a pushpull of a key that stands for its name and spec.
 type reduction struct {
 	core.Request
 	store *Store
 	call  collective.Call
 	codec *compress.Settings
 	stage *core.Request
+	step  uint32
 }
 
 // codecOf is nil for a collective that is not compressed.
@@ -39,14 +44,42 @@ func (s *Store) codecOf(call *collective.Call) (*compress.Settings, error) {
 }
 
 func (s *Store) startReduction(call *collective.Call, codec *compress.Settings) (*core.Request, error) {
-	r := &reduction{store: s, call: *call, codec: codec}
-	r.call.Codec = codec.String()
+	r := &reduction{store: s, call: *call, codec: codec, step: s.step}
+	if codec != nil {
+		r.call.Codec = codec.String()
+	}
+	if s.Elastic {
+		return r.meet()
+	}
 	agreement, err := s.collectives.Start(&r.call)
 	if err != nil {
 		return nil, err
 	}
 	s.Begin(&r.Request, r)
 	r.await(agreement, r.exchange)
+	return &r.Request, nil
+}
+
+// meet agrees at the scheduler, which alone knows who is still a member.
+func (r *reduction) meet() (*core.Request, error) {
+	s := r.store
+	if err := s.collectives.Check(&r.call); err != nil {
+		return nil, err
+	}
+	s.Begin(&r.Request, r)
+	terms := fmt.Appendf(nil, "%s in step %d", r.call.Terms(), r.step)
+	meeting := s.Meet(r.Describe(), core.Arrival{Name: r.Describe(), Step: r.step, Share: terms})
+	sending := s.sending.join() // the end of the step must not overtake its push
+	r.await(&meeting.Request, func() {
+		defer sending.leave()
+		odd := slices.IndexFunc(meeting.Shares, func(other []byte) bool { return !bytes.Equal(other, meeting.Shares[0]) })
+		if odd < 0 {
+			r.exchange()
+			return
+		}
+		r.Complete(status.Errorf(status.Mismatch, "workers disagree on %s: rank %d called %s, but rank %d called %s; make the same call on every worker",
+			r.Describe(), meeting.Nodes[0], meeting.Shares[0], meeting.Nodes[odd], meeting.Shares[odd]))
+	})
 	return &r.Request, nil
 }
 
@@ -70,7 +103,7 @@ func (r *reduction) exchange() {
 	}
 	var exchange *core.Request
 	if err == nil {
-		exchange, err = s.start(&call{verb: verbAllReduce, priority: r.call.Priority, codec: r.codec, op: r.call.Op}, key, r.call.Inputs, r.call.Outputs)
+		exchange, err = s.start(&call{verb: verbAllReduce, priority: r.call.Priority, codec: r.codec, op: r.call.Op, step: r.step}, key, r.call.Inputs, r.call.Outputs)
 	}
 	if err != nil {
 		s.Fail(err)

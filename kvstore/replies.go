@@ -75,7 +75,7 @@ func (s *Store) takeLayout(frame *wire.Frame) error {
 	if key == nil {
 		return wire.Malformed("key %s was placed unasked", layout.Name)
 	}
-	key.place(layout)
+	key.place(layout, frame.Flags&protocol.Creator != 0)
 	return nil
 }
 

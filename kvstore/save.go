@@ -15,15 +15,22 @@ import (
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
-// Save writes a checkpoint. Every member calls it, and member 0 alone opens the directory.
+// Save writes a checkpoint. Every member calls it, and the leader alone opens the directory.
 func (s *Store) Save(directory string) (*core.Task, error) {
-	return s.runErrand("save", func(e *errand) error {
-		if err := e.meet(); err != nil {
-			return err
-		}
-		// The others wait here, so nothing changes while member 0 reads.
+	return s.runErrand("save", func(e *errand) error { return e.together(func() error { return e.save(directory) }) })
+}
+
+// save has the others wait, so that nothing changes while the leader reads.
+func (e *errand) save(directory string) (outcome error) {
+	if !e.Elastic {
 		return e.gatherResiduals(func(workers *workerResiduals) error { return e.write(directory, workers) })
-	})
+	}
+	// Workers' residuals are as mortal as the workers.
+	if e.leads() {
+		outcome = e.write(directory, &workerResiduals{byRank: [][]checkpoint.Feedback{{}}})
+	}
+	_, err := e.share(e.leader, outcome, nil)
+	return err
 }
 
 func savedOptimizer(settings *optim.Settings) *checkpoint.Optimizer {

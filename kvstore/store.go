@@ -6,6 +6,7 @@ package kvstore
 
 import (
 	"strings"
+	"sync"
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
@@ -35,6 +36,8 @@ type Store struct {
 	step      uint32
 	awaited   []int // as a server last said
 	abandoned bool
+	joined    bool       // as a replacement
+	joining   sync.Mutex // which is taken before the lock
 	// Barriers that have begun, and that have ended.
 	barriers, settled uint64
 
@@ -96,20 +99,30 @@ func (s *Store) checkKeyed() error {
 
 // Collective begins an all-reduce or one of its kin.
 func (s *Store) Collective(call *collective.Call) (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) {
+	if s.Elastic && (call.Kind != collective.AllReduce || s.async()) {
+		return nil, s.errNotElastic()
+	}
+	return s.contribute(func() (*core.Request, error) {
 		codec, err := s.codecOf(call)
 		switch {
 		case err != nil:
 			return nil, err
-		case codec != nil:
+		case codec != nil || s.Elastic:
 			return s.startReduction(call, codec)
 		}
 		return s.collectives.Start(call)
 	})
 }
 
+func (s *Store) errNotElastic() error {
+	return status.Errorf(status.Argument, "%s is elastic, so its only collective is allreduce, and that only in %q; use keys instead", s.Label, DistSync)
+}
+
 // Message begins a send or a receive.
 func (s *Store) Message(call *collective.Call) (message *collective.Message, err error) {
+	if s.Elastic {
+		return nil, s.errNotElastic()
+	}
 	err = s.locked(func() (err error) {
 		message, err = s.collectives.StartMessage(call)
 		return err
@@ -138,11 +151,17 @@ func (s *Store) PushPull(keys []Key, values, outs []tensor.Tensor, priority int3
 }
 
 func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
-	return s.submit(func() (*core.Request, error) { return s.start(c, keys, values, outs) })
+	start := func() (*core.Request, error) { return s.start(c, keys, values, outs) }
+	if c.verb.pushes() {
+		return s.contribute(start)
+	}
+	return s.submit(start)
 }
 
 func (s *Store) start(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
-	c.store, c.barriers, c.step = s, s.barriers, s.step
+	if c.store, c.barriers = s, s.barriers; c.verb != verbAllReduce {
+		c.step = s.step
+	}
 	if err := c.gather(keys, values, outs); err != nil {
 		return nil, err
 	}
@@ -177,11 +196,7 @@ func (s *Store) addEntry(key Key, spec tensor.Spec, hashed *table.Spec) *entry {
 		added.settings = s.defaultSettings
 	}
 	s.keys[key], s.placing[added.name] = added, added
-	frame := wire.Frame{Header: s.header(protocol.Lookup, 0), Meta: wire.Fields(nil).Text(added.name)}
-	if s.Rank == 0 {
-		frame.Kind, frame.Meta = protocol.Declare, protocol.AppendForm(frame.Meta, spec, hashed)
-	}
-	s.server(0).Post(&frame)
+	s.server(0).Post(&wire.Frame{Header: s.header(protocol.Declare, 0), Meta: protocol.AppendForm(wire.Fields(nil).Text(added.name), spec, hashed)})
 	return added
 }
 
@@ -196,7 +211,7 @@ func (s *Store) server(position int) *engine.Peer {
 		s.greeted[position] = true
 		greeting := protocol.Greeting{
 			Members: s.Members, Servers: s.Servers, CustomerID: s.ID,
-			Deterministic: s.options.Deterministic, Async: s.async(), Staleness: s.options.Staleness,
+			Deterministic: s.options.Deterministic, Async: s.async(), Elastic: s.Elastic, Staleness: s.options.Staleness,
 		}
 		peer.Post(&wire.Frame{Header: s.header(protocol.Greet, 0), Meta: greeting.Append(nil)})
 	}

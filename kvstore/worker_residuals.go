@@ -84,6 +84,9 @@ func (e *errand) followOrders(own []checkpoint.Feedback) error {
 // write streams one member's planes.
 func (w *workerResiduals) write(rank int, out io.Writer) (err error) {
 	e := w.errand
+	if len(w.byRank[rank]) == 0 {
+		return nil
+	}
 	for _, next := range e.batchesOf(w.byRank[rank]) {
 		data := e.stage(next.bytes)
 		if rank == 0 {

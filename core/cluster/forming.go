@@ -42,7 +42,9 @@ func (s *Scheduler) reply(to Session, message Message) {
 
 func (s *Scheduler) apply(newcomer applicant) {
 	if s.Formed() {
-		s.reply(newcomer.session, s.turnAway(newcomer))
+		if !s.replace(newcomer) {
+			s.reply(newcomer.session, s.turnAway(newcomer))
+		}
 		return
 	}
 	if s.ended {
@@ -163,8 +165,9 @@ func (s *Scheduler) form() {
 		s.roster.Contacts = append(s.roster.Contacts, a.Contact)
 		s.nodes[a.session] = node
 	}
+	roster := Roster{s.roster.Size, slices.Clone(s.roster.Contacts)} // which no replacement changes
 	for node := range s.seats {
-		s.send(node, Message{Kind: Welcome, Node: node, Roster: &s.roster})
+		s.send(node, Message{Kind: Welcome, Node: node, Roster: &roster})
 	}
 }
 

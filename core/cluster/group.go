@@ -20,8 +20,12 @@ type group struct {
 	Charter
 	founder  int
 	standing map[int]standing
-	arrived  map[int]bool // at the barrier; a member is in one barrier at a time
 	dispute  *status.Error
+
+	meetings map[string]meeting
+	// from is the first step of each member, and latestStep the last that any has arrived in.
+	from       map[int]uint32
+	latestStep uint32
 }
 
 func (s *Scheduler) validCharter(node int, charter *Charter) bool {
@@ -34,9 +38,19 @@ func (s *Scheduler) open(node int, id uint64, charter *Charter) {
 	if !s.validCharter(node, charter) {
 		return
 	}
+	if s.isReplacement(node) && !charter.Elastic {
+		s.send(node, Message{Kind: Disputed, Group: id, Failure: status.From(status.Errorf(status.Config,
+			"%s is a replacement, and %s is not elastic; a replacement can open only stores with elastic=True", s.roster.Name(node), charter.Label))})
+		return
+	}
 	opened := s.groups[id]
-	if opened == nil {
-		opened = &group{Charter: *charter, founder: node, standing: map[int]standing{}, arrived: map[int]bool{}}
+	if s.elastic = s.elastic || charter.Elastic; opened == nil {
+		opened = &group{Charter: *charter, founder: node, standing: map[int]standing{}, meetings: map[string]meeting{}, from: map[int]uint32{}}
+		for _, member := range charter.Members {
+			if s.isReplacement(member) {
+				opened.from[member] = never
+			}
+		}
 		s.groups[id] = opened
 	}
 	opened.standing[node], s.seats[node].everOpened = present, true
@@ -113,34 +127,19 @@ func (s *Scheduler) leave(node int, id uint64, failure *status.Error) {
 	}
 }
 
-func (s *Scheduler) dissolveEmptyGroups() {
+func (s *Scheduler) remains(g *group, member int) bool {
+	return g.standing[member] != left && s.seats[member].state == active
+}
+
+// settleGroups dissolves those that have no member left, and lets the others' meetings pass without the departed.
+func (s *Scheduler) settleGroups() {
 	for _, id := range s.groupIDs() {
 		group := s.groups[id]
-		remains := func(member int) bool { return group.standing[member] != left && s.seats[member].state == active }
-		if !slices.ContainsFunc(group.Members, remains) {
-			s.tell(group, Message{Kind: Dissolved, Group: id})
-			delete(s.groups, id)
+		if slices.ContainsFunc(group.Members, func(member int) bool { return s.remains(group, member) }) {
+			s.passAll(id)
+			continue
 		}
-	}
-}
-
-func (s *Scheduler) arrive(node int, id uint64) {
-	joined := s.joined(node, id)
-	if joined == nil {
-		return
-	}
-	if joined.arrived[node] = true; len(joined.arrived) < len(joined.Members) {
-		return
-	}
-	clear(joined.arrived)
-	for _, member := range joined.Members {
-		s.send(member, Message{Kind: Passed, Group: id})
-	}
-}
-
-func (s *Scheduler) inquire(node int, id uint64) {
-	if joined := s.joined(node, id); joined != nil {
-		awaited := slices.DeleteFunc(slices.Clone(joined.Members), func(member int) bool { return joined.arrived[member] })
-		s.send(node, Message{Kind: Awaited, Group: id, Nodes: awaited})
+		s.tell(group, Message{Kind: Dissolved, Group: id})
+		delete(s.groups, id)
 	}
 }

@@ -17,8 +17,10 @@ const (
 	Join    Kind = "join"    // Application
 	Open    Kind = "open"    // Group, Charter
 	Leave   Kind = "leave"   // Group, and Failure if the customer failed
-	Arrive  Kind = "arrive"  // Group: at its barrier
-	Inquire Kind = "inquire" // Group: who keeps its barrier waiting?
+	Arrive  Kind = "arrive"  // Group, Text: at its meeting of that name. Step, Nodes and Share if it is elastic.
+	Inquire Kind = "inquire" // Group, Text: who keeps that meeting waiting?
+	Reserve Kind = "reserve" // Group: a replacement is about to join
+	Admit   Kind = "admit"   // Group, Step: it has
 	Finish  Kind = "finish"  // the worker will open no more groups
 )
 
@@ -31,8 +33,10 @@ const (
 	Left      Kind = "left"      // Group, Node, and Failure if its customer failed
 	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
 	Dissolved Kind = "dissolved" // Group: every member has left, and none of its frames is in flight
-	Passed    Kind = "passed"    // Group: its barrier
-	Awaited   Kind = "awaited"   // Group, Nodes
+	Passed    Kind = "passed"    // Group, Text: that meeting. Nodes and Shares if it is elastic.
+	Reserved  Kind = "reserved"  // Group, Step
+	Replaced  Kind = "replaced"  // Node, Contact: a new process has a departed worker's ID
+	Awaited   Kind = "awaited"   // Group, Text, Nodes
 	Finished  Kind = "finished"  // Node has left every group, present and future, and may still serve
 	Gone      Kind = "gone"      // Node has finished, and serves no more
 	Lost      Kind = "lost"      // Node, Failure
@@ -50,6 +54,10 @@ type Message struct {
 	Nodes       []int         `json:"nodes,omitempty"`
 	Text        string        `json:"text,omitempty"`
 	Failure     *status.Error `json:"failure,omitempty"`
+	Contact     *Contact      `json:"contact,omitempty"`
+	Step        uint32        `json:"step,omitempty"`
+	Share       []byte        `json:"share,omitempty"`
+	Shares      [][]byte      `json:"shares,omitempty"`
 }
 
 // Size is a job's size. Node IDs number its workers from 0, then its dedicated servers.
@@ -98,6 +106,8 @@ type Charter struct {
 	Members []int  `json:"members"`
 	// Servers hold its keys.
 	Servers []int `json:"servers,omitempty"`
+	// Elastic goes on without the members that depart.
+	Elastic bool `json:"elastic,omitempty"`
 }
 
 // Name is what users call a node.

@@ -28,6 +28,7 @@ type seat struct {
 	session    Session
 	state      state
 	everOpened bool
+	loss       *status.Error
 }
 
 // Scheduler is one job's membership. It is not safe for concurrent use.
@@ -41,6 +42,9 @@ type Scheduler struct {
 	seats      []seat // by node ID, once it has
 	nodes      map[Session]int
 	groups     map[uint64]*group
+
+	// elastic is set once any group has been.
+	elastic, serverLost, anyFinished bool
 
 	ended   bool
 	failure error
@@ -83,11 +87,15 @@ func (s *Scheduler) Receive(from Session, message Message) {
 	case Leave:
 		s.leave(node, message.Group, message.Failure)
 	case Arrive:
-		s.arrive(node, message.Group)
+		s.arrive(node, message)
 	case Inquire:
-		s.inquire(node, message.Group)
+		s.inquire(node, message.Group, message.Text)
+	case Reserve:
+		s.reserve(node, message.Group)
+	case Admit:
+		s.admit(node, message.Group, message.Step)
 	case Finish:
-		s.seats[node].state = finished
+		s.seats[node].state, s.anyFinished = finished, true
 		s.broadcast(Message{Kind: Finished, Node: node})
 		s.settle()
 	}
@@ -107,14 +115,15 @@ func (s *Scheduler) Disconnected(session Session, cause string) {
 		return
 	case node < s.roster.Workers && (seat.everOpened || seat.state == finished) && !s.needed(node):
 		// It closed every store and skipped its exit hooks, which harms nobody.
-		seat.state = gone
+		seat.state, s.anyFinished = gone, true
 		s.broadcast(Message{Kind: Gone, Node: node})
 	default:
 		failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)
 		if s.failure == nil {
 			s.failure = failure
 		}
-		s.broadcast(Message{Kind: Lost, Node: node, Failure: status.From(failure)})
+		seat.loss, s.serverLost = status.From(failure), s.serverLost || node >= s.roster.Workers
+		s.broadcast(Message{Kind: Lost, Node: node, Failure: seat.loss})
 		seat.state = lost // after the broadcast, which a frozen node reads if it wakes
 	}
 	s.settle()
@@ -132,10 +141,12 @@ func (s *Scheduler) needed(node int) bool {
 
 // settle dissolves the groups that have no member left, then releases the nodes that nobody needs.
 func (s *Scheduler) settle() {
-	s.dissolveEmptyGroups()
+	s.settleGroups()
 	workers := s.seats[:s.roster.Workers]
 	if !slices.ContainsFunc(workers, func(seat seat) bool { return seat.state == active }) {
-		s.ended = true
+		if s.ended = true; s.survived() {
+			s.failure = nil
+		}
 		s.broadcast(Message{Kind: Released, Failure: status.From(s.failure)})
 		return
 	}

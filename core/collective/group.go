@@ -238,9 +238,12 @@ func (g *Group) match(name string, place *venue) bool {
 	return true
 }
 
+// Check refuses a bad call.
+func (g *Group) Check(call *Call) error { return call.check(g.customer.Rank, len(g.customer.Members)) }
+
 // Start begins any call but a Send or a Receive, on a usable customer.
 func (g *Group) Start(call *Call) (*core.Request, error) {
-	if err := call.check(g.customer.Rank, len(g.customer.Members)); err != nil {
+	if err := g.Check(call); err != nil {
 		return nil, err
 	}
 	started := &operation{group: g, call: *call}

@@ -38,6 +38,9 @@ func (c *Call) terms(fields wire.Fields) wire.Fields {
 	return fields.Text(c.Codec)
 }
 
+// Terms are what members must agree on, in words.
+func (c *Call) Terms() string { return readTerms(c.terms(nil)).String() }
+
 func readTerms(encoded []byte) terms {
 	reader := wire.Read(encoded)
 	return terms{Kind(reader.Int(int(kindCount - 1))), reduce.Op(reader.Int(255)), reader.Int(math.MaxInt32), reader.Spec(), reader.Ints(tensor.MaxBytes), reader.Text()}

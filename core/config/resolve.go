@@ -204,6 +204,12 @@ func parseLogLevel(s setting) (slog.Level, error) {
 	return 0, s.refuse("is not a log level; use debug, info, warn or error")
 }
 
+// Elastic reads GRADWIRE_ELASTIC.
+func Elastic(getenv func(string) string) (bool, error) {
+	value, err := environment(getenv).first("GRADWIRE_ELASTIC").integer(0, 0, 1)
+	return value == 1, err
+}
+
 // RoleOf is the role that the environment gives a program which can play any.
 func RoleOf(getenv func(string) string) (Role, error) {
 	if divided, err := divide(detect(getenv, launchers), getenv); err != nil {

@@ -40,6 +40,9 @@ func (e *Engine) Peer(id int) *Peer {
 	return peer
 }
 
+// Renew gives a broken peer's ID to a new one.
+func (e *Engine) Renew(id int) { e.peers[id] = &Peer{ID: id, engine: e} }
+
 // Post copies a small frame and queues it. Posted frames go in order, ahead of every stream.
 func (p *Peer) Post(frame *wire.Frame) {
 	if p.failure == nil {

@@ -21,10 +21,9 @@ const MaxOpenRounds = 2
 // From a worker to a server. The directory is the group's first server.
 const (
 	Greet    = iota // Meta: Greeting. It precedes a member's other frames.
-	Declare         // to the directory, from member 0. Meta: name, form. Answered by Placed.
+	Declare         // to the directory. Meta: name, form. Answered by Placed, for all but the Creator once the key is committed.
 	Create          // Chunk of the first value, or empty for zeros. Meta, on chunk 0: Layout.
-	Commit          // to the directory: every server has the first value
-	Lookup          // to the directory. Meta: name. Answered by Placed, once the key is committed.
+	Commit          // to the directory: every server has the first value. Meta: name.
 	Push            // Chunk of a contribution. On chunk 0, Meta: Terms; Ticket: barriers begun.
 	Pull            // the value left by the rounds before this one
 	Forfeit         // instead of a push that does not fit the key. Meta: the failure. Ticket: barriers begun.
@@ -38,6 +37,8 @@ const (
 	PushRows        // Chunk counts its rows, in PushFormat. The Last has Meta and Ticket as in Push.
 	PullRows        // Chunk counts its ids. Answered by Values that hold their rows.
 	Forget          // drops the key's residuals
+	Reserve         // A replacement is about to join. Answered by a Reply with the step that is held for it.
+	Admit           // It joins at Step.
 )
 
 // From a server to a worker.
@@ -66,6 +67,9 @@ const (
 	FullTerms
 )
 
+// Creator flags the Placed of the member whose value is to be stored.
+const Creator = 1
+
 // Refusal flags a Fault that is one server's alone.
 const Refusal = 1
 
@@ -76,16 +80,16 @@ func RoundOf(header *wire.Header) round.Round {
 
 // Greeting tells a server about a group.
 type Greeting struct {
-	Members, Servers     []int
-	CustomerID           int64
-	Deterministic, Async bool
+	Members, Servers              []int
+	CustomerID                    int64
+	Deterministic, Async, Elastic bool
 	// Staleness is negative if it is unbounded.
 	Staleness int
 }
 
 // Append encodes the greeting.
 func (g Greeting) Append(fields wire.Fields) wire.Fields {
-	return fields.Ints(g.Members).Ints(g.Servers).Int(int(g.CustomerID)).Bool(g.Deterministic).Bool(g.Async).Int(g.Staleness + 1)
+	return fields.Ints(g.Members).Ints(g.Servers).Int(int(g.CustomerID)).Bool(g.Deterministic).Bool(g.Async).Bool(g.Elastic).Int(g.Staleness + 1)
 }
 
 // ReadGreeting decodes a greeting.
@@ -93,7 +97,8 @@ func ReadGreeting(meta []byte) (Greeting, error) {
 	reader := wire.Read(meta)
 	greeting := Greeting{
 		Members: reader.Ints(config.MaxNodes), Servers: reader.Ints(config.MaxNodes), CustomerID: int64(reader.Int(math.MaxInt)),
-		Deterministic: reader.Bool(), Async: reader.Bool(), Staleness: reader.Int(math.MaxUint32) - 1,
+		Deterministic: reader.Bool(), Async: reader.Bool(), Elastic: reader.Bool(),
+		Staleness: reader.Int(math.MaxUint32) - 1,
 	}
 	return greeting, reader.Err()
 }

@@ -61,6 +61,8 @@ type Open[T any] struct {
 	Whole  bool
 	State  T
 	sealed int
+	// leavers has, for each member that departed while the round was open, the chunks that it had contributed or skipped.
+	leavers []int
 }
 
 // Sink takes a ledger's decisions, in order.
@@ -81,16 +83,16 @@ type member struct {
 type Ledger[T any] struct {
 	chunks  int
 	members []member
-	steps   []uint32
+	roll    *Roll
 	floor   Round // every member counts as past the rounds before it, the last of which failed
 	open    []*Open[T]
 	// frontier is as of the last Advance.
 	frontier place
 }
 
-// New makes a ledger. steps is how many steps each member has ended; its owner raises them, and calls Advance.
-func New[T any](chunks int, steps []uint32) Ledger[T] {
-	ledger := Ledger[T]{chunks: chunks, members: make([]member, len(steps)), steps: steps}
+// New makes a ledger.
+func New[T any](chunks int, roll *Roll) Ledger[T] {
+	ledger := Ledger[T]{chunks: chunks, members: make([]member, roll.Members()), roll: roll}
 	for i := range ledger.members {
 		ledger.members[i].hold = nowhere
 	}
@@ -100,6 +102,9 @@ func New[T any](chunks int, steps []uint32) Ledger[T] {
 // Contribute records a member's chunk, and returns the round to add it to, or nil if that has failed.
 func (l *Ledger[T]) Contribute(from int, round Round, chunk int) (*Open[T], error) {
 	next := &l.members[from].next
+	if !l.roll.Counts(from, round.Step) {
+		return nil, errUncounted
+	}
 	if given := (place{round, chunk}); given != *next && (chunk > 0 || next.chunk > 0 || given.before(*next)) {
 		return nil, wire.Malformed("chunk %d of round %v came when chunk %d of round %v was due", chunk, round, next.chunk, next.Round)
 	}
@@ -115,6 +120,9 @@ func (l *Ledger[T]) Contribute(from int, round Round, chunk int) (*Open[T], erro
 // ContributeWhole is Contribute for all of a round's chunks at once.
 func (l *Ledger[T]) ContributeWhole(from int, round Round) (*Open[T], error) {
 	next := &l.members[from].next
+	if !l.roll.Counts(from, round.Step) {
+		return nil, errUncounted
+	}
 	if next.chunk > 0 || round.Before(next.Round) {
 		return nil, wire.Malformed("all of round %v came when chunk %d of round %v was due", round, next.chunk, next.Round)
 	}
@@ -135,7 +143,40 @@ func (l *Ledger[T]) Forfeit(from int, round Round, failure error) error {
 	return err
 }
 
+var errUncounted = wire.Malformed("a member pushed to a step that it has not joined")
+
+// Forget lets the rounds close without a member. What it has contributed still counts.
+func (l *Ledger[T]) Forget(leaver int) {
+	reached := l.reach(leaver)
+	for _, open := range l.open {
+		switch {
+		case !l.roll.Counts(leaver, open.Step):
+		case open.Before(reached.Round):
+			open.leavers = append(open.leavers, l.chunks)
+		case open.Round == reached.Round:
+			open.leavers = append(open.leavers, reached.chunk)
+		}
+	}
+	l.members[leaver] = member{hold: nowhere}
+}
+
+// Contributors counts the members whose values are in a chunk that is being sealed. One that skipped it gave zeros.
+func (l *Ledger[T]) Contributors(open *Open[T], chunk int) (count int) {
+	for member := range l.members {
+		if l.roll.Counts(member, open.Step) {
+			count++
+		}
+	}
+	for _, chunks := range open.leavers {
+		if chunk < chunks {
+			count++
+		}
+	}
+	return count
+}
+
 func (l *Ledger[T]) find(round Round) *Open[T] {
+	l.roll.latest = max(l.roll.latest, round.Step)
 	if round.Before(l.floor) {
 		return nil
 	}
@@ -156,7 +197,10 @@ func (l *Ledger[T]) Hold(reader int, bound Round, chunk int) {
 func (l *Ledger[T]) Unhold(reader int) { l.members[reader].hold = nowhere }
 
 func (l *Ledger[T]) reach(of int) place {
-	passed := place{Round: Later(l.floor, Round{Step: l.steps[of]})}
+	if !l.roll.Present(of) {
+		return nowhere
+	}
+	passed := place{Round: Later(l.floor, Round{Step: l.roll.ended[of]})}
 	if next := l.members[of].next; passed.before(next) {
 		return next
 	}

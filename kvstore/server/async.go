@@ -25,7 +25,7 @@ func (c *client) pushAsync(frame *wire.Frame) (err error) {
 		return nil
 	}
 	u := s.newUpdate(index)
-	if u.terms, u.sender, u.sequence = c.terms, c.member, c.pushes; given.encoded {
+	if u.terms, u.sender, u.sequence = c.terms, c, c.pushes; given.encoded {
 		u.shares = append(u.shares, given)
 	} else {
 		u.gradient = given.Buffer
@@ -50,10 +50,10 @@ func (c *client) applied(sequence uint64) {
 func (c *client) lags(member int) bool {
 	s, pushes := c.shard, int(c.pulls.At(0).bound.Turn)
 	if member != c.member {
-		if s.group.Staleness < 0 || slices.Contains(s.group.departed, member) {
+		if s.group.Staleness < 0 || slices.Contains(s.group.departed, member) || !s.group.roll.Present(member) {
 			return false
 		}
-		pushes -= s.group.Staleness
+		pushes += c.head - s.clients[member].head - s.group.Staleness
 	}
 	return pushes > 0 && int(s.clients[member].closed) <= (pushes-1)*s.part.Chunks+c.lastNeeded()
 }

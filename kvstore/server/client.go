@@ -29,6 +29,7 @@ type client struct {
 	// In an asynchronous group: the terms of the push that is arriving, and which chunks after closed are applied.
 	terms    terms
 	applying fifo.Queue[bool]
+	head     int // pushes that a replacement is taken to have made before it joined
 
 	// A push and a pull of rows, until their last frames.
 	arriving rowPush
@@ -75,6 +76,12 @@ func (c *client) beginOldest() {
 func (c *client) dropPulls() {
 	c.pulls = fifo.Queue[pull]{}
 	c.beginOldest()
+}
+
+// retire drops what a member that has departed left unfinished.
+func (c *client) retire() {
+	c.dropPulls()
+	c.arriving.release()
 }
 
 func (c *client) answerable() bool {
@@ -167,7 +174,7 @@ func (c *client) checkStranded() {
 
 func (c *client) openRounds() (count int) {
 	for _, open := range c.shard.ledger.Pending() {
-		if slices.Contains(open.State.contributors, c.member) {
+		if slices.Contains(open.State.contributors, c) {
 			count++
 		}
 	}

@@ -83,7 +83,7 @@ func (p *Program) offerUpdate(u *update) {
 	offset, _ := s.grid.Span(s.part.First + u.index)
 	event := &Event{Kind: UpdateEvent, Sender: config.Unset, Key: s.name, Offset: offset, DType: s.dtype.Accumulator(), group: s.group, update: u}
 	if u.round == nil {
-		event.Sender = s.group.Members[u.sender]
+		event.Sender = s.group.Members[u.sender.member]
 	}
 	p.queue.Push(event)
 }

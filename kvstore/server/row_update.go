@@ -21,8 +21,9 @@ type rowUpdate struct {
 	pushes   []rowPush // summed in this order
 	settings *optim.Settings
 	// It is the sum of round, or if that is nil, one push of sender's.
-	round  *round.Open[sums]
-	sender int
+	round        *round.Open[sums]
+	sender       *client
+	contributors int
 }
 
 func (u *rowUpdate) release() {
@@ -122,10 +123,7 @@ func (s *shard) applyRows(u *rowUpdate) error {
 	if err != nil {
 		return err
 	}
-	work := optim.Update{DType: s.dtype.Accumulator(), Width: s.width, Step: step, Contributors: 1}
-	if u.round != nil {
-		work.Contributors = s.meanDivisor(&u.round.State)
-	}
+	work := optim.Update{DType: s.dtype.Accumulator(), Width: s.width, Step: step, Contributors: max(1, u.contributors)}
 	for slot := range w.stateBytes {
 		w.stateBytes[slot] = s.stateWidth(u.settings, slot) * work.DType.Size()
 	}

@@ -118,7 +118,7 @@ func (c *client) finishRowsAsync(frame *wire.Frame) error {
 		return wire.Malformed("rows of key %s came in the middle of a push", s.name)
 	}
 	c.pushes += uint64(s.part.Chunks)
-	s.submitRows(&rowUpdate{pushes: []rowPush{c.takeArrived()}, settings: given.settings, sender: c.member})
+	s.submitRows(&rowUpdate{pushes: []rowPush{c.takeArrived()}, settings: given.settings, sender: c})
 	return nil
 }
 
@@ -139,11 +139,11 @@ func (s *shard) finishRows(u *rowUpdate, refusal error) {
 		s.creditIfApplied(&open.State)
 		return
 	}
-	sender := &s.clients[u.sender]
+	sender := u.sender
 	if sender.closed += uint64(s.part.Chunks); refusal != nil {
 		header := s.group.header(protocol.Fault, s.id)
 		header.Turn = sender.closed
-		s.group.postFailure(u.sender, header, refusal)
+		s.group.postFailure(sender.member, header, refusal)
 	}
 }
 

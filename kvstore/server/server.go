@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/round"
 )
 
 // Server is a node's share of every group's keys. The engine's lock guards it.
@@ -60,8 +61,8 @@ type group struct {
 	id        uint64
 	members   []member
 	positions map[int]int // of each member's node ID
-	departed  []int       // members
-	steps     []uint32    // that each member has ended
+	departed  []int       // members, unless the group is elastic
+	roll      *round.Roll
 	shards    map[uint32]*shard
 	tables    []*shard
 	active    []*shard // that the end of a step may let advance
@@ -75,6 +76,15 @@ type member struct {
 	peer *engine.Peer // nil until it has greeted this server
 	// owed waits for the greeting: until then the member may have no store to take it.
 	owed []wire.Held
+	// gone is set in an elastic group from a member's departure until its replacement's greeting.
+	gone bool
+}
+
+func (m *member) dropOwed() {
+	for i := range m.owed {
+		m.owed[i].Drop()
+	}
+	m.owed = nil
 }
 
 func (s *Server) handle(from *engine.Peer, frame *wire.Frame) error {
@@ -86,23 +96,28 @@ func (s *Server) handle(from *engine.Peer, frame *wire.Frame) error {
 		return nil // the last frames of a worker that was lost, or has yet to hear of the failure
 	}
 	sender, isMember := g.positions[from.ID]
+	if isMember && g.members[sender].gone {
+		return nil
+	}
 	if !isMember || g.members[sender].peer == nil {
 		return wire.Malformed("a store's frame came from outside its group")
 	}
 	switch frame.Kind {
-	case protocol.Declare, protocol.Commit, protocol.Lookup:
+	case protocol.Declare, protocol.Commit:
 		return g.directory.handle(g, sender, frame)
 	case protocol.Create:
 		return g.create(frame)
 	case protocol.EndStep:
 		g.endStep(sender, frame.Step)
 		return nil
+	case protocol.Reserve, protocol.Admit:
+		return g.handleJoin(sender, frame)
 	case protocol.Command:
 		g.command(sender, frame)
 		return nil
 	}
 	shard := g.shards[frame.Key]
-	if shard == nil || len(shard.chunks) < shard.part.Chunks {
+	if shard == nil || !shard.created() {
 		if frame.Kind == protocol.Inquire {
 			return nil // it overtook the key's first value
 		}
@@ -131,12 +146,16 @@ func (s *Server) greet(from *engine.Peer, frame *wire.Frame) error {
 		return wire.Malformed("two greetings list different members")
 	}
 	greeter := &g.members[position]
-	greeter.peer = from
+	if greeter.gone && s.node.Vacated(g.id, from.ID) {
+		return nil
+	}
+	greeter.peer, greeter.gone = from, false
 	for i := range greeter.owed {
 		from.Post(&greeter.owed[i].Frame)
-		greeter.owed[i].Drop()
 	}
-	greeter.owed = nil
+	if greeter.dropOwed(); g.failure != nil {
+		g.postFailure(position, g.header(protocol.Failure, 0), g.failure)
+	}
 	return nil
 }
 
@@ -144,11 +163,13 @@ func (s *Server) newGroup(id uint64, greeting protocol.Greeting) *group {
 	count := len(greeting.Members)
 	g := &group{
 		Greeting: greeting, server: s, id: id, members: make([]member, count), positions: map[int]int{},
-		steps: make([]uint32, count), shards: map[uint32]*shard{}, settings: decoded[optim.Settings]{}, codecs: decoded[compress.Settings]{},
+		roll: round.NewRoll(count), shards: map[uint32]*shard{}, settings: decoded[optim.Settings]{}, codecs: decoded[compress.Settings]{},
 		directory: newDirectory(len(greeting.Servers)),
 	}
 	for position, node := range greeting.Members {
-		g.positions[node] = position
+		if g.positions[node] = position; g.Elastic && s.node.IsReplacement(node) {
+			g.roll.Drop(position)
+		}
 	}
 	s.groups[id] = g
 	g.findDeparted()
@@ -174,7 +195,7 @@ func (g *group) create(frame *wire.Frame) error {
 }
 
 func (g *group) endStep(member int, ended uint32) {
-	g.steps[member] = max(g.steps[member], ended)
+	g.roll.End(member, ended)
 	active := g.active
 	g.active = nil
 	for _, shard := range active {
@@ -206,7 +227,7 @@ func (g *group) header(kind uint8, key uint32) wire.Header {
 func (g *group) post(to int, frame *wire.Frame) {
 	if receiver := &g.members[to]; receiver.peer != nil {
 		receiver.peer.Post(frame)
-	} else {
+	} else if g.roll.Present(to) {
 		receiver.owed = append(receiver.owed, wire.Hold(frame))
 	}
 }
@@ -227,9 +248,18 @@ func (g *group) fail(cause error) {
 	}
 }
 
-func (g *group) departure(member int) error { return g.server.node.Departure(g.id, g.Members[member]) }
+// departure is nil unless the group is stranded without the member.
+func (g *group) departure(member int) error {
+	if g.Elastic {
+		return nil
+	}
+	return g.server.node.Departure(g.id, g.Members[member])
+}
 
 func (g *group) findDeparted() (changed bool) {
+	if g.Elastic {
+		return g.dropVacated()
+	}
 	before := len(g.departed)
 	g.departed = g.departed[:0]
 	for member := range g.members {
@@ -244,10 +274,12 @@ func (g *group) findDeparted() (changed bool) {
 func (s *Server) Departed(id uint64) {
 	for _, g := range s.groups {
 		if (id == core.AllGroups || id == g.id) && g.findDeparted() {
-			g.directory.checkStranded(g)
 			for _, shard := range g.shards {
-				shard.dropDepartedReaders()
+				for _, member := range g.departed {
+					shard.clients[member].retire()
+				}
 			}
+			g.advanceAll()
 		}
 	}
 }

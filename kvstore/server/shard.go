@@ -36,19 +36,19 @@ type shard struct {
 	lent     bool // a link may have borrowed a value
 
 	ledger  round.Ledger[sums]
-	clients []client // by member
-	active  bool     // it is in group.active
+	clients []*client // by member
+	active  bool      // it is in group.active
 }
 
 func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
-	steps, reduction := g.steps, protocol.IsReduction(layout.Name)
-	if reduction {
-		steps = make([]uint32, len(steps)) // no member skips a collective
+	roll, reduction := g.roll, protocol.IsReduction(layout.Name)
+	if reduction && !g.Elastic {
+		roll = round.NewRoll(len(g.members)) // which has no steps: only a replacement needs them to find its place
 	}
 	s := &shard{
 		reduction: reduction, async: g.Async && !reduction,
 		group: g, id: layout.ID, name: layout.Name, dtype: layout.Spec.DType, grid: placement.GridOf(layout.Spec), part: part,
-		ledger: round.New[sums](part.Chunks, steps), clients: make([]client, len(g.members)), layout: layout, width: 1,
+		ledger: round.New[sums](part.Chunks, roll), clients: make([]*client, len(g.members)), layout: layout, width: 1,
 	}
 	if shape := layout.Spec.Shape; len(shape) > 1 {
 		s.width = max(1, int(shape[len(shape)-1]))
@@ -57,7 +57,7 @@ func newShard(g *group, layout *protocol.Layout, part placement.Part) *shard {
 		s.table, g.tables = table.New(*layout.Table, len(g.Servers)), append(g.tables, s)
 	}
 	for member := range s.clients {
-		s.clients[member].shard, s.clients[member].member = s, member
+		s.clients[member] = &client{shard: s, member: member}
 	}
 	return s
 }
@@ -140,7 +140,7 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 }
 
 func (s *shard) push(sender int, frame *wire.Frame) error {
-	pusher, encoded := &s.clients[sender], frame.Flags&protocol.Encoded != 0
+	pusher, encoded := s.clients[sender], frame.Flags&protocol.Encoded != 0
 	if err := s.checkChunk(frame, s.sentType(frame)); err != nil && (!encoded || int(frame.Chunk) >= s.part.Chunks) {
 		return err
 	}
@@ -194,17 +194,11 @@ func (s *shard) stranding(bound round.Round) error {
 	return nil
 }
 
-func (s *shard) dropDepartedReaders() {
-	for _, member := range s.group.departed {
-		s.clients[member].dropPulls()
-	}
-	s.advance()
-}
+func (s *shard) created() bool { return len(s.chunks) == s.part.Chunks }
 
 func (s *shard) free() {
 	for member := range s.clients {
-		s.clients[member].dropPulls()
-		s.clients[member].arriving.release()
+		s.clients[member].retire()
 	}
 	if s.dropLine(); s.table != nil {
 		s.table.Free()

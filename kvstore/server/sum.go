@@ -11,7 +11,7 @@ type sums struct {
 	slots []share
 	// rows has each member's push, in a round of rows. They are summed when it closes, in the members' order.
 	rows         []rowPush
-	contributors []int // whose whole push has arrived
+	contributors []*client // whose whole push has arrived
 
 	// terms are those that founder's push named. Every other push must name the same, but for its nonce.
 	terms
@@ -76,6 +76,3 @@ func (s *sums) release() {
 	}
 	s.slots, s.rows = nil, nil
 }
-
-// meanDivisor counts a member that skipped the round as one that pushed zeros.
-func (s *shard) meanDivisor(*sums) int { return len(s.clients) }

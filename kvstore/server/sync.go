@@ -57,7 +57,7 @@ func (c *client) pushSync(frame *wire.Frame) error {
 // pushed counts a push that has all arrived. Its round is nil if that has failed.
 func (c *client) pushed(open *round.Open[sums]) {
 	if c.pushes++; open != nil {
-		open.State.contributors = append(open.State.contributors, c.member)
+		open.State.contributors = append(open.State.contributors, c)
 	} else {
 		c.closed++
 	}
@@ -95,8 +95,11 @@ func (s *shard) agree(open *round.Open[sums], by contribution, frame *wire.Frame
 func (s *shard) Seal(open *round.Open[sums], index int) {
 	if s.group.failure == nil {
 		u := s.newUpdate(index)
-		u.terms, u.round = open.State.terms, open
-		s.takeSum(u, &open.State)
+		u.terms, u.round, u.contributors = open.State.terms, open, s.ledger.Contributors(open, index)
+		if s.takeSum(u, &open.State); u.gradient == nil && len(u.shares) == 0 {
+			u.recycle() // the only member to push departed before this chunk
+			return
+		}
 		open.State.unapplied++
 		u.submit()
 	}
@@ -107,7 +110,7 @@ func (s *shard) Close(open *round.Open[sums]) {
 	state := &open.State
 	if state.closed = true; open.Whole && open.Failure == nil {
 		state.unapplied++
-		s.submitRows(&rowUpdate{pushes: state.rows, settings: state.settings, round: open})
+		s.submitRows(&rowUpdate{pushes: state.rows, settings: state.settings, round: open, contributors: s.ledger.Contributors(open, 0)})
 		return
 	}
 	if s.creditIfApplied(state); open.Failure != nil {
@@ -121,15 +124,17 @@ func (s *shard) announceFault(failed round.Round, barriers uint64, flags uint16,
 	header := s.group.header(protocol.Fault, s.id)
 	header.Step, header.Turn, header.Ticket, header.Flags = failed.Step, failed.Turn, barriers, flags
 	for member := range s.clients {
-		s.group.postFailure(member, header, failure)
+		if !s.group.Elastic || s.group.roll.Counts(member, failed.Step) {
+			s.group.postFailure(member, header, failure)
+		}
 	}
 }
 
 // creditIfApplied waits for the updates too, so that a slow one slows its workers instead of queueing their rounds.
 func (s *shard) creditIfApplied(state *sums) {
 	if state.closed && state.unapplied == 0 {
-		for _, member := range state.contributors {
-			s.clients[member].closed++
+		for _, contributor := range state.contributors {
+			contributor.closed++
 		}
 	}
 }

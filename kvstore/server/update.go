@@ -55,9 +55,10 @@ type update struct {
 	shares []share
 	terms
 	// It is the sum of round, or if that is nil, the sequence-th chunk that sender has pushed here.
-	round    *round.Open[sums]
-	sender   int
-	sequence uint64
+	round        *round.Open[sums]
+	sender       *client
+	contributors int
+	sequence     uint64
 
 	// weights and narrowed belong to the update, and it holds state, so that a shard can be freed while it runs.
 	weights, narrowed *buffer.Buffer
@@ -173,10 +174,7 @@ func (u *update) prepare() (err error) {
 	}
 	c.class, c.steps = u.settings.Class(), c.steps+1
 	u.work = optim.Update{
-		DType: s.dtype.Accumulator(), Weights: u.weights.Data, Gradient: u.gradient.Data, Width: s.width, Step: c.steps, Contributors: 1,
-	}
-	if u.round != nil {
-		u.work.Contributors = s.meanDivisor(&u.round.State)
+		DType: s.dtype.Accumulator(), Weights: u.weights.Data, Gradient: u.gradient.Data, Width: s.width, Step: c.steps, Contributors: max(1, u.contributors),
 	}
 	for slot := range c.state {
 		if u.settings.Slots()&(1<<slot) == 0 {
@@ -283,7 +281,7 @@ func (u *update) commit() {
 		u.round.State.unapplied--
 		s.creditIfApplied(&u.round.State)
 	} else {
-		s.clients[u.sender].applied(u.sequence)
+		u.sender.applied(u.sequence)
 	}
 	s.dequeue(u.index)
 }
