@@ -63,7 +63,8 @@ type Customer struct {
 
 	oldest, youngest *Request
 	warned           time.Time
-	barrier          *barrier
+	meetings         map[string][]*Meeting // that have arrived, by name
+	reservation      *Reservation
 	failedRequests   []*Request
 	lastReported     atomic.Pointer[error]
 

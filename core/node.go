@@ -181,8 +181,14 @@ func (n *Node) connect(peer *engine.Peer) {
 	n.mesh.Connect(peer.ID)
 }
 
-func (n *Node) linked(peer, _ int, link transport.Link, err error) {
+func (n *Node) linked(peer, incarnation int, link transport.Link, err error) {
 	n.Engine.Do(func() {
+		if incarnation != n.Roster.Contacts[peer].Incarnation {
+			if link != nil {
+				link.Close()
+			}
+			return
+		}
 		if err != nil {
 			n.Engine.Peer(peer).Break(err)
 			return

@@ -81,13 +81,14 @@ func TestEveryInterleavingDecidesAlike(t *testing.T) {
 		for member, script := range scripts {
 			turns = append(turns, slices.Repeat([]int{member}, len(script))...)
 		}
-		steps := make([]uint32, members)
-		ledger, got := New[[3]int](chunks, steps), journal{}
+		steps, roll := make([]uint32, members), NewRoll(members)
+		ledger, got := New[[3]int](chunks, roll), journal{}
 		for _, member := range rapid.Permutation(turns).Draw(t, "order") {
 			var err error
 			switch next := scripts[member][0]; {
 			case next.endStep:
 				steps[member]++
+				roll.End(member, steps[member])
 			case next.forfeit:
 				err = ledger.Forfeit(member, next.round, errors.New("wrong shape"))
 			default:
@@ -105,7 +106,7 @@ func TestEveryInterleavingDecidesAlike(t *testing.T) {
 }
 
 func TestAReaderHoldsBackTheChunksThatItHasYetToRead(t *testing.T) {
-	ledger, got := New[[3]int](2, make([]uint32, 1)), journal{}
+	ledger, got := New[[3]int](2, NewRoll(1)), journal{}
 	ledger.Hold(0, Round{}, 1)
 	if err := errors.Join(contribute(&ledger, 0, Round{}, 0), contribute(&ledger, 0, Round{}, 1)); err != nil {
 		t.Fatal(err)
@@ -121,7 +122,7 @@ func TestAReaderHoldsBackTheChunksThatItHasYetToRead(t *testing.T) {
 }
 
 func TestChunksOutOfTurnAreRefused(t *testing.T) {
-	ledger := New[[3]int](3, make([]uint32, 2))
+	ledger := New[[3]int](3, NewRoll(2))
 	if err := contribute(&ledger, 0, Round{}, 0); err != nil {
 		t.Fatal(err)
 	}
