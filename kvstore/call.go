@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
@@ -82,6 +83,7 @@ type access struct {
 	forfeit error
 	// void discards the answer to the pull.
 	void bool
+	span *trace.Span
 }
 
 // gather checks the arguments, and changes nothing unless all are good.
@@ -92,6 +94,11 @@ func (c *call) gather(keys []Key, values, outs []tensor.Tensor) error {
 	}
 	for _, key := range keys {
 		if err := key.check(); err != nil {
+			return err
+		}
+	}
+	if c.verb == verbInit {
+		if err := s.checkRoomFor(keys); err != nil {
 			return err
 		}
 	}
@@ -177,7 +184,8 @@ func (c *call) start() {
 	}
 	c.unsent = 1 + len(c.accesses)
 	for i := range c.accesses {
-		if a := &c.accesses[i]; a.key.layout == nil {
+		a := &c.accesses[i]
+		if a.beginSpan(); a.key.layout == nil {
 			a.key.backlog = append(a.key.backlog, a)
 		} else {
 			a.start()
@@ -235,6 +243,7 @@ func (a *access) forfeitRound(verb string) {
 }
 
 func (a *access) enqueue() {
+	a.span.Round(a.round.Step, a.round.Turn)
 	for i := range a.key.channels {
 		a.key.channels[i].enqueue(a)
 	}
@@ -304,9 +313,17 @@ func (c *call) Release() {
 	c.writing.leave()
 }
 
-func (c *call) answered() {
-	c.unanswered--
-	c.completeIfDone()
+// expect counts frames that the access is to send, and answers that it is to get.
+func (a *access) expect(frames, answers int) {
+	a.span.Expect(frames, answers)
+	a.call.unsent += frames
+	a.call.unanswered += answers
+}
+
+func (a *access) answered(bytes int) {
+	a.span.Answered(bytes)
+	a.call.unanswered--
+	a.call.completeIfDone()
 }
 
 func (c *call) completeIfDone() {
@@ -359,6 +376,9 @@ func (c *call) stuck() (*entry, *channel) {
 
 // Describe implements core.Operation.
 func (c *call) Describe() string {
+	if len(c.accesses) == 0 {
+		return fmt.Sprintf("%s of no keys", c.verb)
+	}
 	key, _ := c.stuck()
 	if len(c.accesses) > 1 {
 		return fmt.Sprintf("%s of key %s and %d more", c.verb, key.name, len(c.accesses)-1)

@@ -60,6 +60,23 @@ func (k Key) check() error {
 	return nil
 }
 
+func (s *Store) checkRoomFor(keys []Key) error {
+	if len(s.keys)+len(keys) <= protocol.MaxKeys {
+		return nil
+	}
+	added := map[Key]struct{}{}
+	for _, key := range keys {
+		if s.keys[key] == nil {
+			added[key] = struct{}{}
+		}
+		if len(s.keys)+len(added) > protocol.MaxKeys {
+			return status.Errorf(status.Argument, "%s would have more than the limit of %d keys; join small values into larger ones, or use a table",
+				s.Label, protocol.MaxKeys)
+		}
+	}
+	return nil
+}
+
 // entry is what a worker knows of a key that it has initialized.
 type entry struct {
 	store     *Store

@@ -7,6 +7,7 @@ import (
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 )
 
 // Kind is a collective operation. The values are those of gradwire.h and of the wire.
@@ -93,6 +94,20 @@ func (c *Call) String() string {
 		return kinds[c.Kind].name
 	}
 	return kinds[c.Kind].name + " " + strconv.Quote(c.Name)
+}
+
+// measure gives a span the size of the inputs or, if there are none, of the outputs.
+func (c *Call) measure(span *trace.Span) {
+	if span == nil {
+		return
+	}
+	tensors := c.Inputs
+	if len(tensors) == 0 {
+		tensors = c.Outputs
+	}
+	for _, given := range tensors {
+		span.Bytes(len(given.Data))
+	}
 }
 
 // sendsTo is what this member has for another, or for itself.

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -29,13 +30,16 @@ const flagInline = 1
 
 // Service is a node's collectives.
 type Service struct {
+	// MaxBacklogBytes bounds what each group holds for one node that is ahead of this one.
+	MaxBacklogBytes int
+
 	node   *core.Node
 	groups map[uint64]*Group
 }
 
 // Install adds the service to a node.
 func Install(node *core.Node) {
-	service := &Service{node: node, groups: map[uint64]*Group{}}
+	service := &Service{MaxBacklogBytes: wire.MaxBacklogBytes, node: node, groups: map[uint64]*Group{}}
 	node.Serve(service)
 	node.Engine.Handle(wire.ServiceCollective, service.handle)
 }
@@ -55,6 +59,8 @@ type Group struct {
 	agreed   map[*operation]struct{} // and running
 	quitters map[int]bool            // by node ID
 	early    []earlyFrame
+	backlogs map[int]*wire.Backlog // of early frames, offers and letters, by node ID
+	overrun  bool
 	// unoffered holds a barrier that waits for earlier requests, and the unnamed calls that must not overtake it.
 	unoffered fifo.Queue[*operation]
 
@@ -83,7 +89,7 @@ type transfer interface {
 // earlyFrame came before its group was opened here, or before the last offer of its operation.
 type earlyFrame struct {
 	from *engine.Peer
-	wire.Held
+	wire.Waiting
 }
 
 // venue matches the calls of one name: the n-th of each member go together.
@@ -98,11 +104,11 @@ type offer struct {
 	terms   []byte
 	inline  bool
 	payload []byte
-	held    wire.Held
+	held    wire.Waiting
 }
 
-func (o *offer) keep() {
-	o.held = wire.Hold(&wire.Frame{Meta: o.terms, Payload: o.payload})
+func (o *offer) keep(g *Group, member int) {
+	o.held = g.hold(g.customer.Members[member], &wire.Frame{Meta: o.terms, Payload: o.payload})
 	o.terms, o.payload = o.held.Meta, o.held.Payload
 }
 
@@ -111,7 +117,8 @@ func (s *Service) group(id uint64) *Group {
 	if group == nil {
 		group = &Group{
 			node: s.node, id: id, venues: map[string]*venue{}, running: map[uint64]transfer{}, agreed: map[*operation]struct{}{},
-			quitters: map[int]bool{}, mail: mail{sends: map[uint64]*Message{}, moving: map[parcelKey]*Message{}},
+			quitters: map[int]bool{}, backlogs: map[int]*wire.Backlog{},
+			mail: mail{sends: map[uint64]*Message{}, moving: map[parcelKey]*Message{}},
 		}
 		s.groups[id] = group
 	}
@@ -148,7 +155,7 @@ func (g *Group) handle(from *engine.Peer, frame *wire.Frame) error {
 	case frame.Kind == kindEnlist:
 		return g.enlist(frame)
 	case isData || g.customer == nil:
-		g.early = append(g.early, earlyFrame{from, wire.Hold(frame)})
+		g.early = append(g.early, earlyFrame{from, g.hold(from.ID, frame)})
 		return nil
 	}
 	switch member, isMember := g.positions[from.ID]; {
@@ -200,7 +207,7 @@ func (g *Group) takeOffer(member int, frame *wire.Frame) error {
 	queue := &place.offers[member]
 	queue.Push(offer{ticket: frame.Ticket, terms: reader.Rest(), inline: frame.Flags&flagInline != 0, payload: frame.Payload})
 	if queue.Len() > 1 || !g.match(name, place) {
-		queue.At(queue.Len() - 1).keep()
+		queue.At(queue.Len()-1).keep(g, member)
 	}
 	return nil
 }
@@ -248,7 +255,9 @@ func (g *Group) Start(call *Call) (*core.Request, error) {
 	}
 	started := &operation{group: g, call: *call}
 	g.customer.Begin(&started.Request, started)
+	call.measure(started.Span)
 	if call.Name == "" && g.unoffered.Len() > 0 {
+		started.Span.Enter(trace.Queue)
 		g.unoffered.Push(started)
 	} else {
 		started.offer()
@@ -262,6 +271,7 @@ func (g *Group) Barrier() *core.Request {
 	started := &operation{group: g}
 	g.customer.Begin(&started.Request, started)
 	g.unoffered.Push(started)
+	started.Span.Enter(trace.Queue)
 	started.AfterEarlier(g.offerUntilNextBarrier)
 	return &started.Request
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -98,6 +99,8 @@ func (g *Group) StartMessage(call *Call) (*Message, error) {
 	m := &Message{group: g, call: *call, peer: call.Root}
 	m.Aside = true
 	g.customer.Begin(&m.Request, m)
+	call.measure(m.Span)
+	m.Span.Enter(trace.Wait)
 	if call.Kind == Send {
 		m.send()
 	} else if index := slices.IndexFunc(g.letters, m.matches); index >= 0 {
@@ -135,7 +138,7 @@ func (g *Group) takeLetter(sender int, frame *wire.Frame) error {
 	}
 	index := slices.IndexFunc(g.receives, func(m *Message) bool { return m.matches(arrived) })
 	if index < 0 {
-		arrived.keep()
+		arrived.keep(g, sender)
 		g.letters = append(g.letters, arrived)
 		return nil
 	}
@@ -182,6 +185,7 @@ func (g *Group) takeAcceptance(receiver int, frame *wire.Frame) error {
 func (m *Message) move(key parcelKey, outgoing, incoming []byte) {
 	g := m.group
 	g.moving[key] = m
+	m.Span.Enter(trace.Transfer)
 	m.parcels = &copying{group: g, ticket: key.ticket, kind: kindParcel, lanes: map[int]*lane{}, finished: func() {
 		delete(g.moving, key)
 		m.Complete(nil)

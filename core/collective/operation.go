@@ -6,6 +6,7 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -78,6 +79,7 @@ func (o *operation) offer() {
 			bytes += len(o.call.sendsTo(member))
 		}
 	}
+	o.Span.Enter(trace.Wait)
 	g.tickets++
 	named := g.scratch[:0].Text(o.call.Name)
 	g.scratch = o.call.terms(named)
@@ -98,7 +100,7 @@ func (o *operation) offer() {
 	own := &place.offers[customer.Rank]
 	own.Push(offer{ticket: g.tickets, terms: g.scratch[len(named):]})
 	if own.Len() > 1 || !g.match(o.call.Name, place) {
-		own.At(own.Len() - 1).keep()
+		own.At(own.Len()-1).keep(g, g.customer.Rank)
 		o.checkDepartures()
 	}
 }
@@ -168,6 +170,7 @@ func copyUnlessSame(output, input []byte) {
 }
 
 func (o *operation) run(ticket uint64, started transfer) {
+	o.Span.Enter(trace.Transfer)
 	o.transfer, o.group.running[ticket], o.group.agreed[o] = started, started, struct{}{}
 }
 

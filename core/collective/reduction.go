@@ -4,6 +4,7 @@ import (
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -38,6 +39,7 @@ type reduction struct {
 	// unfinished counts the frames that have yet to arrive, to be sent, or to be given back by a link.
 	unfinished int
 	finished   func()
+	span       *trace.Span // of a dedicated server's part, which has no request
 	stopped    bool
 }
 
@@ -153,6 +155,7 @@ func (r *reduction) progress(frames int) {
 	if r.unfinished -= frames; r.unfinished == 0 && !r.stopped && !r.group.abandoned {
 		r.stopped = true
 		delete(r.group.running, r.ticket)
+		r.span.End(nil)
 		r.finished()
 	}
 }

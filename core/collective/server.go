@@ -5,6 +5,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -61,7 +62,7 @@ func (g *Group) enlist(frame *wire.Frame) error {
 	}
 	r := &reduction{
 		group: g, ticket: frame.Ticket, op: op, dtype: dtype, members: len(members), priority: frame.Priority,
-		routes: map[int]*route{}, finished: func() {},
+		routes: map[int]*route{}, finished: func() {}, span: g.node.Trace.Begin(trace.Calls, "", kinds[AllReduce].name).Bytes(bytes),
 	}
 	r.divide(g.topologyOf(members), bytes, nil, nil)
 	g.running[r.ticket] = r
