@@ -203,6 +203,7 @@ func (n *Node) welcomed(welcome cluster.Message, connection *control.Connection,
 	links.Start(n.ID, n.Roster, connection.SchedulerHost)
 	n.Engine.Spin = links.LocalNodes() <= runtime.NumCPU()
 	n.Engine.MaxWorkers = runtime.NumCPU()/links.LocalNodes() - 1
+	n.startTrace(connection.Job[:])
 	n.Log.Info("joined", "as", n.Roster.Name(n.ID), "size", n.Roster.Size, "rendezvous", n.rendezvous.String())
 	for _, waiting := range n.onJoined {
 		waiting()

@@ -3,6 +3,7 @@ package core
 import (
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/trace"
 )
 
 // Arrival is a member's part in a meeting at the scheduler. Meetings match by name, then by order.
@@ -57,12 +58,14 @@ func (c *Customer) Barrier(step uint32, among []int) *Meeting {
 	m := &Meeting{arrival: Arrival{Step: step, Among: among}, description: "barrier"}
 	m.passed = func() { c.FenceServers(m.Settle) }
 	c.Begin(&m.Request, m)
+	m.Span.Enter(trace.Queue)
 	m.AfterEarlier(func() { c.FenceServers(func() { c.arrive(m) }) })
 	return m
 }
 
 func (c *Customer) arrive(m *Meeting) {
 	a := m.arrival
+	m.Span.Enter(trace.Wait)
 	m.arrived, c.meetings[a.Name] = true, append(c.meetings[a.Name], m)
 	c.Node.channel.Send(cluster.Message{Kind: cluster.Arrive, Group: c.Group, Text: a.Name, Step: a.Step, Nodes: a.Among, Share: a.Share})
 	c.checkMeetings()

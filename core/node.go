@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/core/host"
 	"github.com/gradwire/gradwire/core/mesh"
 	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/loopback"
 )
@@ -44,6 +45,8 @@ type Node struct {
 	Config config.Config
 	Engine *engine.Engine
 	Log    *slog.Logger
+	// Trace is nil unless a timeline is wanted. It needs no lock.
+	Trace *trace.Recorder
 	// ID and Roster are set when the job has formed, before any frame arrives.
 	ID     int
 	Roster *cluster.Roster
@@ -86,10 +89,13 @@ func newNode(settings config.Config, private bool) (*Node, error) {
 	}
 	n.ctx, n.stop = context.WithCancelCause(context.Background())
 	n.Done = NewTask(func() { n.stop(status.Errorf(status.Cancelled, "this process left the job without waiting")) })
-	if err := n.embedScheduler(); err != nil {
+	var err error
+	if n.Trace, err = trace.Open(settings.Trace, n.Log); err != nil {
 		return nil, err
 	}
-	var err error
+	if err = n.embedScheduler(); err != nil {
+		return nil, err
+	}
 	if n.Engine, err = engine.New(engine.Hooks{Connect: n.connect, Broken: n.linkBroken, Failed: n.stop}); err != nil {
 		n.closeScheduler()
 		return nil, err
@@ -161,6 +167,7 @@ func (n *Node) teardown() error {
 			}
 		}
 	})
+	n.Trace.Close()
 	if cause == errReleased { //nolint:errorlint // it is never wrapped
 		return nil
 	}

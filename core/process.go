@@ -185,6 +185,7 @@ func (p *Process) Shutdown() *Task {
 func (p *Process) Quiesce(flush bool) {
 	var closing []*Request
 	for _, node := range p.workers() {
+		defer node.Trace.Flush() // the process may exit with the node still running
 		node.Engine.Do(func() {
 			for _, customer := range node.customers {
 				if !flush && customer.closing == nil {

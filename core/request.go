@@ -8,6 +8,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/trace"
 )
 
 // slowAfter is how long a wait lasts before a warning names who is awaited, and the time between warnings.
@@ -43,6 +44,8 @@ type Withdrawable interface {
 type Request struct {
 	// Aside, if set before Begin, keeps AfterEarlier from waiting for this request.
 	Aside bool
+	// Span is the request in the node's timeline, from Begin to Complete.
+	Span *trace.Span
 
 	customer  *Customer
 	operation Operation
@@ -59,6 +62,7 @@ type Request struct {
 // Begin makes a request pending. It needs the lock.
 func (c *Customer) Begin(request *Request, operation Operation) {
 	request.customer, request.operation, request.begun = c, operation, time.Now()
+	request.Span = c.Node.Trace.Call(c.Label, operation)
 	if request.older = c.youngest; c.youngest != nil {
 		c.youngest.younger = request
 	} else {
@@ -85,6 +89,7 @@ func (r *Request) Complete(err error) {
 		return
 	}
 	c := r.customer
+	r.Span.End(err)
 	wasFirst := !r.Aside && c.oldestInLine() == r
 	if r.older != nil {
 		r.older.younger = r.younger

@@ -59,12 +59,12 @@ func (c *channel) answers(a *access) int {
 }
 
 func (c *channel) enqueue(a *access) {
-	a.call.unsent += c.frames(a)
+	a.expect(c.frames(a), 0)
 	if c.key.async() && a.pushes() {
-		a.call.unanswered++
+		a.expect(0, 1)
 	}
 	if a.outs != nil {
-		a.call.unanswered += c.answers(a)
+		a.expect(0, c.answers(a))
 		c.pulls.Push(a)
 	}
 	if c.sends.Push(a); c.sends.Len() == 1 {
@@ -107,6 +107,7 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	case a.values != nil:
 		c.fillCreate(a.values[0], frame)
 	}
+	a.span.Sent(len(frame.Payload))
 	if c.sent == 0 && a.outs != nil {
 		c.asked++
 	}
@@ -225,7 +226,7 @@ func (c *channel) takeValue(frame *wire.Frame) error {
 	}
 	a := *c.pulls.At(0)
 	if a.rows == nil && (frame.Flags&protocol.Encoded != 0 || c.incoming.Len() > 0) {
-		a.call.unanswered++ // until it is decoded
+		a.expect(0, 1) // until it is decoded
 		if err := c.decode(a, frame); err != nil {
 			return err
 		}
@@ -238,7 +239,7 @@ func (c *channel) takeValue(frame *wire.Frame) error {
 		c.resume()
 	}
 	c.grant(frame.Turn)
-	a.call.answered()
+	a.answered(len(frame.Payload))
 	return nil
 }
 

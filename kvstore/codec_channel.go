@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/feedback"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/round"
 )
 
 // codecWindow is how many of a channel's chunks are with the compute pool, each way.
@@ -28,6 +29,8 @@ type coding struct {
 type encoder struct {
 	feedback.Encoding
 	channel *channel
+	index   int
+	round   round.Round
 	state   *feedback.State
 	// data is the chunk as float32, and once done, what is to be sent.
 	data          *buffer.Buffer
@@ -48,7 +51,7 @@ func (c *channel) encodeAhead(a *access) bool {
 func (c *channel) encode(a *access, index int) (err error) {
 	key, engine := c.key, c.key.store.Node.Engine
 	first, end := key.grid.Span(c.part.First + index)
-	job := &encoder{channel: c, state: &key.carried.chunks[c.part.First+index]}
+	job := &encoder{channel: c, index: index, round: a.round, state: &key.carried.chunks[c.part.First+index]}
 	at := compress.Chunk{First: first, KeyElements: key.grid.Elements, Nonce: a.nonce, Sender: key.store.Rank,
 		Limit: feedback.Limit(key.spec.DType, len(key.store.Members))}
 	if job.data, err = engine.Pool.Get(4 * (end - first)); err == nil {
@@ -73,7 +76,10 @@ func (e *encoder) release() {
 func (e *encoder) Bytes() int { return len(e.data.Data) }
 
 // Run implements engine.Job.
-func (e *encoder) Run() { e.Encoding.Run(tensor.View[float32](e.data.Data)) }
+func (e *encoder) Run() {
+	defer e.channel.codecSpan("encode", e.index).Round(e.round.Step, e.round.Turn).Bytes(e.Bytes()).End(nil)
+	e.Encoding.Run(tensor.View[float32](e.data.Data))
+}
 
 // Finish implements engine.Job.
 func (e *encoder) Finish() {
@@ -172,6 +178,7 @@ func (d *decoder) Bytes() int { return len(d.values.Data) }
 
 // Run implements engine.Job.
 func (d *decoder) Run() {
+	defer d.channel.codecSpan("decode", d.index).Round(d.access.round.Step, d.access.round.Turn).Bytes(d.Bytes()).End(nil)
 	clear(d.values.Data)
 	d.failure = d.codec.Add(tensor.View[float32](d.values.Data), d.payload.Data)
 }
@@ -200,7 +207,7 @@ func (d *decoder) deliver() {
 		}
 	}
 	d.release()
-	a.call.answered()
+	a.answered(0)
 }
 
 func (d *decoder) release() {

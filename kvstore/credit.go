@@ -32,7 +32,7 @@ type credit struct {
 
 // unapplied is an asynchronous push, which is done when closed reaches end.
 type unapplied struct {
-	call   *call
+	*access
 	end    uint64
 	byRows bool
 }
@@ -80,7 +80,7 @@ func (c *channel) takeWindow(a *access) bool {
 		return false
 	}
 	if c.sent == 0 {
-		c.unapplied.Push(unapplied{a.call, c.pushes + uint64(c.part.Chunks), false})
+		c.unapplied.Push(unapplied{a, c.pushes + uint64(c.part.Chunks), false})
 	}
 	c.pushes++
 	shared.bytes += c.chunkBytes()
@@ -93,7 +93,7 @@ func (c *channel) takeRowWindow(a *access) bool {
 		return false
 	}
 	c.pushes += uint64(c.part.Chunks)
-	c.unapplied.Push(unapplied{a.call, c.pushes, true})
+	c.unapplied.Push(unapplied{a, c.pushes, true})
 	return true
 }
 
@@ -128,7 +128,7 @@ func (c *channel) grant(closed uint64) {
 			c.key.store.windows[c.part.Server].reopen(int(reached-c.closed) * c.chunkBytes())
 		}
 		if c.closed = reached; reached == oldest.end {
-			c.unapplied.Pop().call.answered()
+			c.unapplied.Pop().answered(0)
 		}
 	}
 	c.closed = closed

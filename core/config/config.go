@@ -68,6 +68,8 @@ type Config struct {
 	Token                string
 	Timeout, PeerTimeout time.Duration
 	LogLevel             slog.Level
+	// Trace is the folder for timelines, or empty for none.
+	Trace string
 }
 
 // Alone reports whether this node is the whole job.

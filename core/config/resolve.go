@@ -157,6 +157,7 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 		return err
 	}
 	c.RDMADevice = env("GRADWIRE_RDMA_DEVICE")
+	c.Trace = env("GRADWIRE_TRACE")
 	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(1, 1, MaxConnections); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -47,6 +48,7 @@ type Event struct {
 	update  *update
 	request wire.Header
 	lent    []*buffer.Buffer
+	span    *trace.Span
 }
 
 // Program is the queue between a dedicated server and the threads of whoever started it.
@@ -141,6 +143,7 @@ func (p *Program) take(event *Event) (*Event, error) {
 		return copied.Data
 	}
 	if u != nil {
+		event.span = u.beginSpan("updater")
 		event.Gradient, event.Value = lend(u.gradient.Data), lend(u.weights.Data)
 	} else {
 		event.Body = lend(event.Body)
@@ -184,6 +187,7 @@ func (p *Program) Answer(id uint64, reply []byte, failure *string) (err error) {
 }
 
 func (e *Event) answer(reply []byte, failure *string) {
+	e.span.End(nil)
 	g, u := e.group, e.update
 	switch {
 	case u == nil && failure != nil:

@@ -7,6 +7,7 @@ import (
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/round"
 	"github.com/gradwire/gradwire/kvstore/rows"
@@ -109,12 +110,15 @@ func (s *shard) wideRowBytes() int { return s.width * s.dtype.Accumulator().Size
 // applyRows returns a refusal, after which no row has changed.
 func (s *shard) applyRows(u *rowUpdate) error {
 	defer u.release()
+	span := s.beginSpan(trace.Updates, "update rows", u.round, u.sender)
+	defer span.End(nil)
 	if u.settings == nil && s.programmed() {
 		return status.Errorf(status.Argument, "its program's updater takes whole values, not rows; call set_optimizer for this key")
 	}
 	w := &s.group.server.rowWork
 	defer w.shrink()
 	w.sum(u.pushes, s.dtype.Accumulator(), s.wideRowBytes())
+	span.Bytes(len(w.IDs) * s.wideRowBytes())
 	ready, place := s.readyChunks, s.placeInChunk
 	if s.table != nil {
 		ready, place = s.readyTable, s.placeInTable

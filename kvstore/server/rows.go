@@ -102,6 +102,7 @@ func (c *client) finishRowsSync(frame *wire.Frame) error {
 		if open.State.rows == nil {
 			open.State.rows = make([]rowPush, len(s.clients))
 		}
+		open.State.span.Bytes(c.arriving.count * s.wideRowBytes())
 		open.State.rows[c.member] = c.takeArrived()
 	}
 	return nil

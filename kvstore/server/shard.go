@@ -204,6 +204,7 @@ func (s *shard) free() {
 		s.table.Free()
 	}
 	for _, open := range s.ledger.Pending() {
+		open.State.span.End(s.group.failure)
 		open.State.release()
 	}
 	for i := range s.chunks {

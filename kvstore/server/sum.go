@@ -2,6 +2,7 @@ package server
 
 import (
 	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -21,6 +22,7 @@ type sums struct {
 
 	unapplied int // chunks that are sealed, and have yet to be applied
 	closed    bool
+	span      *trace.Span // from its first push until it closes
 }
 
 // foldsLater reports whether a round's shares go to the compute pool as they came.

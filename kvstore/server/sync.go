@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
@@ -44,6 +45,7 @@ func (c *client) pushSync(frame *wire.Frame) error {
 		if err := open.State.checkEncoding(frame); err != nil {
 			return err
 		}
+		open.State.span.Bytes(len(frame.Payload))
 		if err := s.add(&open.State, c.member, frame); err != nil {
 			s.fail(err)
 		}
@@ -57,6 +59,7 @@ func (c *client) pushSync(frame *wire.Frame) error {
 // pushed counts a push that has all arrived. Its round is nil if that has failed.
 func (c *client) pushed(open *round.Open[sums]) {
 	if c.pushes++; open != nil {
+		open.State.span.From(c.shard.group.Members[c.member])
 		open.State.contributors = append(open.State.contributors, c)
 	} else {
 		c.closed++
@@ -76,6 +79,7 @@ func (s *shard) agree(open *round.Open[sums], by contribution, frame *wire.Frame
 	case err != nil:
 		return err
 	case !state.founded:
+		state.span = s.beginSpan(trace.Rounds, "round", open, nil)
 		state.terms, state.founder, state.founded, state.nonceOf = given, by, true, by.member
 	case by.byRows != state.founder.byRows:
 		disagree(state.founder.what(), by.what(), "use push on every worker, or row_sparse_push on every worker")
@@ -108,6 +112,7 @@ func (s *shard) Seal(open *round.Open[sums], index int) {
 // Close implements round.Sink.
 func (s *shard) Close(open *round.Open[sums]) {
 	state := &open.State
+	state.span.End(open.Failure)
 	if state.closed = true; open.Whole && open.Failure == nil {
 		state.unapplied++
 		s.submitRows(&rowUpdate{pushes: state.rows, settings: state.settings, round: open, contributors: s.ledger.Contributors(open, 0)})

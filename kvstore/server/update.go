@@ -4,6 +4,7 @@ import (
 	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/feedback"
 	"github.com/gradwire/gradwire/kvstore/optim"
@@ -217,8 +218,11 @@ func (u *update) Bytes() int { return len(u.gradient.Data) }
 
 // Run implements engine.Job.
 func (u *update) Run() {
+	span := u.beginSpan("update")
 	if len(u.shares) > 0 {
+		span.Enter(trace.Decode)
 		u.failure = u.combine()
+		span.Enter(trace.Apply)
 	}
 	switch s := u.shard; {
 	case u.failure != nil:
@@ -228,9 +232,11 @@ func (u *update) Run() {
 	case s.async:
 		reduce.Accumulate(s.dtype.Accumulator(), u.gradient.Data, u.weights.Data)
 	case u.returns():
+		span.Enter(trace.Encode)
 		u.failure = u.recompress()
 	}
 	u.narrow()
+	span.End(u.failure)
 }
 
 // Finish implements engine.Job.
