@@ -2,11 +2,13 @@ package core
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"time"
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/control"
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/status"
 )
@@ -56,6 +58,10 @@ func (n *Node) IsReplacement(node int) bool {
 func (n *Node) listen() {
 	for {
 		message, err := n.channel.Receive()
+		if errors.Is(err, control.ErrDropped) {
+			n.stop(status.Errorf(status.PeerLost, "%v; the others have lost %s", err, n.Roster.Describe(n.ID)))
+			return
+		}
 		if err != nil {
 			n.Engine.Do(func() { n.schedulerLost(err) })
 			return

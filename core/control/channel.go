@@ -1,56 +1,107 @@
 // Package control connects nodes to their scheduler. Its connections carry no tensor data, so
 // heartbeats and barriers never queue behind any.
+//
+// A session outlives its connections. Each end numbers its messages and keeps them until they are acknowledged.
+// When a connection drops, the node dials again and both send what they kept. A number seen before is skipped.
 package control
 
 import (
-	"bufio"
-	"encoding/binary"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"os"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"github.com/valyala/bytebufferpool"
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/status"
 )
 
-// MaxMessageBytes holds the roster of the largest job.
-const MaxMessageBytes = 32 << 20
+const (
+	// MaxMessageBytes holds the roster of the largest job.
+	MaxMessageBytes = 32 << 20
+	// MaxQueuedBytes bounds a session's unacknowledged messages, and likewise its unread ones. Going past it ends the session.
+	MaxQueuedBytes = 2 * MaxMessageBytes
 
-// A message is its length in 4 bytes, then JSON. One of length 0 is a heartbeat.
-const lengthBytes = 4
-
-var (
-	messageBytes bytebufferpool.Pool
-	errHungUp    = errors.New("its process ended or closed the connection")
+	// queuedOverheadBytes is what a queue spends on a message besides its text.
+	queuedOverheadBytes = 64
+	slowestHeartbeat    = 500 * time.Millisecond
+	// A connection is suspect after this many heartbeats' intervals of silence. TCP's own retries back off
+	// for so long that they could sleep through the end of an outage.
+	suspectIntervals = 3
+	// closeWait bounds Close, for a peer that does not answer.
+	closeWait = time.Second
 )
 
-// Channel is an authenticated control connection. Both ends send heartbeats.
-type Channel struct {
-	conn                  net.Conn
-	reader                *bufio.Reader
-	peerTimeout, interval time.Duration
+// ErrDropped is wrapped by Receive's error when the scheduler has given up on this node. The rest says why.
+var ErrDropped = errors.New("the job has dropped this process")
 
-	mutex   sync.Mutex
-	outbox  *bytebufferpool.ByteBuffer // nil when empty
-	closing bool
-	wake    chan struct{}
-	closed  chan struct{}
+var errHungUp = errors.New("its process ended or closed the connection")
+
+// A mender runs while a session lacks a working connection, until ctx ends. Its error ends the session.
+// hungUp is false if the connection is only silent.
+type mender func(ctx context.Context, c *Channel, hungUp bool) error
+
+// queue holds encoded messages, oldest first.
+type queue struct {
+	bodies [][]byte
+	bytes  int
 }
 
-func newChannel(conn net.Conn, peerTimeout time.Duration) *Channel {
-	c := &Channel{
-		conn: conn, peerTimeout: peerTimeout, interval: max(min(time.Second, peerTimeout/4), time.Millisecond),
-		wake: make(chan struct{}, 1), closed: make(chan struct{}),
+func (q *queue) push(body []byte, limit int) bool {
+	cost := len(body) + queuedOverheadBytes
+	if q.bytes+cost > limit {
+		return false
 	}
-	c.reader = bufio.NewReader(patientReader{c})
-	status.Go(func(error) {}, c.write) // its deferred close reports a panic to the reader
+	q.bodies, q.bytes = append(q.bodies, body), q.bytes+cost
+	return true
+}
+
+func (q *queue) pop() []byte {
+	body := q.bodies[0]
+	q.bodies[0] = nil
+	q.bodies, q.bytes = q.bodies[1:], q.bytes-len(body)-queuedOverheadBytes
+	return body
+}
+
+// Channel is one end of an authenticated session. It delivers each message once and in order, across
+// dropped connections. Both ends send heartbeats. It is safe for concurrent use.
+type Channel struct {
+	peerTimeout, interval time.Duration
+	mend                  mender // nil if the connection cannot be made again
+	// silence counts intervals instead of reading the clock, so a process that was itself suspended
+	// does not blame its peer on waking.
+	silence atomic.Int64
+	// maxIncomingBytes bounds the inbox.
+	maxIncomingBytes atomic.Int64
+
+	mutex       sync.Mutex
+	receivable  sync.Cond
+	line        *line // nil between connections
+	stopMending func()
+
+	outbox       queue
+	acknowledged uint64 // the number of the outbox's first message
+	inbox        queue
+	received     uint64
+
+	failure  error  // why nothing more will arrive
+	sealed   bool   // Send queues nothing more
+	closing  bool   // a farewell follows the outbox
+	farewell string // its body
+	closed   chan struct{}
+}
+
+// newChannel starts a session with no connection. The caller attaches one.
+func newChannel(peerTimeout time.Duration, mend mender) *Channel {
+	c := &Channel{
+		peerTimeout: peerTimeout, interval: max(min(slowestHeartbeat, peerTimeout/4), time.Millisecond),
+		mend: mend, closed: make(chan struct{}),
+	}
+	c.receivable.L = &c.mutex
+	c.maxIncomingBytes.Store(MaxQueuedBytes)
+	status.Go(c.fail, c.keepTime)
 	return c
 }
 
@@ -58,93 +109,154 @@ func newChannel(conn net.Conn, peerTimeout time.Duration) *Channel {
 func (c *Channel) Send(message cluster.Message) {
 	encoded, _ := json.Marshal(message) // a Message is plain data
 	c.mutex.Lock()
-	if !c.closing {
-		if c.outbox == nil {
-			c.outbox = messageBytes.Get()
-		}
-		c.outbox.B = append(binary.LittleEndian.AppendUint32(c.outbox.B, uint32(len(encoded))), encoded...)
+	defer c.mutex.Unlock()
+	if c.sealed {
+		return
 	}
-	c.mutex.Unlock()
-	c.signal()
-}
-
-func (c *Channel) signal() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
+	if !c.outbox.push(encoded, MaxQueuedBytes) {
+		c.sealed = true // or a smaller message could follow the gap
+		c.failLocked(fmt.Errorf("it left over %d bytes of control messages unread", MaxQueuedBytes))
 	}
-}
-
-// Close sends what is queued, if the peer takes it within a heartbeat's interval, and then closes.
-func (c *Channel) Close() {
-	c.mutex.Lock()
-	c.closing = true
-	c.mutex.Unlock()
-	_ = c.conn.SetWriteDeadline(time.Now().Add(c.interval))
-	c.signal()
-	<-c.closed
-}
-
-// write ignores errors: Receive meets the same one, after the messages that the peer sent before it.
-func (c *Channel) write() {
-	defer close(c.closed)
-	defer c.conn.Close()
-	heartbeat := time.NewTicker(c.interval)
-	defer heartbeat.Stop()
-	for closing := false; !closing; {
-		select {
-		case <-heartbeat.C:
-			_, _ = c.conn.Write(make([]byte, lengthBytes))
-		case <-c.wake:
-		}
-		c.mutex.Lock()
-		batch := c.outbox
-		c.outbox, closing = nil, c.closing
-		c.mutex.Unlock()
-		if batch != nil {
-			_, _ = c.conn.Write(batch.B)
-			messageBytes.Put(batch)
-		}
-	}
+	c.line.wake()
 }
 
 // Receive blocks for the next message. Its error completes "rank 1 was lost: ...".
 func (c *Channel) Receive() (message cluster.Message, err error) {
-	var length uint32
-	for length == 0 {
-		if err := binary.Read(c.reader, binary.LittleEndian, &length); err != nil {
-			return message, err
-		}
-	}
-	if length > MaxMessageBytes {
-		return message, fmt.Errorf("it sent a control message of %d bytes, over the limit of %d", length, MaxMessageBytes)
-	}
-	// The buffer grows as bytes arrive, not by what the length claims.
-	encoded := messageBytes.Get()
-	defer messageBytes.Put(encoded)
-	if _, err := encoded.ReadFrom(io.LimitReader(c.reader, int64(length))); err != nil {
+	body, err := c.next()
+	if err != nil {
 		return message, err
 	}
-	if err := json.Unmarshal(encoded.B, &message); err != nil {
+	if err := json.Unmarshal(body, &message); err != nil {
 		return message, fmt.Errorf("it sent a malformed control message: %w", err)
 	}
 	return message, nil
 }
 
-// patientReader counts silent intervals instead of reading the clock, so a process
-// that was itself suspended does not blame its peer on waking.
-type patientReader struct{ *Channel }
-
-func (r patientReader) Read(into []byte) (int, error) {
-	for silence := time.Duration(0); silence < r.peerTimeout; silence += r.interval {
-		_ = r.conn.SetReadDeadline(time.Now().Add(r.interval))
-		count, err := r.conn.Read(into)
-		if count > 0 {
-			return count, nil
+func (c *Channel) next() ([]byte, error) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	for len(c.inbox.bodies) == 0 {
+		if c.failure != nil {
+			return nil, c.failure
 		}
-		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return 0, errHungUp
+		if c.closing {
+			return nil, errHungUp
+		}
+		c.receivable.Wait()
+	}
+	return c.inbox.pop(), nil
+}
+
+// Close sends what is queued and a farewell, and waits up to a second for the peer's.
+func (c *Channel) Close() { c.dismiss("") }
+
+// dismiss closes the channel, and tells the peer why it was dropped unless cause is empty.
+func (c *Channel) dismiss(cause string) {
+	c.mutex.Lock()
+	c.beginClose(cause)
+	c.mutex.Unlock()
+	select {
+	case <-c.closed:
+	case <-time.After(closeWait):
+		c.mutex.Lock()
+		defer c.mutex.Unlock()
+		c.hangUp()
+		c.failLocked(errHungUp)
+	}
+}
+
+func (c *Channel) beginClose(cause string) {
+	if c.closing {
+		return
+	}
+	c.sealed, c.closing, c.farewell = true, true, cause
+	c.receivable.Broadcast()
+	c.line.wake()
+	c.finishIfDone()
+}
+
+// finishIfDone ends a closing session once there is no answer to wait for, and nothing more can be written.
+func (c *Channel) finishIfDone() {
+	if c.closing && c.failure != nil && (c.line == nil || c.line.spent) && !c.finished() {
+		c.hangUp()
+		c.outbox = queue{}
+		close(c.closed)
+	}
+}
+
+func (c *Channel) finished() bool {
+	select {
+	case <-c.closed:
+		return true
+	default:
+		return false
+	}
+}
+
+// fail ends what the peer can say. The connection stays until Close, which can still tell the peer why.
+func (c *Channel) fail(cause error) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.failLocked(cause)
+}
+
+func (c *Channel) failLocked(cause error) {
+	if c.failure == nil {
+		c.failure = cause
+	}
+	c.cancelMending()
+	c.receivable.Broadcast()
+	c.finishIfDone()
+}
+
+func (c *Channel) keepTime() {
+	ticker := time.NewTicker(c.interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-c.closed:
+			return
+		case <-ticker.C:
+			c.tick()
 		}
 	}
-	return 0, fmt.Errorf("it was silent for %v (GRADWIRE_PEER_TIMEOUT), so it is frozen or cut off", r.peerTimeout)
+}
+
+func (c *Channel) tick() {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	// The first interval of a silence may be partial, and the peer need not speak in the second.
+	switch intervals := c.silence.Add(1); {
+	case time.Duration(intervals-2)*c.interval >= c.peerTimeout:
+		c.failLocked(fmt.Errorf("it was silent for %v (GRADWIRE_PEER_TIMEOUT), so it is frozen or cut off", c.peerTimeout))
+	case intervals >= suspectIntervals:
+		c.startMending()
+	case c.line != nil:
+		c.cancelMending()
+	}
+	c.line.beat()
+}
+
+func (c *Channel) startMending() {
+	if c.mend == nil || c.stopMending != nil || c.failure != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	c.stopMending = cancel
+	hungUp := c.line == nil
+	status.Go(c.fail, func() {
+		err := c.mend(ctx, c, hungUp)
+		c.mutex.Lock()
+		defer c.mutex.Unlock()
+		if err != nil && ctx.Err() == nil {
+			c.failLocked(err)
+		}
+	})
+}
+
+func (c *Channel) cancelMending() {
+	if c.stopMending != nil {
+		c.stopMending()
+		c.stopMending = nil
+	}
 }

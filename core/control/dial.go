@@ -11,7 +11,6 @@ import (
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/host"
 	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/handshake"
 )
 
@@ -85,22 +84,21 @@ func dialFile(ctx context.Context, settings config.Config) (*Connection, error) 
 }
 
 func dial(ctx context.Context, settings config.Config, address string, expected handshake.JobID) (*Connection, error) {
-	connecting, cancel := context.WithTimeout(ctx, connectTimeout)
-	defer cancel()
-	socket, err := transport.Dial(connecting, "tcp", address)
+	socket, err := connect(ctx, address, connectTimeout)
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	_ = socket.SetDeadline(time.Now().Add(handshakeTimeout))
-	job, err := handshake.Dial(socket, settings.Token, expected)
-	if stop(); err != nil {
-		_ = socket.Close()
+	// A redial goes to the very address that answered, whatever the name has come to mean.
+	way := route{address: socket.RemoteAddr().String(), token: settings.Token, job: expected}
+	job, answer, err := way.open(ctx, socket, frame{kind: greeting}, handshakeTimeout)
+	if err != nil {
 		return nil, fmt.Errorf("cannot join the job at %s: %w", address, err)
 	}
-	_ = socket.SetDeadline(time.Time{})
+	way.job, way.session = job, answer.number
+	channel := newChannel(settings.PeerTimeout, way.redial)
+	channel.attach(socket, 0)
 	return &Connection{
-		Channel: newChannel(socket, settings.PeerTimeout), Job: job,
+		Channel: channel, Job: job,
 		LocalHost: hostOf(socket.LocalAddr()), SchedulerHost: hostOf(socket.RemoteAddr()),
 	}, nil
 }

@@ -28,14 +28,17 @@ type Service struct {
 	// stopWatching returns once listeners and file can change no more.
 	stopWatching func()
 
-	mutex     sync.Mutex
-	listeners []*transport.Listener // none for a job of one
-	scheduler *cluster.Scheduler
-	channels  map[cluster.Session]*Channel // nil once closed
-	sessions  cluster.Session
-	failure   error
-	ended     chan struct{}
-	end       func()
+	mutex       sync.Mutex
+	listeners   []*transport.Listener // none for a job of one
+	scheduler   *cluster.Scheduler
+	sessions    map[cluster.Session]*session
+	lastSession cluster.Session
+	visits      map[*session]*visit
+	epitaphs    epitaphs
+	closed      bool
+	failure     error
+	ended       chan struct{}
+	end         func()
 }
 
 // Serve starts the scheduler at the configured rendezvous. host is the ID of the node that embeds it, or negative.
@@ -44,7 +47,8 @@ func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error)
 		Rendezvous: settings.Rendezvous, config: settings, log: log, stopWatching: func() {},
 		gate:      handshake.Gate{Token: settings.Token, Job: handshake.NewJobID(), Timeout: handshakeTimeout},
 		scheduler: cluster.NewScheduler(cluster.Size{Workers: settings.NumWorkers, Servers: settings.NumServers}, host),
-		channels:  map[cluster.Session]*Channel{}, ended: make(chan struct{}),
+		sessions:  map[cluster.Session]*session{}, visits: map[*session]*visit{},
+		epitaphs: epitaphs{causes: map[cluster.Session]string{}}, ended: make(chan struct{}),
 	}
 	s.end = sync.OnceFunc(func() { close(s.ended) })
 	if settings.Alone() {
@@ -60,19 +64,17 @@ func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error)
 	return s, nil
 }
 
-func (s *Service) admit(socket *transport.Socket) {
-	if err := s.gate.Admit(socket); err != nil {
-		s.log.Info("refused a connection to the scheduler", "from", socket.RemoteAddr(), "cause", err)
-		return
-	}
-	s.attend(socket)
-}
-
 // Connect gives the embedding node its connection, which needs no socket.
 func (s *Service) Connect() *Connection {
 	near, far := net.Pipe()
-	status.Go(s.crashed, func() { s.attend(far) })
-	connection := &Connection{Channel: newChannel(near, s.config.PeerTimeout), Job: s.gate.Job}
+	connection := &Connection{Channel: newChannel(s.config.PeerTimeout, nil), Job: s.gate.Job}
+	connection.attach(near, 0)
+	if opened := s.open(""); opened != nil {
+		opened.attach(far, 0)
+		status.Go(s.crashed, func() { s.attend(opened) })
+	} else {
+		_ = far.Close()
+	}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	if len(s.listeners) > 0 {
@@ -82,39 +84,16 @@ func (s *Service) Connect() *Connection {
 	return connection
 }
 
-func (s *Service) attend(conn net.Conn) {
-	channel := newChannel(conn, s.config.PeerTimeout)
-	defer channel.Close()
-	var session cluster.Session
-	admitted := s.step(func() {
-		s.sessions++
-		session = s.sessions
-		s.channels[session] = channel
-	})
-	for admitted {
-		message, err := channel.Receive()
-		if err != nil {
-			// Two steps, so that a node that was only frozen can read on waking why it was dropped.
-			s.step(func() { s.scheduler.Disconnected(session, err.Error()) })
-			s.step(func() { delete(s.channels, session) })
-			return
-		}
-		admitted = s.step(func() { s.scheduler.Receive(session, message) })
-	}
-}
-
 // step runs one event and sends what it caused. It does nothing, and returns false, once the service is closed.
 func (s *Service) step(event func()) bool {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if s.channels == nil {
+	if s.closed {
 		return false
 	}
 	event()
 	for _, delivery := range s.scheduler.Drain() {
-		if channel := s.channels[delivery.To]; channel != nil {
-			channel.Send(delivery.Message)
-		}
+		s.deliver(delivery)
 	}
 	if ended, failure := s.scheduler.Outcome(); ended {
 		s.failure = failure
@@ -145,21 +124,23 @@ func (s *Service) Ended() <-chan struct{} { return s.ended }
 // Close stops the scheduler, after sending what it had queued, and returns the job's failure.
 func (s *Service) Close() error {
 	s.stopWatching()
-	for _, listener := range s.listeners {
-		listener.Close()
-	}
 	if s.file != nil {
 		s.file.withdraw()
 	}
-	s.gate.Close()
-	s.mutex.Lock()
-	channels, failure := s.channels, s.failure
-	s.channels = nil
-	s.mutex.Unlock()
 	var closing sync.WaitGroup
-	for _, channel := range channels {
-		closing.Go(channel.Close)
+	s.mutex.Lock()
+	failure := s.failure
+	s.closed = true
+	for _, open := range s.sessions {
+		s.endVisit(open)
+		closing.Go(open.Close)
 	}
+	s.mutex.Unlock()
 	closing.Wait()
+	// The ports close last: a node whose connection drops now must still be able to fetch its last messages.
+	for _, listener := range s.listeners {
+		listener.Close()
+	}
+	s.gate.Close()
 	return failure
 }

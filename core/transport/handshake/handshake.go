@@ -118,30 +118,32 @@ type Gate struct {
 	Job     JobID
 	Timeout time.Duration
 
-	mutex   sync.Mutex
-	pending list.List // of net.Conn, oldest first
-	closed  bool
+	mutex sync.Mutex
+	// The pending connections, oldest first: those that have yet to say hello, and the rest.
+	silent, greeted list.List
+	closed          bool
 }
 
 // Admit authenticates conn. On success conn has no deadline; on failure it is closed.
-func (g *Gate) Admit(conn net.Conn) error {
-	g.mutex.Lock()
-	if g.closed {
-		_ = conn.Close()
-	}
-	// Evicting the oldest, instead of refusing the newest, keeps silent clients from locking real ones out.
-	if g.pending.Len() >= MaxPending {
-		_ = g.pending.Remove(g.pending.Front()).(net.Conn).Close()
-	}
-	entry := g.pending.PushBack(conn)
-	g.mutex.Unlock()
+func (g *Gate) Admit(conn net.Conn) error { return g.AdmitWith(conn, func() error { return nil }) }
 
+// AdmitWith is Admit, and then runs introduce, which reads what the dialer must say first. Until that
+// returns, conn keeps its deadline and counts as pending.
+func (g *Gate) AdmitWith(conn net.Conn, introduce func() error) error {
 	_ = conn.SetDeadline(time.Now().Add(g.Timeout))
-	err := g.challenge(conn)
-
-	g.mutex.Lock()
-	g.pending.Remove(entry)
-	g.mutex.Unlock()
+	hello := make([]byte, helloBytes)
+	err := g.hold(&g.silent, conn, func() error {
+		_, err := io.ReadFull(conn, hello)
+		return err
+	})
+	if err == nil {
+		err = g.hold(&g.greeted, conn, func() error {
+			if err := g.challenge(conn, hello); err != nil {
+				return err
+			}
+			return introduce()
+		})
+	}
 	if err == nil {
 		err = conn.SetDeadline(time.Time{}) // fails if conn was evicted just as it passed
 	}
@@ -151,11 +153,33 @@ func (g *Gate) Admit(conn net.Conn) error {
 	return err
 }
 
-func (g *Gate) challenge(conn net.Conn) error {
-	hello := make([]byte, helloBytes)
-	if _, err := io.ReadFull(conn, hello); err != nil {
-		return err
+// hold counts conn as pending while stage runs.
+func (g *Gate) hold(pending *list.List, conn net.Conn, stage func() error) error {
+	g.mutex.Lock()
+	if g.closed {
+		_ = conn.Close()
 	}
+	// Evicting the oldest, instead of refusing the newest, keeps silent clients from locking real ones out.
+	// Taking it from the longer list keeps a stream of them from cutting off a handshake on a slow link.
+	if g.silent.Len()+g.greeted.Len() >= MaxPending {
+		longer := &g.silent
+		if g.greeted.Len() > g.silent.Len() {
+			longer = &g.greeted
+		}
+		_ = longer.Remove(longer.Front()).(net.Conn).Close()
+	}
+	entry := pending.PushBack(conn)
+	g.mutex.Unlock()
+
+	err := stage()
+
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	pending.Remove(entry)
+	return err
+}
+
+func (g *Gate) challenge(conn net.Conn, hello []byte) error {
 	challenge := append(newHello(), g.Job[:]...)
 	if err := checkHello(hello); err != nil {
 		if !errors.Is(err, ErrNotGradwire) {
@@ -180,7 +204,9 @@ func (g *Gate) Close() {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
 	g.closed = true
-	for entry := g.pending.Front(); entry != nil; entry = entry.Next() {
-		_ = entry.Value.(net.Conn).Close()
+	for _, pending := range []*list.List{&g.silent, &g.greeted} {
+		for entry := pending.Front(); entry != nil; entry = entry.Next() {
+			_ = entry.Value.(net.Conn).Close()
+		}
 	}
 }

@@ -181,3 +181,21 @@ func TestSilentClientsCannotLockOutARealOne(t *testing.T) {
 		}
 	}
 }
+
+func TestSilentClientsDoNotCutOffASlowHandshake(t *testing.T) {
+	gate, hello := newGate(), newHello()
+	defer gate.Close()
+	slow, admitted := connect(t, gate.Admit)
+	challenge, err := exchange(slow, hello, helloBytes+len(gate.Job))
+	if err != nil {
+		t.Fatal(err)
+	}
+	evicted := make(chan error, MaxPending)
+	for range MaxPending {
+		connect(t, func(conn net.Conn) error { evicted <- gate.Admit(conn); return nil })
+	}
+	<-evicted
+	if _, err := exchange(slow, prove(token, "dialer", hello, challenge), 1); err != nil || <-admitted != nil {
+		t.Errorf("the slow client was not admitted: %v", err)
+	}
+}
