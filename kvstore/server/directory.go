@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
@@ -48,6 +49,11 @@ func (d *directory) handle(g *group, sender int, frame *wire.Frame) (err error) 
 		declared := declaration{member: sender, layout: protocol.Layout{Name: name}}
 		if declared.layout.Spec, declared.layout.Table, err = protocol.ReadForm(&reader); err != nil {
 			return err
+		}
+		if key == nil && len(d.byName) >= protocol.MaxKeys {
+			g.fail(status.Errorf(status.Resource, "its workers made more than the limit of %d keys in store %d; "+
+				"init the same keys on every worker", protocol.MaxKeys, g.CustomerID))
+			return nil
 		}
 		if key == nil {
 			key = new(listing)

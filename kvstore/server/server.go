@@ -75,7 +75,8 @@ type group struct {
 type member struct {
 	peer *engine.Peer // nil until it has greeted this server
 	// owed waits for the greeting: until then the member may have no store to take it.
-	owed []wire.Held
+	owed    []wire.Waiting
+	backlog wire.Backlog
 	// gone is set in an elastic group from a member's departure until its replacement's greeting.
 	gone bool
 }
@@ -228,7 +229,12 @@ func (g *group) post(to int, frame *wire.Frame) {
 	if receiver := &g.members[to]; receiver.peer != nil {
 		receiver.peer.Post(frame)
 	} else if g.roll.Present(to) {
-		receiver.owed = append(receiver.owed, wire.Hold(frame))
+		receiver.owed = append(receiver.owed, receiver.backlog.Hold(frame))
+		if receiver.backlog.Bytes > wire.MaxBacklogBytes {
+			receiver.dropOwed()
+			g.fail(status.Errorf(status.Resource, "it holds more than the limit of %d bytes for rank %d, which has yet to use store %d; "+
+				"make the same calls on every worker", wire.MaxBacklogBytes, g.Members[to], g.CustomerID))
+		}
 	}
 }
 
