@@ -29,6 +29,7 @@ from gradwire.torch._session import (
 from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
 from gradwire.torch.compression import Compression
 from gradwire.torch.cross_barrier import CrossBarrier
+from gradwire.torch.elastic import ElasticJob
 from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
 from gradwire.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch.ops import (
@@ -75,6 +76,7 @@ __all__ = [
     "DistributedOptimizer",
     "Downpour",
     "ElasticAveraging",
+    "ElasticJob",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingOptimizer",

@@ -56,6 +56,7 @@ class ServerOptimizer(Optimizer):
         self._in_force: list[optim.Optimizer] = []
         self._pushes: dict[Tensor, Handle[None]] = {}
         self.store = create(f"dist_{mode}", **settings)
+        self._elastic: bool = self.store.membership()["elastic"]
         self._compression = compression
         self._codecs = Codecs(self.store)
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -133,7 +134,7 @@ class ServerOptimizer(Optimizer):
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update({**loaded, "params": group["params"]})
         self.store.barrier()
-        if self.store.rank == 0:
+        if self._leads():
             for parameter, state in states.items():
                 self.store.set_optimizer_state(self._keys[parameter], state, plain(parameter))
         self.store.barrier()
@@ -153,10 +154,24 @@ class ServerOptimizer(Optimizer):
         self._apply_settings(self._settings())
         self._share_weights(list(self._keys))
 
+    def join(self) -> None:
+        """In an elastic store, makes a replacement a member from the others' next step, with that step's weights."""
+        self._refuse_in_flight("join()")
+        self.store.join()
+        self._finish(list(self._keys), list(map(self._pull, self._keys)))
+
     def close(self) -> None:
         """Leaves the job. Exiting does too."""
         self._overlap = False
         self.store.close()
+
+    def _leads(self) -> bool:
+        """Whether this is rank 0, or stands in for it. A replacement must not overwrite the job with its own start."""
+        if not self._elastic:
+            return self.store.rank == 0
+        membership = self.store.membership()
+        waiting = membership["replacement"] and not membership["joined"]
+        return not waiting and membership["present"][:1] == [self.store.rank]
 
     def _settings(self) -> list[optim.Optimizer]:
         return [_server_state.settings_of(self._kind, group, self._sync) for group in self.param_groups]
@@ -176,9 +191,10 @@ class ServerOptimizer(Optimizer):
             choice = Choice.of(group, self._compression)
             for parameter in group["params"]:
                 self._codecs.apply(self._keys[parameter], choice)
+        leads = self._leads()
         for parameter, key in self._keys.items():
             # No round closes without rank 0, so in sync mode this comes before the update.
-            if self.store.rank == 0 and parameter._version != self._versions[parameter]:
+            if leads and parameter._version != self._versions[parameter]:
                 state = self.store.optimizer_state(key)
                 state["planes"].pop(_server_state.MASTER, None)
                 self.store.set_optimizer_state(key, state, plain(parameter))
@@ -245,7 +261,8 @@ class ServerOptimizer(Optimizer):
             self.store.send_barrier()
         # Another rank may have used them.
         self._finish(updated, [*handles, *map(self._pull, unused)])
-        if self._sync:
+        # In an elastic store the barrier would belong to the next step, which a replacement begins without it.
+        if self._sync and not self._elastic:
             # Nobody is still pulling when rank 0 next writes to the servers.
             self.store.barrier()
 
