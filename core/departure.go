@@ -97,6 +97,8 @@ func (n *Node) hear(message cluster.Message) {
 		}
 		n.left[message.Group][message.Node] = cause
 		n.announceDeparture(message.Group)
+	case cluster.Polled:
+		n.answerPoll(message.Poll)
 	case cluster.Dissolved:
 		delete(n.left, message.Group)
 		for _, service := range n.services {
@@ -144,6 +146,7 @@ func (n *Node) peerLost(peer int, cause error) {
 	}
 	n.Log.Info("lost a peer", "cause", cause)
 	n.lost[peer] = true
+	n.activity.lostPeers++
 	n.markAbsent(peer, cause)
 	n.afterUnlessReplaced(lossGrace, peer, func() { n.cutOff(peer, cause) })
 }

@@ -30,7 +30,7 @@ func (n *Node) embedScheduler() (err error) {
 	if !n.Config.EmbedsScheduler {
 		return nil
 	}
-	n.scheduler, err = control.Serve(n.Config, n.Config.SchedulerNode(), n.Log)
+	n.scheduler, err = hostScheduler(n.Config, n.Config.SchedulerNode(), n.Log)
 	if errors.Is(err, control.ErrTaken) {
 		return nil
 	}
@@ -111,7 +111,7 @@ func (n *Node) schedulerName() string {
 func (j *joining) attempt() error {
 	if j.Config.EmbedsScheduler && j.scheduler == nil {
 		var err error
-		if j.scheduler, err = control.Serve(j.Config, j.Config.SchedulerNode(), j.Log); errors.Is(err, control.ErrTaken) {
+		if j.scheduler, err = hostScheduler(j.Config, j.Config.SchedulerNode(), j.Log); errors.Is(err, control.ErrTaken) {
 			return j.probe(err)
 		} else if err != nil {
 			return err
@@ -171,6 +171,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 		links.Close()
 		return err
 	}
+	j.metricsAddress, j.stopMetrics = serveMetrics(j.Config, welcome.Node, j.Log, j.collectMetrics)
 	j.Engine.Do(func() { j.welcomed(welcome, connection, links) })
 	status.Go(j.stop, j.listen)
 	return nil

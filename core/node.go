@@ -66,7 +66,11 @@ type Node struct {
 	finishing  bool
 	finishSent bool
 	rendezvous config.Rendezvous
-	scheduler  *control.Service // if embedded; only run touches it once the node has started
+	scheduler  *hostedScheduler // if embedded; only run touches it once the node has started
+
+	activity       activity
+	metricsAddress string
+	stopMetrics    func()
 
 	ctx  context.Context
 	stop context.CancelCauseFunc
@@ -86,6 +90,7 @@ func newNode(settings config.Config, private bool) (*Node, error) {
 	n := &Node{
 		Config: settings, Log: newLogger(settings), private: private, rendezvous: settings.Rendezvous,
 		customers: map[uint64]*Customer{}, generations: map[uint64]uint64{}, departures: newDepartures(),
+		activity: activity{requests: map[string]uint64{}, delays: map[int]float64{}}, stopMetrics: func() {},
 	}
 	n.ctx, n.stop = context.WithCancelCause(context.Background())
 	n.Done = NewTask(func() { n.stop(status.Errorf(status.Cancelled, "this process left the job without waiting")) })
@@ -134,6 +139,7 @@ func (n *Node) run() {
 				for _, customer := range n.customers {
 					customer.tick(now)
 				}
+				n.sample(now)
 				if now.Sub(trimmed) > trimInterval {
 					n.Engine.Pool.Trim()
 					trimmed = now
@@ -146,6 +152,7 @@ func (n *Node) run() {
 // teardown runs once the node has stopped, and returns the outcome of its job.
 func (n *Node) teardown() error {
 	cause := context.Cause(n.ctx)
+	n.stopMetrics()
 	n.Engine.Do(func() {
 		for _, customer := range n.customers {
 			customer.Fail(cause)

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/control"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/metrics"
 	"github.com/gradwire/gradwire/core/status"
 )
 
@@ -131,12 +131,15 @@ func (p *Process) RunServer(settings config.Config, setUp ...func(*Node)) (*Node
 
 // RunScheduler starts a dedicated scheduler.
 func RunScheduler(settings config.Config) (*Task, error) {
-	service, err := control.Serve(settings, config.Unset, newLogger(settings))
+	log := newLogger(settings)
+	service, err := hostScheduler(settings, config.Unset, log)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	task := NewTask(cancel)
+	_, stopMetrics := serveMetrics(settings, settings.NumWorkers+settings.NumServers, log, func(*metrics.Page) {})
+	task.Watch(stopMetrics)
 	status.Go(task.Complete, func() {
 		defer time.AfterFunc(settings.Timeout, service.Expire).Stop()
 		select {

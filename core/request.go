@@ -69,6 +69,7 @@ func (c *Customer) Begin(request *Request, operation Operation) {
 		c.oldest = request
 	}
 	c.youngest = request
+	c.Node.activity.requestBegun(request)
 }
 
 // AfterEarlier runs next once every request begun before this one has completed. It needs the lock.
@@ -102,6 +103,7 @@ func (r *Request) Complete(err error) {
 		c.youngest = r.older
 	}
 	r.older, r.younger, r.err = nil, nil, err
+	c.Node.activity.requestEnded()
 	if wasFirst {
 		c.promoteOldest()
 	}

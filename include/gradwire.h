@@ -602,6 +602,17 @@ gw_status gw_send_command(gw_store store, int32_t server, int32_t head,
 gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
                            size_t capacity, size_t *size);
 
+/* ---- Monitoring --------------------------------------------------------- */
+
+/* Asks a running job what it is doing, without joining it. docs/monitoring.md
+ * describes the JSON. Of the options it reads the rendezvous, the token and the
+ * timeout (by default 5 s), and blocks for at most that long. With no rendezvous
+ * here or in GRADWIRE_RENDEZVOUS, it asks the only job of this user whose
+ * scheduler is on this host. Returns GW_ERR_PEER_LOST if no job is at the
+ * rendezvous. Each call is a new survey, whose length may differ. */
+gw_status gw_survey(const gw_options *options, char *text, size_t capacity,
+                    size_t *length);
+
 /* ---- Exit --------------------------------------------------------------- */
 
 /* Closes every store and leaves every job. The request completes once no live

@@ -872,6 +872,10 @@ inline void run_server(const Options &options = {}, Updater updater = nullptr, C
 // ---- The process ----
 
 inline std::string build_info() { return detail::get_text(gw_build_info); }
+inline std::string survey(const Options &options = {}) {
+  const gw_options given = options.c();
+  return detail::get_text(gw_survey, &given);
+}
 inline Request shutdown_async() { return detail::start(gw_shutdown); }
 inline void shutdown() { shutdown_async().wait(); }
 inline void quiesce(bool flush) { detail::check(gw_quiesce(flush)); }

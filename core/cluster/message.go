@@ -49,6 +49,9 @@ type Message struct {
 	Application *Application  `json:"application,omitempty"`
 	Roster      *Roster       `json:"roster,omitempty"`
 	Charter     *Charter      `json:"charter,omitempty"`
+	Census      *Census       `json:"census,omitempty"`
+	Poll        *Poll         `json:"poll,omitempty"`
+	Report      *Report       `json:"report,omitempty"`
 	Group       uint64        `json:"group,omitempty"`
 	Node        int           `json:"node,omitempty"`
 	Nodes       []int         `json:"nodes,omitempty"`

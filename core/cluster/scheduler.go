@@ -71,6 +71,9 @@ func (s *Scheduler) Outcome() (ended bool, failure error) { return s.ended, s.fa
 
 // Receive takes a node's message.
 func (s *Scheduler) Receive(from Session, message Message) {
+	if s.relaySurvey(from, message) {
+		return
+	}
 	node, seated := s.nodes[from]
 	if !seated {
 		if message.Kind == Join && message.Application != nil {

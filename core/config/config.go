@@ -68,6 +68,9 @@ type Config struct {
 	Token                string
 	Timeout, PeerTimeout time.Duration
 	LogLevel             slog.Level
+	Metrics              Metrics
+	// JobsFolder is where a scheduler records its job for surveyors. It is empty if there is no such place.
+	JobsFolder string
 	// Trace is the folder for timelines, or empty for none.
 	Trace string
 }

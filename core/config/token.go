@@ -23,11 +23,10 @@ func (c *Config) resolveToken(arguments Arguments, env environment) error {
 	if c.Token != "" || c.Alone() {
 		return nil
 	}
-	folder, err := env.userFolder("XDG_CONFIG_HOME", ".config", "GRADWIRE_TOKEN")
+	path, err := tokenPath(env)
 	if err != nil {
 		return err
 	}
-	path := filepath.Join(folder, "token")
 	c.Token, err = readToken(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = createToken(path); err == nil {
@@ -39,6 +38,11 @@ func (c *Config) resolveToken(arguments Arguments, env environment) error {
 			"to do without the file, set GRADWIRE_TOKEN to the same secret for every process", path, err)
 	}
 	return nil
+}
+
+func tokenPath(env environment) (string, error) {
+	folder, err := env.userFolder("XDG_CONFIG_HOME", ".config", "GRADWIRE_TOKEN")
+	return filepath.Join(folder, "token"), err
 }
 
 func readToken(path string) (string, error) {

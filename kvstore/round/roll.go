@@ -52,6 +52,16 @@ func (r *Roll) Counts(member int, step uint32) bool {
 	return r.Present(member) && r.from[member] <= step
 }
 
+// Uneven reports whether some member has yet to begin a step that another has.
+func (r *Roll) Uneven() bool {
+	for member, ended := range r.ended {
+		if r.Present(member) && ended < r.latest {
+			return true
+		}
+	}
+	return false
+}
+
 // Senior is the first of the members who have been present longest, or -1 if all are absent.
 func (r *Roll) Senior() int {
 	senior := -1

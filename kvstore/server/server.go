@@ -24,6 +24,7 @@ type Server struct {
 	spareUpdates []*update
 	rowWork      rowWork
 	denseBytes   int
+	closedRounds uint64
 }
 
 // StoredBytes is the size of the values that it holds.

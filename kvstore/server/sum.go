@@ -1,6 +1,8 @@
 package server
 
 import (
+	"time"
+
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
@@ -8,6 +10,7 @@ import (
 
 // sums is an open round's data. A pushed chunk is added here at once, so waiting for other members holds no link's credit.
 type sums struct {
+	begun time.Time // when it was founded
 	// slots has one share for each chunk, or one for each chunk and member.
 	slots []share
 	// rows has each member's push, in a round of rows. They are summed when it closes, in the members' order.

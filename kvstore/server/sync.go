@@ -2,6 +2,7 @@ package server
 
 import (
 	"errors"
+	"time"
 
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/trace"
@@ -81,6 +82,7 @@ func (s *shard) agree(open *round.Open[sums], by contribution, frame *wire.Frame
 	case !state.founded:
 		state.span = s.beginSpan(trace.Rounds, "round", open, nil)
 		state.terms, state.founder, state.founded, state.nonceOf = given, by, true, by.member
+		state.begun = time.Now()
 	case by.byRows != state.founder.byRows:
 		disagree(state.founder.what(), by.what(), "use push on every worker, or row_sparse_push on every worker")
 	case !alike(given.settings, state.settings):
@@ -111,6 +113,7 @@ func (s *shard) Seal(open *round.Open[sums], index int) {
 
 // Close implements round.Sink.
 func (s *shard) Close(open *round.Open[sums]) {
+	s.group.server.closedRounds++
 	state := &open.State
 	state.span.End(open.Failure)
 	if state.closed = true; open.Whole && open.Failure == nil {

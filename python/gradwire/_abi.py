@@ -223,6 +223,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_membership": (_HANDLE, *_TEXT),
     "gw_role": (POINTER(c_int32),),
     "gw_num_dead_nodes": (_HANDLE, c_int32, POINTER(c_int32)),
+    "gw_survey": (POINTER(Options), *_TEXT),
     "gw_run_scheduler": (POINTER(Options), _NEW_HANDLE),
     "gw_run_server": (POINTER(Options), _NEW_HANDLE),
     "gw_server_open": (POINTER(Options), c_int32, _NEW_HANDLE),
@@ -367,8 +368,8 @@ def parameters_array(parameters: dict[bytes, bytes]) -> ctypes.Array[Parameter]:
     return (Parameter * len(parameters))(*(Parameter(size, name, value) for name, value in parameters.items()))
 
 
-def read_text(function: Callable[..., int], *arguments: object) -> str:
-    capacity, length = 1024, c_size_t()
+def read_text(function: Callable[..., int], *arguments: object, capacity: int = 1024) -> str:
+    length = c_size_t()
     while True:
         text = ctypes.create_string_buffer(capacity)
         check(function(*arguments, text, capacity, length))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 import gradwire as gw
-from gradwire import bench, doctor, linking, roles
+from gradwire import bench, doctor, linking, roles, top
 from gradwire.launch import Job, cluster, dmlc, hostfile, run_job
 from gradwire.launch.remote import Ssh
 
@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_role_options(command("scheduler", _scheduler, "run the scheduler of a job that has dedicated servers"))
     _add_host_options(command("doctor", _doctor, "check that a job can run on this host, or on those of a hostfile"))
     _add_bench_options(command("bench", _bench, "measure gradwire, in a local job or in the job that started this"))
+    _add_top_options(command("top", _top, "show a running job: its throughput, its slowest rank, and what is waiting"))
     _add_config_options(command("config", _config, "print the flags that build a C or C++ program against gradwire"))
     return parser
 
@@ -181,6 +182,27 @@ def _server(arguments: argparse.Namespace) -> int:
 
 def _scheduler(arguments: argparse.Namespace) -> int:
     return _run_role(roles.run_scheduler, arguments)
+
+
+def _interval(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not 0.1 <= float(text) <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid; use a number of seconds from 0.1 to 3600")
+    return float(text)
+
+
+def _add_top_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A job whose scheduler is on another host may need its secret in GRADWIRE_TOKEN."
+    where = "default: GRADWIRE_RENDEZVOUS, or else your only job on this host"
+    parser.add_argument("--rendezvous", metavar="ADDRESS", help=where)
+    parser.add_argument("--once", action="store_true", help="print the job once and exit")
+    parser.add_argument("--json", action="store_true", help="print each survey as a line of JSON")
+    parser.add_argument("--interval", type=_interval, default=1.0, metavar="SECONDS", help="default: 1")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for the scheduler's answer (default: 5)")
+
+
+def _top(arguments: argparse.Namespace) -> int:
+    pace = {"interval": arguments.interval, "timeout": arguments.timeout}
+    return top.run(arguments.rendezvous, once=arguments.once, as_json=arguments.json, **pace)
 
 
 def _add_config_options(parser: argparse.ArgumentParser) -> None:

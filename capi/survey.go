@@ -1,0 +1,22 @@
+package main
+
+// #include "shim.h"
+import "C"
+
+import "github.com/gradwire/gradwire/core/survey"
+
+//export go_survey
+func go_survey(message *C.char, given *C.gw_options, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
+	return guard(message, func() error {
+		options, err := readOptions(given)
+		if err != nil {
+			return err
+		}
+		guardedProcess()
+		taken, err := survey.Take(options.Arguments, getenv)
+		if err != nil {
+			return err
+		}
+		return putJSON(taken, text, capacity, length)
+	})
+}
