@@ -1,0 +1,79 @@
+package kvstore_test
+
+import (
+	"cmp"
+	"strings"
+	"testing"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/collective"
+	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+)
+
+func startAllReduce(store *kvstore.Store, name string) pending {
+	value := list(zeros(fuzzedSpec))
+	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: value, Outputs: value}))
+}
+
+func TestAKeyMayBeAsLongAsTheLimitAndNoLonger(t *testing.T) {
+	store := startJob(t, layout{1, 1, "tcp"}).open()[0]
+	// Each of these bytes is escaped to four in the name that servers see.
+	initNamed := func(length int) error {
+		return began(store.Init([]kvstore.Key{{Named: true, Name: strings.Repeat("\x00", length)}}, list(zeros(floats(1))))).wait()
+	}
+	check(t, cmp.Or(failsWith(initNamed(kvstore.MaxKeyBytes+1), status.Argument, "1024 bytes"), initNamed(kvstore.MaxKeyBytes)))
+}
+
+func TestTooManyKeysAreRefusedAndNoneIsMade(t *testing.T) {
+	stores := startJob(t, layout{1, 0, "auto"}).open()
+	initEverywhere(t, stores, -1, floats(1))
+	many := make([]kvstore.Key, protocol.MaxKeys)
+	for i := range many {
+		many[i].Number = int64(i)
+	}
+	err := began(stores[0].Init(many, make([]tensor.Tensor, len(many)))).wait()
+	check(t, failsWith(err, status.Argument, "1048576 keys", "table"))
+	check(t, cmp.Or(failsWith(pulls(stores[0], 0, floats(1)), status.Argument, "unknown"), sumsOneRound(stores[0], -1, floats(1))))
+}
+
+func TestWhatIsHeldForAnEarlyMemberIsBounded(t *testing.T) {
+	const fitting, tooMany = 100, 1000
+	send := func(store *kvstore.Store) pending {
+		call := &collective.Call{Kind: collective.Send, Root: 1, Inputs: list(zeros(fuzzedSpec))}
+		message, err := store.Message(call)
+		if err != nil {
+			return began(nil, err)
+		}
+		return began(&message.Request, nil)
+	}
+	offer := func(store *kvstore.Store) pending { return startAllReduce(store, "") }
+	for name, start := range map[string]func(*kvstore.Store) pending{"offers": offer, "letters": send} {
+		t.Run(name, func(t *testing.T) {
+			stores := startJob(t, layout{2, 0, "auto"}).open()
+			late := stores[1].Node
+			late.Engine.Do(func() { core.ServiceOf[*collective.Service](late).MaxBacklogBytes = 64 << 10 })
+			for range tooMany / fitting { // matched calls give their room back
+				var calls []pending
+				for _, store := range stores {
+					for range fitting {
+						calls = append(calls, offer(store))
+					}
+				}
+				check(t, waitAll(calls...))
+			}
+			first := start(stores[0])
+			for range tooMany {
+				start(stores[0])
+			}
+			var failure error
+			eventually(t, "the late member gave up", func() bool {
+				late.Engine.Do(func() { failure = stores[1].Usable() })
+				return failure != nil
+			})
+			check(t, cmp.Or(failsWith(failure, status.Resource, "rank 0", "65536 bytes"), failsWith(first.wait(), status.PeerLost, "65536 bytes")))
+		})
+	}
+}
