@@ -107,8 +107,13 @@ func (e *encoder) span(s *Span) bool {
 	if on == nil {
 		return false
 	}
+	// A last slice of no length would seem to lie after its span, and inside the next.
+	on.freeFrom = s.end
+	if max(s.start, slices.Max(s.entered[:])) >= s.end {
+		on.freeFrom++
+	}
 	e.arguments = s.appendArguments(e.arguments[:0])
-	e.slice(s.name, s.kind, on.thread, s.start, s.end)
+	e.slice(s.name, s.kind, on.thread, s.start, on.freeFrom)
 	from, present := s.start, ""
 	for phase, entered := range s.entered {
 		if entered != 0 {
@@ -117,9 +122,7 @@ func (e *encoder) span(s *Span) bool {
 			from, present = until, phaseNames[phase]
 		}
 	}
-	e.slice(present, s.kind, on.thread, from, s.end)
-	// A slice of no length takes up its instant, or it would seem to be part of the next span.
-	on.freeFrom = max(s.end, from+1)
+	e.slice(present, s.kind, on.thread, from, on.freeFrom)
 	return true
 }
 

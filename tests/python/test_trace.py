@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import wait_until
+from harness import job_settings, wait_until
 
 import gradwire as gw
 
@@ -132,6 +132,30 @@ def test_a_failed_job_leaves_its_timeline(new_job, tmp_path):
     assert sorted(span.node for span in find(spans, "pushpull", round=0)) == ["rank 0", "rank 1"]
     (stuck,) = find(spans, "pushpull", round=1)
     assert "rank 1" in stuck.args["error"]
+
+
+def replace_rank_one():
+    with gw.create("dist_sync", elastic=True) as kv:
+        kv.init("w", np.ones(4))
+        if kv.membership()["replacement"]:
+            Path("replaced").touch()
+        elif kv.rank == 0:
+            wait_until(lambda: kv.membership()["present"] == [0], "rank 1 to leave")
+            Path("vacant").touch()
+            wait_until(Path("replaced").exists, "its replacement")
+
+
+def test_a_replacement_is_a_process_of_its_own(new_job, tmp_path):
+    job = new_job()
+    settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in job_settings(job.folder, 2, 1).items()}
+    settings["GRADWIRE_TRACE"] = str(tmp_path / "traces")
+    job.start(replace_rank_one, servers=1, env=settings)
+    wait_until((job.folder / "vacant").exists, "a vacancy")
+    job.processes["worker1"].wait(60)
+    job.spawn("replacement", job.command(replace_rank_one), settings | {"GRADWIRE_RANK": "1"})
+    job.wait()
+    inits = find(only_trace(tmp_path / "traces"), "init", key="w")
+    assert sorted(span.node for span in inits) == ["rank 0", "rank 1", "rank 1, replacement 1"]
 
 
 def test_threads_are_nodes_and_hosts_files_merge_as_documented(run_threads, monkeypatch, tmp_path):
