@@ -117,6 +117,9 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-roles", action="store_true", help="run CMD as the servers and scheduler too; it must read GRADWIRE_ROLE"
     )
+    restarts = "replace a lost worker of an elastic job, or start a failed job again, K times in all (default: 0)"
+    parser.add_argument("--max-restarts", type=at_least(0), default=0, metavar="K", help=restarts)
+    parser.add_argument("--elastic", action="store_true", help="set GRADWIRE_ELASTIC=1: stores outlive their workers")
     parser.add_argument("--no-pin", action="store_true", help="do not pin workers to NUMA nodes")
     parser.add_argument("--dry-run", action="store_true", help="print ROLE RANK HOST for each process; start nothing")
     _add_host_options(parser)
@@ -134,9 +137,10 @@ def _requested_job(arguments: argparse.Namespace) -> Job:
         all_roles=arguments.all_roles,
         worker_hosts=workers,
         server_hosts=servers,
-        variables=variables,
+        variables={**variables, "GRADWIRE_ELASTIC": "1"} if arguments.elastic else variables,
         rendezvous=variables.get("GRADWIRE_RENDEZVOUS", ""),
         pin=not arguments.no_pin,
+        max_restarts=arguments.max_restarts,
     )
 
 
@@ -144,6 +148,8 @@ def _launch(arguments: argparse.Namespace) -> int:
     job, role = _requested_job(arguments), None
     if job.num_workers:
         job.check_rendezvous()
+        if arguments.elastic and not job.num_servers:
+            arguments.parser.error("--elastic needs dedicated servers; add -s 1 or --server-hostfile FILE")
     elif os.environ.get("DMLC_ROLE") and not job.num_servers:
         role = dmlc.OneRole(job, os.environ)
     else:

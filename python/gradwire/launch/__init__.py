@@ -5,6 +5,8 @@ plan        which processes there are, and what each is told
 dmlc        the same, for one role of a job that ps-lite's variables describe
 cluster     a job's hosts, and the addresses at which its processes meet
 supervisor  when the job ends, and with what status
+crew        which failures an elastic job survives, and its replacements; with `restarts`
+view        what the job says of itself, through a `lookout` beside its scheduler
 process     one running process, seen from the launcher
 machine     what a launcher asks of a host, done on this one; with `network` and `numa`
 remote      the same requests, sent over ssh

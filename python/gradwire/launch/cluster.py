@@ -16,6 +16,7 @@ from gradwire.launch.machine import LocalMachine, Machine
 from gradwire.launch.output import Console
 from gradwire.launch.plan import Job, Meeting, Role
 from gradwire.launch.remote import RemoteMachine, Ssh, patience_of
+from gradwire.launch.restarts import Restarts
 
 _ALWAYS_FORWARDED = ("GRADWIRE_*", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
 
@@ -39,10 +40,16 @@ def run_job(job: Job, ssh: Ssh | None = None) -> int:
     job.check_rendezvous()
     console = Console()
     keeper.allow_descriptors(len(job.slots))
-    with connect(job, ssh or Ssh()) as cluster:
-        if cluster.failures:
-            raise ConfigError("\n".join(cluster.failures.values()))
-        return cluster.run(console)
+    restarts, run_id = Restarts(job.max_restarts), secrets.token_hex(8)
+    while True:
+        # Each attempt has its own logins, ports and token, so nothing of the last one can reach it.
+        with connect(job, ssh or Ssh()) as cluster:
+            if cluster.failures:
+                raise ConfigError("\n".join(cluster.failures.values()))
+            status = cluster.run(console, restarts, run_id)
+        if status <= 0 or not restarts.take():
+            return status
+        console.say(f"starting the job again ({restarts})")
 
 
 @contextlib.contextmanager
@@ -79,8 +86,8 @@ class Cluster:
                     self.failures[host] = str(error)
                     del self.machines[host]
 
-    def run(self, console: Console) -> int:
-        job = self._job
+    def run(self, console: Console, restarts: Restarts | None = None, run_id: str = "") -> int:
+        job, restarts = self._job, restarts or Restarts()
         address = self.address_of(job.hosts[0])
         rendezvous = job.rendezvous
         if not rendezvous and any(isinstance(machine, RemoteMachine) for machine in self.machines.values()):
@@ -93,13 +100,13 @@ class Cluster:
         def tasks(scratch: str) -> Sequence[supervisor.Task]:
             token = job.variables.get("GRADWIRE_TOKEN") or os.environ.get("GRADWIRE_TOKEN") or secrets.token_hex(32)
             place = rendezvous or f"file://{scratch}/rendezvous"
-            meeting = Meeting(secrets.token_hex(8), scratch, place, master, token, interfaces)
+            meeting = Meeting(run_id or secrets.token_hex(8), scratch, place, master, token, interfaces, restarts.used)
             return [
                 supervisor.Task(slot, self.machines[slot.host], job.order_for(slot, meeting), job.runs_command(slot))
                 for slot in job.slots
             ]
 
-        return supervisor.supervise(tasks, console, job.prefix_stdout)
+        return supervisor.supervise(tasks, console, job.prefix_stdout, restarts)
 
     @functools.cached_property
     def spans_hosts(self) -> bool:

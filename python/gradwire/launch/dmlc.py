@@ -15,6 +15,7 @@ from gradwire.launch import keeper, network, supervisor
 from gradwire.launch.machine import LocalMachine, Order
 from gradwire.launch.output import Console
 from gradwire.launch.plan import Job, Meeting, Role, Slot
+from gradwire.launch.restarts import Restarts
 
 _LARGEST_NUMBER = 65535
 
@@ -22,6 +23,8 @@ _LARGEST_NUMBER = 65535
 class OneRole:
     def __init__(self, template: Job, environment: Mapping[str, str]) -> None:
         """The template gives all but the job's size and hosts."""
+        if template.max_restarts:
+            raise ConfigError("--max-restarts needs a launcher of the whole job; give -n or -H, or leave it out")
         self._environment = {name: value.strip() for name, value in {**environment, **template.variables}.items()}
         self._role = self._read_role()
         self._num_hosts = self._number("DMLC_NUM_WORKER", 1)
@@ -53,7 +56,7 @@ class OneRole:
                 meeting = Meeting(secrets.token_hex(8), scratch, rendezvous, master, token)
                 return [supervisor.Task(slot, machine, self._order_for(slot, meeting), True) for slot in self.slots]
 
-            return supervisor.supervise(tasks, console, prefix_stdout=len(self.slots) > 1)
+            return supervisor.supervise(tasks, console, prefix_stdout=len(self.slots) > 1, restarts=Restarts())
 
     def _order_for(self, slot: Slot, meeting: Meeting) -> Order:
         order = self._job.order_for(slot, meeting)

@@ -16,16 +16,16 @@ def report(failed: Sequence[Process], console: Console) -> int:
     cause = next((process for process in failed if not _LOST_A_PEER.search(process.stderr.tail())), failed[0])
     for process in failed:
         if process is not cause and not process.error:
-            console.say(f"{process.slot} also {_ending(process)}")
+            console.say(f"{process.slot} also {ending(process)}")
     if tail := cause.stderr.tail():
         console.say(f"the last lines that {cause.slot} wrote to stderr:")
         console.write(STDERR, cause.stderr.prefix, tail)
-    console.say(f"the job failed because {cause.slot} {_ending(cause)}")
+    console.say(f"the job failed because {cause.slot} {ending(cause)}")
     assert cause.status
     return cause.status if cause.status > 0 else 128 - cause.status
 
 
-def _ending(process: Process) -> str:
+def ending(process: Process) -> str:
     assert process.status
     if process.error:
         return process.error

@@ -10,6 +10,7 @@ from gradwire.errors import ConfigError
 from gradwire.launch import network
 from gradwire.launch.hostfile import Host
 from gradwire.launch.machine import Order
+from gradwire.launch.restarts import COUNT_VARIABLE
 
 LOCAL_HOST = Host("localhost")
 
@@ -52,6 +53,7 @@ class Meeting:
     token: str = field(repr=False)
     interfaces: Mapping[Host, str] = field(default_factory=dict)
     """In a job of several hosts, each one's interface on the hostfile's network."""
+    restart_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Job:
     rendezvous: str = ""
     """The user's choice, if any."""
     pin: bool = True
+    max_restarts: int = 0
 
     @functools.cached_property
     def slots(self) -> list[Slot]:
@@ -128,7 +131,7 @@ class Job:
             defaults=self._defaults(slot, meeting),
             variables={**self.variables, **own, **(self._torchrun_variables(slot, meeting) if is_worker else {})},
             scratch=meeting.scratch,
-            reads_input=is_worker and slot.rank == 0,
+            reads_input=is_worker and slot.rank == 0 and not meeting.restart_count,
             numa_share=(slot.local_rank, slot.local_size) if is_worker and self.pin else None,
         )
 
@@ -170,8 +173,8 @@ class Job:
             "ROLE_NAME": "default",
             **master,
             "TORCHELASTIC_RUN_ID": meeting.run_id,
-            "TORCHELASTIC_RESTART_COUNT": "0",
-            "TORCHELASTIC_MAX_RESTARTS": "0",
+            COUNT_VARIABLE: str(meeting.restart_count),
+            "TORCHELASTIC_MAX_RESTARTS": str(self.max_restarts),
             # torchrun hosts torch's store itself. Here rank 0 does.
             "TORCHELASTIC_USE_AGENT_STORE": "False",
         }
