@@ -194,7 +194,9 @@ func TestSilentClientsDoNotCutOffASlowHandshake(t *testing.T) {
 	for range MaxPending {
 		connect(t, func(conn net.Conn) error { evicted <- gate.Admit(conn); return nil })
 	}
-	<-evicted
+	if err := <-evicted; !errors.Is(err, net.ErrClosed) {
+		t.Fatal(err)
+	}
 	if _, err := exchange(slow, prove(token, "dialer", hello, challenge), 1); err != nil || <-admitted != nil {
 		t.Errorf("the slow client was not admitted: %v", err)
 	}
