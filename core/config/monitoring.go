@@ -31,7 +31,9 @@ func (m Metrics) Address(node int) string {
 }
 
 func (c *Config) resolveMonitoring(env environment) error {
-	c.JobsFolder = jobsFolder(env)
+	if !c.Alone() {
+		c.JobsFolder = jobsFolder(env)
+	}
 	given := env.first("GRADWIRE_METRICS")
 	if !given.given() {
 		return nil
