@@ -4,6 +4,8 @@
 # make test-rdma   test the RDMA transport, on a device or else in an emulated guest
 # make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
 # make test-hosts   run jobs across network namespaces under ssh, mpirun, srun and Ray, which needs root
+# make soak    run an elastic job under random faults for DURATION seconds (600), from SEED; it needs root
+# make fuzz    run each Go fuzz target for DURATION seconds (5)
 # make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
 # make lib     build libgradwire.so alone, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
@@ -32,6 +34,7 @@ SHELL := bash
 .DELETE_ON_ERROR:
 .PHONY: lib debug install dist venv older-torch clean demo bench lint lint-go lint-python
 .PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist
+.PHONY: soak fuzz
 .PHONY: check-go check-cc check-rdma new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
@@ -212,6 +215,12 @@ test-hosts: venv
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-hosts.xml
 endif
+
+soak: venv
+	$(VENV_PYTHON) tests/soak $(if $(DURATION),--duration $(DURATION)) $(if $(SEED),--seed $(SEED))
+
+fuzz: check-go
+	GO=$(GO) .ci/fuzz.sh $(or $(DURATION),5)
 
 # ---- Lint ----
 
