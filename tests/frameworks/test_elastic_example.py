@@ -1,0 +1,54 @@
+"""examples/elastic.py under the launcher, with its processes killed."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+from harness import wait_until
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
+
+
+def launch(job, *arguments):
+    options = ["-n", "2", "-s", "1", "--max-restarts", "1"]
+    command = [sys.executable, str(EXAMPLE), "--checkpoint", "run", *arguments]
+    return job.spawn("launcher", [sys.executable, "-m", "gradwire", "launch", *options, "--", *command])
+
+
+def outcome(job):
+    log = job.wait().log("launcher")
+    ((accuracy, weights),) = re.findall(r"Test accuracy: ([\d.]+)% after 600 steps, weights (\w+)", log)
+    assert float(accuracy) > 95
+    return log, weights
+
+
+def children(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def test_it_loses_rank_0_regains_it_and_converges(new_job):
+    job = new_job()
+    launch(job, "--crash-at", "70", "--pause", "0.3")
+    log, _ = outcome(job)
+    lines = re.findall(r"\[worker (\d)\] step +(\d+) .* workers (.*)", log)
+    alone = [int(step) for rank, step, present in lines if (rank, present) == ("1", "[1]")]
+    together = [int(step) for rank, step, present in lines if (rank, present) == ("0", "[0, 1]")]
+    assert alone[0] == 71 and together[-1] > alone[-1]
+    assert "starting the job again" not in log
+
+
+def test_without_its_server_it_resumes_to_the_weights_of_an_unbroken_run(new_job):
+    unbroken, broken = new_job(), new_job()
+    launch(unbroken)
+    _, expected = outcome(unbroken)
+
+    keepers = launch(broken).pid
+    wait_until(lambda: "step  100" in broken.log("launcher"), "a checkpoint")
+    processes = [pid for keeper in children(keepers) for pid in children(keeper)]
+    (server,) = [pid for pid in processes if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0server\0")]
+    os.kill(server, signal.SIGKILL)
+    log, weights = outcome(broken)
+    assert int(re.search(r"starting the job again.*?step +(\d+)", log, re.DOTALL)[1]) >= 100
+    assert weights == expected

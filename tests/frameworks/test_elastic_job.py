@@ -1,0 +1,85 @@
+"""ElasticJob against plain PyTorch, which replays the same steps with the same workers in one process."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import wait_until
+
+import gradwire as gw
+from gradwire.torch import ElasticJob
+
+STEPS, FATAL_STEP = 30, 3
+
+
+def training():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1)).double()
+    # Adagrad has state before its first step, which a replacement of rank 0 must not give to the servers.
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def loss(model, step, rank):
+    inputs = torch.from_numpy(np.random.default_rng([step, rank]).normal(size=(8, 4)))
+    return (model(inputs) - inputs[:, :1]).square().mean()
+
+
+def work():
+    model, optimizer, scheduler = training()
+    job = ElasticJob(model, optimizer, scheduler, checkpoint="run", checkpoint_every=1)
+    if job.replacement:
+        Path("joining").touch()
+    rolls = {}
+    for step in job.steps(STEPS):
+        if step == FATAL_STEP and job.rank == 0:
+            os._exit(1)
+        if step > FATAL_STEP + 2 and job.present == [1]:
+            wait_until(Path("joining").exists, "a replacement")
+            time.sleep(0.3)
+        assert int(model[1].num_batches_tracked) == step
+        assert job.is_leader == (job.rank == job.present[0])
+        rolls[step] = job.present
+        loss(model, step, job.rank).backward()
+        with pytest.raises(gw.ArgumentError, match=r"remove optimizer\.step"):
+            optimizer.step()
+    return rolls, [parameter.detach().numpy() for parameter in model.parameters()]
+
+
+def test_a_replacement_trains_on_as_if_it_had_only_missed_some_batches(new_job):
+    job = new_job()
+    launch = [sys.executable, "-m", "gradwire", "launch", "-n", "2", "-s", "2", "--max-restarts", "1", "--"]
+    job.spawn("launcher", [*launch, *job.command(work)])
+    (later_rolls, replacements), (rolls, survivors) = job.wait().result(0), job.result(1)
+    assert later_rolls and later_rolls == {step: rolls[step] for step in range(min(later_rolls), STEPS)}
+
+    model, optimizer, scheduler = training()
+    for step, ranks in (rolls | {FATAL_STEP: [1]}).items():
+        optimizer.zero_grad()
+        torch.stack([loss(model, step, rank) for rank in ranks]).mean().backward()
+        optimizer.step()
+        scheduler.step()
+    for expected, survivor, replacement in zip(model.parameters(), survivors, replacements, strict=True):
+        assert survivor.tobytes() == replacement.tobytes()
+        np.testing.assert_allclose(survivor, expected.detach(), atol=1e-9)
+
+
+def test_what_cannot_be_replayed_is_refused():
+    model, optimizer, scheduler = training()
+    with pytest.raises(gw.ArgumentError, match="could not replay ReduceLROnPlateau"):
+        ElasticJob(model, optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
+    with pytest.raises(gw.ArgumentError, match="made from the optimizer"):
+        ElasticJob(model, optimizer, training()[2])
+    with pytest.raises(gw.ArgumentError, match="checkpoint_every"):
+        ElasticJob(model, optimizer, checkpoint_every=0)
+    with pytest.raises(gw.ConfigError, match="server"):
+        ElasticJob(model, optimizer, scheduler)
+    job = ElasticJob(model, optimizer, scheduler, elastic=False)
+    with pytest.raises(gw.ArgumentError, match=r"remove scheduler\.step"), pytest.warns(UserWarning):
+        for _ in job.steps(2):
+            scheduler.step()
+    job.close()
