@@ -1,4 +1,4 @@
-"""Jobs of 3 workers that are at every kind of moment at once, each on a store and thread of its own, when a peer goes."""
+"""Jobs of 3 workers that are at every kind of moment at once, each on a store and a thread of its own."""
 
 import itertools
 import os
