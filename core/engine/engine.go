@@ -153,7 +153,7 @@ func (e *Engine) receive(peer *Peer) bool {
 		arrived, err := peer.link.Receive(frame)
 		if arrived {
 			bytes += wire.HeaderBytes + len(frame.Meta) + len(frame.Payload)
-			err = e.dispatch(peer, frame)
+			err = e.Dispatch(peer, frame)
 			peer.link.Consume()
 		}
 		if err != nil {
@@ -173,7 +173,8 @@ func (e *Engine) receive(peer *Peer) bool {
 	return frames > 0
 }
 
-func (e *Engine) dispatch(peer *Peer, frame *wire.Frame) error {
+// Dispatch gives a frame from peer to its handler.
+func (e *Engine) Dispatch(peer *Peer, frame *wire.Frame) error {
 	if frame.Service >= wire.ServiceCount || e.handlers[frame.Service] == nil {
 		return wire.Malformed("a frame is for service %d, which this node does not run", frame.Service)
 	}
