@@ -41,6 +41,7 @@ func (r *Roll) Reserve(member int) uint32 {
 func (r *Roll) Admit(member int, step uint32) {
 	if r.Present(member) {
 		r.ended[member], r.from[member] = max(r.ended[member], step), max(r.from[member], step)
+		r.latest = max(r.latest, r.from[member]-1) // it may now read what the earlier steps left
 	}
 }
 
