@@ -3,8 +3,10 @@ package kvstore_test
 import (
 	"bytes"
 	"math"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
@@ -42,57 +44,113 @@ func readScript(script []byte, service wire.Service, group uint64) (frames []wir
 	return frames
 }
 
-// busyJob has a dense key and a table, and rank 0 waits for rank 1 in a call on each.
-func busyJob(t *testing.T) (*job, []*kvstore.Store) {
-	j := startJob(t, layout{2, 1, "auto"})
-	stores := j.open()
-	initEverywhere(t, stores, 0, fuzzedSpec)
-	each(t, stores, func(_ int, store *kvstore.Store) error {
+// bench keeps one job for as many scripts as it survives, since starting it costs far more than a script does.
+type bench struct {
+	testing.TB
+	job      *job
+	cleanups []func()
+}
+
+func (b *bench) Cleanup(cleanup func()) { b.cleanups = append(b.cleanups, cleanup) }
+
+func (b *bench) nodes(stores []*kvstore.Store) []*core.Node {
+	return []*core.Node{stores[0].Node, stores[1].Node, b.job.dedicated[0]}
+}
+
+// openBusyStores makes a dense key and a table, and leaves rank 0 waiting for rank 1 on each and in an all-reduce.
+func (b *bench) openBusyStores() []*kvstore.Store {
+	if b.job == nil {
+		b.job = startJob(b, layout{2, 1, "auto"})
+	}
+	stores := b.job.open()
+	initEverywhere(b, stores, 0, fuzzedSpec)
+	each(b, stores, func(_ int, store *kvstore.Store) error {
 		return began(store.InitTable(keys(1)[0], table.Spec{Dim: 4})).wait()
 	})
 	ids, rows := list(zeros(spec(tensor.Int64, 4))), list(zeros(fuzzedSpec))
-	check(t, pushPull(stores[0], 0, zeros(fuzzedSpec)).refusal)
-	check(t, began(stores[0].PushRows(keys(1), ids, rows, 0)).wait())
-	check(t, began(stores[0].PullRows(keys(1), ids, rows, 0)).refusal)
-	return j, stores
+	check(b, pushPull(stores[0], 0, zeros(fuzzedSpec)).refusal)
+	check(b, began(stores[0].PushRows(keys(1), ids, rows, 0)).wait())
+	check(b, began(stores[0].PullRows(keys(1), ids, rows, 0)).refusal)
+	check(b, startAllReduce(stores[0], "").refusal)
+	return stores
 }
 
-// deliver returns once the receiver has handled the frames, or the link has broken.
-func deliver(t *testing.T, from *core.Node, to int, frames []wire.Frame) {
-	handled := false
-	from.Engine.Do(func() {
-		peer := from.Engine.Peer(to)
-		for i := range frames {
-			peer.Post(&frames[i])
+// settle makes a round trip on each of a node's links, and reports whether all are whole.
+func (b *bench) settle(node *core.Node) (whole bool) {
+	passed := make(chan bool, 1)
+	node.Engine.Do(func() {
+		peers := node.Engine.Contacted()
+		engine.Fence(peers, func() {
+			passed <- !slices.ContainsFunc(peers, func(peer *engine.Peer) bool { return peer.WindowBytes() == 0 })
+		})
+	})
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
+		select {
+		case whole = <-passed:
+			return whole && !node.Done.Wait(0)
+		case <-time.After(10 * time.Millisecond):
+			if node.Done.Wait(0) {
+				b.requireNoPanic(node.Done.Result())
+				return false
+			}
 		}
-		engine.Fence([]*engine.Peer{peer}, func() { handled = true })
-	})
-	eventually(t, "the frames were handled", func() (done bool) {
-		from.Engine.Do(func() { done = handled })
-		return done || from.Done.Wait(0)
-	})
+	}
+	b.Fatal("a node hung")
+	return false
 }
 
-func fuzzHandler(f *testing.F, service wire.Service, kinds int, metas []wire.Fields, route func(*job, []*kvstore.Store) (*core.Node, int)) {
+func (b *bench) requireNoPanic(failure error) {
+	if failure != nil && strings.Contains(failure.Error(), "please report it") {
+		b.Fatal(failure)
+	}
+}
+
+func (b *bench) discard() {
+	for _, cleanup := range slices.Backward(b.cleanups) {
+		cleanup()
+	}
+	b.job, b.cleanups = nil, nil
+}
+
+// run hands a script's frames to one node as if from another. As on a link, the first that is refused is the last.
+func (b *bench) run(script []byte, service wire.Service, from, to int) {
+	stores := b.openBusyStores()
+	nodes := b.nodes(stores)
+	b.settle(nodes[0])
+	receiver := nodes[to].Engine
+	receiver.Do(func() {
+		for _, frame := range readScript(script, service, stores[0].Group) {
+			if receiver.Dispatch(receiver.Peer(from), &frame) != nil {
+				return
+			}
+		}
+	})
+	whole := b.settle(nodes[to])
+	for _, store := range stores {
+		store.Abort("the script has ended")
+		b.requireNoPanic(closeStore(store))
+	}
+	for _, node := range nodes {
+		whole = b.settle(node) && whole
+	}
+	if !whole {
+		b.discard()
+	}
+}
+
+func fuzzHandler(f *testing.F, service wire.Service, from, to, kinds int, metas []wire.Fields) {
 	for kind := range kinds {
 		meta := metas[kind%len(metas)]
 		f.Add([]byte(append(scripted(kind, kind%2, meta, 0), scripted(kind, 1-kind%2, meta, fuzzedSpec.Bytes())...)))
 	}
+	var b bench
+	f.Cleanup(func() {
+		b.TB = f
+		b.discard()
+	})
 	f.Fuzz(func(t *testing.T, script []byte) {
-		j, stores := busyJob(t)
-		from, to := route(j, stores)
-		deliver(t, from, to, readScript(script, service, stores[0].Group))
-		var failures []error
-		for _, store := range stores {
-			store.Node.Engine.Do(func() { failures = append(failures, store.Usable()) })
-			store.Abort("the script has ended")
-		}
-		j.stop()
-		for _, failure := range append(failures, j.dedicated[0].Done.Result()) {
-			if failure != nil && strings.Contains(failure.Error(), "please report it") {
-				t.Fatal(failure)
-			}
-		}
+		b.TB = t
+		b.run(script, service, from, to)
 	})
 }
 
@@ -106,24 +164,17 @@ func FuzzServerFrames(f *testing.F) {
 	metas[protocol.Forfeit] = wire.Fields(nil).Failure(status.Errorf(status.Mismatch, "no"))
 	metas[protocol.Export] = wire.Fields(nil).Int(fuzzedSpec.Bytes()).Text("adam")
 	metas[protocol.Reset] = protocol.State{Class: "adam", Steps: 1}.Append(nil)
-	fuzzHandler(f, wire.ServiceKeyServer, len(metas)+2, metas, func(j *job, stores []*kvstore.Store) (*core.Node, int) {
-		return stores[1].Node, j.dedicated[0].ID
-	})
+	fuzzHandler(f, wire.ServiceKeyServer, 1, 2, len(metas)+2, metas)
 }
 
 func FuzzWorkerFrames(f *testing.F) {
 	layout := protocol.Layout{Name: "0", Spec: fuzzedSpec, Parts: protocol.PlaceTable(1)}
 	failure := wire.Fields(nil).Failure(status.Errorf(status.Mismatch, "no"))
 	metas := []wire.Fields{layout.Append(nil), nil, nil, failure, failure, wire.Fields(nil).Ints([]int{1}), failure, failure}
-	fuzzHandler(f, wire.ServiceKeyWorker, len(metas)+1, metas, func(j *job, _ []*kvstore.Store) (*core.Node, int) {
-		return j.dedicated[0], 0
-	})
+	fuzzHandler(f, wire.ServiceKeyWorker, 2, 0, len(metas)+1, metas)
 }
 
 func FuzzCollectiveFrames(f *testing.F) {
 	metas := []wire.Fields{wire.Fields(nil).Text("").Int(1).Int(0).Int(0).Spec(fuzzedSpec), wire.Fields(nil).Text("").Spec(fuzzedSpec)}
-	fuzzHandler(f, wire.ServiceCollective, 10, metas, func(j *job, stores []*kvstore.Store) (*core.Node, int) {
-		check(j.t, startAllReduce(stores[0], "").refusal)
-		return stores[1].Node, 0
-	})
+	fuzzHandler(f, wire.ServiceCollective, 1, 0, 10, metas)
 }
