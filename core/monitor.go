@@ -43,6 +43,7 @@ func (n *Node) collectMetrics(page *metrics.Page) {
 		stats, a := n.Stats(), &n.activity
 		page.Add("gradwire_sent_bytes_total", "Wire bytes sent to other nodes.", float64(stats.BytesSent))
 		page.Add("gradwire_received_bytes_total", "Wire bytes received from other nodes.", float64(stats.BytesReceived))
+		page.Add("gradwire_reconnections_total", "Data connections that replaced a dropped one.", float64(stats.Reconnections))
 		page.Add("gradwire_mapped_bytes", "Memory mapped for tensor data.", float64(stats.MappedBytes))
 		page.Add("gradwire_links", "Open links to other nodes.", float64(len(stats.Links)))
 		page.Add("gradwire_lost_peers_total", "Nodes that this one has heard to be lost.", float64(a.lostPeers))

@@ -253,13 +253,17 @@ func (n *Node) finishIfEmpty() {
 type Stats struct {
 	BytesSent     uint64            `json:"bytes_sent"`
 	BytesReceived uint64            `json:"bytes_received"`
+	Reconnections uint64            `json:"reconnections"`
 	MappedBytes   int               `json:"mapped_bytes"`
 	Links         map[string]string `json:"links"`
 }
 
 // Stats reads the counters.
 func (n *Node) Stats() Stats {
-	stats := Stats{n.Engine.BytesSent, n.Engine.BytesReceived, n.Engine.Pool.MappedBytes(), map[string]string{}}
+	stats := Stats{n.Engine.BytesSent, n.Engine.BytesReceived, 0, n.Engine.Pool.MappedBytes(), map[string]string{}}
+	if n.Roster != nil { // until then, joining may be setting the mesh
+		stats.Reconnections = n.mesh.Reconnections()
+	}
 	for peer, name := range n.Engine.Links() {
 		stats.Links[n.Roster.Name(peer)] = name
 	}

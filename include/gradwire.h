@@ -218,7 +218,8 @@ gw_status gw_store_rendezvous(gw_store store, char *text, size_t capacity,
 
 /* A JSON object of the node's counters: "bytes_sent" and "bytes_received" (wire
  * bytes to and from other nodes), "stored_bytes" (values on its embedded
- * server), "mapped_bytes", and "links" (peer name to transport). */
+ * server), "mapped_bytes", "reconnections" (data connections that replaced a
+ * dropped one), and "links" (peer name to transport). */
 gw_status gw_stats(gw_store store, char *text, size_t capacity, size_t *length);
 
 /* ---- Keys' values ------------------------------------------------------- */

@@ -2,17 +2,14 @@ package mesh
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
-	"io"
+	"fmt"
 	"net"
 	"time"
 
 	"github.com/gradwire/gradwire/core/cluster"
-	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/transport"
-	"github.com/gradwire/gradwire/core/transport/handshake"
 	"github.com/gradwire/gradwire/core/transport/shm"
 	"github.com/gradwire/gradwire/core/transport/tcp"
 )
@@ -20,66 +17,84 @@ import (
 // With more nodes than this on a host, rings take their smaller size: their number grows as the square.
 const crowdedHostNodes = 16
 
-// introduction is what a dialer says after the handshake.
-type introduction struct {
-	Node uint32
-	// The dialer's incarnation, and the one that it means to reach.
-	Incarnation, Callee uint32
-	// This is connection Lane of Lanes.
-	Lane, Lanes uint16
-}
-
-var errLaneMissing = errors.New("one of the link's connections was not made")
-
 // Connect leads to Hooks.Linked for the peer. It does not block.
 func (m *Mesh) Connect(peer int) {
-	if r, _ := m.present(peer); m.claim(r) {
-		status.Go(m.hooks.Failed, func() {
-			if link, err := m.dial(r); link != nil || err != nil {
-				m.hooks.Linked(peer, r.contact.Incarnation, link, err)
-			}
-		})
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	if r := m.remotes[peer]; !r.dialing && r.stage != settled {
+		r.dialing = true
+		status.Go(m.hooks.Failed, func() { m.pursue(r) })
 	}
 }
 
-// dial returns neither a link nor an error if the peer's own dial prevails.
-func (m *Mesh) dial(r *remote) (transport.Link, error) {
-	contact := r.contact
-	if segment := m.reserve(contact); segment != nil {
-		socket, err := m.introduce(r, "unix", contact.Unix, 0, 1)
-		if socket == nil {
-			segment.Close()
-			return nil, err
+// pursue dials until either end has made the link, or it is clear that neither will.
+func (m *Mesh) pursue(r *remote) {
+	ctx, cancel := context.WithTimeout(r.ctx, m.config.PeerTimeout)
+	defer cancel()
+	err := errBusy
+	for delay := time.Millisecond; ; delay = transport.NextDelay(delay) {
+		switch stage, _ := m.progress(r); {
+		case stage == settled:
+			return
+		case stage == settling: // by the peer's dial, which may yet fail
+		case ctx.Err() == nil && !errors.Is(err, transport.ErrClosed):
+			err = m.dial(ctx, r)
+		case m.begin(r):
+			m.settle(r, nil, m.explain(r, err))
+			return
 		}
-		return asLink(shm.Offer(socket, segment))
-	}
-	name, port, _ := net.SplitHostPort(contact.TCP)
-	if name == "" {
-		name = m.schedulerHost
-	}
-	var sockets []*transport.Socket
-	for lane := range m.config.Connections {
-		socket, err := m.introduce(r, "tcp", net.JoinHostPort(name, port), lane, m.config.Connections)
-		if socket == nil {
-			if closeAll(sockets); err == nil && lane > 0 {
-				err = errLaneMissing
-			}
-			return nil, err
+		select {
+		case <-time.After(delay):
+		case <-m.ctx.Done():
+			return
 		}
-		if lane == 0 {
-			if link, err := m.upgrade(r, socket); link != nil || err != nil {
-				return link, err
-			}
-		}
-		sockets = append(sockets, socket)
 	}
-	return tcp.Join(sockets, m.config.PeerTimeout)
 }
 
-func closeAll(sockets []*transport.Socket) {
-	for _, socket := range sockets {
+func (m *Mesh) explain(r *remote, last error) error {
+	switch {
+	case r.ctx.Err() != nil:
+		return context.Cause(r.ctx)
+	case errors.Is(last, transport.ErrClosed):
+		return last
+	default:
+		return fmt.Errorf("it could not be reached for %v (GRADWIRE_PEER_TIMEOUT): %w", m.config.PeerTimeout, last)
+	}
+}
+
+// dial is one attempt to settle the link.
+func (m *Mesh) dial(ctx context.Context, r *remote) error {
+	network, address := "tcp", m.address(r)
+	segment := m.reserve(r.contact)
+	if segment != nil {
+		network, address = "unix", r.contact.Unix
+	}
+	socket, reply, err := m.introduce(ctx, r, network, address, introduction{Lanes: uint16(m.config.Connections)})
+	if err == nil && !m.begin(r) {
 		_ = socket.Close()
+		err = errBusy
 	}
+	if segment != nil && (err != nil || reply.Verdict != accepted) {
+		segment.Close()
+	}
+	if err != nil {
+		return err
+	}
+	var link transport.Link
+	switch {
+	case reply.Verdict == linked:
+		_ = socket.Close()
+		link, err = m.join(r, nil, int(reply.Lanes))
+	case segment != nil:
+		link, err = asLink(shm.Offer(socket, segment))
+	default:
+		if link, err = m.overNetwork(r, socket, m.config.Connections); err != nil && status.CodeOf(err) != status.Config {
+			m.abandon(r)
+			return err
+		}
+	}
+	m.settle(r, link, err)
+	return err
 }
 
 func (m *Mesh) reserve(peer cluster.Contact) *shm.Segment {
@@ -97,97 +112,72 @@ func (m *Mesh) reserve(peer cluster.Contact) *shm.Segment {
 	return segment
 }
 
-func (m *Mesh) introduce(r *remote, network, address string, lane, lanes int) (*transport.Socket, error) {
-	ctx, cancel := context.WithTimeout(r.ctx, m.config.PeerTimeout)
-	defer cancel()
-	socket, err := transport.Dial(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
-	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
-	var verdict [1]byte
-	if _, err = handshake.Dial(socket, m.config.Token, m.gate.Job); err == nil {
-		if err = binary.Write(socket, binary.LittleEndian, introduction{uint32(m.self), uint32(m.incarnation), uint32(r.contact.Incarnation), uint16(lane), uint16(lanes)}); err == nil {
-			_, err = io.ReadFull(socket, verdict[:])
-		}
-	}
-	if verdict[0] != 1 {
-		_ = socket.Close()
-		return nil, err
-	}
-	return socket, nil
-}
-
-func (m *Mesh) accept(socket *transport.Socket) {
-	if err := m.gate.Admit(socket); err != nil {
-		m.log.Info("refused a data connection", "from", socket.RemoteAddr(), "cause", err)
+// acceptLink answers a dial for a new link.
+func (m *Mesh) acceptLink(r *remote, socket *transport.Socket, lanes int) {
+	if reply := m.judge(r); reply.Verdict != accepted {
+		turnAway(socket, reply)
 		return
 	}
-	defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
-	_ = socket.SetDeadline(time.Now().Add(m.config.PeerTimeout))
-	var caller introduction
-	err := binary.Read(socket, binary.LittleEndian, &caller)
-	var r *remote
-	if err == nil && caller.Lane < caller.Lanes && caller.Lanes <= config.MaxConnections {
-		r = m.identify(caller)
+	answer{Verdict: accepted}.send(socket)
+	var link transport.Link
+	var err error
+	if _, shared := socket.Conn.(*net.UnixConn); shared {
+		link, err = asLink(shm.Accept(socket))
+	} else {
+		link, err = m.overNetwork(r, socket, lanes)
 	}
-	valid := r != nil
-	switch {
-	case valid && caller.Lane > 0 && m.passOn(r, socket):
-	case valid && caller.Lane == 0 && (m.claim(r) || r.id < m.self):
-		link, err := m.complete(r, socket, caller)
-		m.hooks.Linked(r.id, r.contact.Incarnation, link, err)
-	default:
-		_, _ = socket.Write([]byte{0})
-		_ = socket.Close()
+	if err != nil && status.CodeOf(err) != status.Config {
+		m.abandon(r) // the dialer tries again, or reports it
+		return
 	}
+	m.settle(r, link, err)
 }
 
-// passOn gives a further connection to the call of complete that waits for it.
-func (m *Mesh) passOn(r *remote, socket *transport.Socket) bool {
-	m.mutex.Lock()
-	defer m.mutex.Unlock()
-	select {
-	case r.joining <- socket:
-		return true
-	default:
-		return false
-	}
-}
-
-func (m *Mesh) complete(r *remote, first *transport.Socket, caller introduction) (transport.Link, error) {
-	further := make(chan *transport.Socket, 1)
-	m.mutex.Lock()
-	r.joining = further
-	m.mutex.Unlock()
-	defer func() {
-		m.mutex.Lock()
-		r.joining = nil
-		m.mutex.Unlock()
-	}()
-	_, _ = first.Write([]byte{1}) // a failure shows in the link
-	if _, shared := first.Conn.(*net.UnixConn); shared {
-		return asLink(shm.Accept(first))
-	}
-	if link, err := m.upgrade(r, first); link != nil || err != nil {
+func (m *Mesh) overNetwork(r *remote, socket *transport.Socket, lanes int) (transport.Link, error) {
+	if link, err := m.upgrade(r, socket); link != nil || err != nil {
 		return link, err
 	}
-	ctx, cancel := context.WithTimeout(m.ctx, m.config.PeerTimeout)
-	defer cancel()
-	sockets := []*transport.Socket{first}
-	for len(sockets) < int(caller.Lanes) {
-		select {
-		case socket := <-further:
-			_, _ = socket.Write([]byte{1})
-			sockets = append(sockets, socket)
-		case <-ctx.Done():
-			closeAll(sockets)
-			return nil, errLaneMissing
-		}
-	}
-	return tcp.Join(sockets, m.config.PeerTimeout)
+	return m.join(r, socket, lanes)
 }
+
+func (m *Mesh) join(r *remote, first *transport.Socket, lanes int) (transport.Link, error) {
+	if lanes == 0 { // the other end has settled on something else than a TCP link, or on none
+		return nil, errRefused
+	}
+	bundle, err := tcp.Join(first, tcp.Options{
+		Lanes: lanes, Leads: m.self < r.id, PeerTimeout: m.config.PeerTimeout, Failed: m.hooks.Failed,
+		Redial: func(ctx context.Context, lane int, number uint32) (*transport.Socket, error) {
+			socket, _, err := m.introduce(ctx, r, "tcp", m.address(r), introduction{Lane: uint16(lane), Number: number})
+			return socket, err
+		},
+		Reconnected: func() {
+			m.reconnections.Add(1)
+			status.Go(m.hooks.Failed, func() { m.log.Info("re-made a dropped connection", "peer", m.roster.Name(r.id)) })
+		},
+	})
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	if err == nil {
+		r.bundle, r.lanes = bundle, lanes
+	}
+	return asLink(bundle, err)
+}
+
+// acceptLane answers a dial for a lane of a TCP link.
+func (m *Mesh) acceptLane(r *remote, socket *transport.Socket, caller introduction) {
+	switch stage, bundle := m.progress(r); {
+	case bundle != nil && bundle.Resumable(int(caller.Lane)):
+		answer{Verdict: accepted}.send(socket)
+		bundle.Resume(socket, int(caller.Lane), caller.Number)
+	case stage != settled:
+		turnAway(socket, answer{Verdict: busy})
+	default:
+		turnAway(socket, answer{Verdict: refused})
+	}
+}
+
+// Reconnections counts the TCP connections that have replaced a dropped one.
+func (m *Mesh) Reconnections() uint64 { return m.reconnections.Load() }
 
 // asLink keeps a nil pointer from becoming an interface that is not nil.
 func asLink[L transport.Link](link L, err error) (transport.Link, error) {

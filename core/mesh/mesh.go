@@ -1,9 +1,8 @@
 // Package mesh opens the data links between a job's nodes, each when it is first needed, and chooses its transport.
 //
-// Either end may dial. After the handshake the dialer sends its node ID and the listener answers one byte: 1 to
-// go on, or 0 if it is dialing too and has the lower ID, in which case its own connection becomes the link.
-// If both ends offer RDMA, they set it up over that connection. Otherwise, or if that fails,
-// a TCP link of several connections then dials the others, one at a time.
+// Either end may dial, and tries again until one succeeds. After the handshake the dialer introduces itself and
+// the listener gives a verdict. If both ends offer RDMA, they set it up over that connection. Otherwise, or if
+// that fails, it is the first of a TCP link, which comes back here for further ones and for those that it loses.
 package mesh
 
 import (
@@ -14,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/config"
@@ -56,6 +56,8 @@ type Mesh struct {
 	remotes  []*remote     // by node ID
 	replaced chan struct{} // closed and renewed by Replace
 	fallback sync.Once
+
+	reconnections atomic.Uint64
 
 	rdmaReport   rdma.Report
 	rdmaFallback sync.Once

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/cluster"
 	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/tcp"
 )
 
 var (
@@ -23,9 +24,19 @@ type remote struct {
 	end context.CancelCauseFunc
 
 	// The mesh's mutex guards the rest.
-	claimed bool                   // its link is being made, or was
-	joining chan *transport.Socket // takes its further connections while its link is being made
+	dialing bool // Connect was called
+	stage   stage
+	bundle  *tcp.Bundle // if the link is a TCP link
+	lanes   int
 }
+
+type stage int
+
+const (
+	unlinked stage = iota
+	settling       // one connection is becoming the link
+	settled        // Hooks.Linked has its one call
+)
 
 func (m *Mesh) newRemote(peer int, contact cluster.Contact) *remote {
 	r := &remote{id: peer, contact: contact}
@@ -83,11 +94,48 @@ func (m *Mesh) identify(caller introduction) *remote {
 	}
 }
 
-// claim reports whether the caller is the first to make the link.
-func (m *Mesh) claim(r *remote) bool {
+// progress returns how far the link has come, and the link itself if it is a TCP link.
+func (m *Mesh) progress(r *remote) (stage, *tcp.Bundle) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
-	first := !r.claimed
-	r.claimed = true
-	return first
+	return r.stage, r.bundle
+}
+
+// begin reports whether the caller may make the link. If so, it must settle or abandon it.
+func (m *Mesh) begin(r *remote) bool {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	if r.stage != unlinked {
+		return false
+	}
+	r.stage = settling
+	return true
+}
+
+// judge is begin for the peer's dial. When both ends dial, that of the lower ID prevails.
+func (m *Mesh) judge(r *remote) answer {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	switch {
+	case r.stage == settled:
+		return answer{linked, uint8(r.lanes)}
+	case r.stage == settling || r.dialing && m.self < r.id:
+		return answer{Verdict: busy}
+	default:
+		r.stage = settling
+		return answer{Verdict: accepted}
+	}
+}
+
+func (m *Mesh) abandon(r *remote) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	r.stage = unlinked
+}
+
+func (m *Mesh) settle(r *remote, link transport.Link, err error) {
+	m.mutex.Lock()
+	r.stage = settled
+	m.mutex.Unlock()
+	m.hooks.Linked(r.id, r.contact.Incarnation, link, err)
 }

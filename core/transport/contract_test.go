@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -43,11 +44,24 @@ func TestOrderHoldsInBothDirectionsAtOnce(t *testing.T) {
 	eachTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
 		a.plan(b, randomShapes(1, 1500)...)
 		b.plan(a, randomShapes(2, 1500)...)
-		concurrently(t, func() error { return finish(a) }, func() error { return finish(b) })
+		concurrently(t, a, b, func(e *end) error { return finish(e) })
 	})
 }
 
-func concurrently(t *testing.T, first, second func() error) {
+// concurrently drives each end from a goroutine of its own. The first to be done goes on serving, as an engine would.
+func concurrently(t *testing.T, a, b *end, drive func(*end) error) {
+	var done atomic.Int32
+	run := func(e *end) error {
+		err := drive(e)
+		for done.Add(1); err == nil && done.Load() < 2; _ = sleep(time.Millisecond, e) {
+			err = e.step()
+		}
+		return err
+	}
+	together(t, func() error { return run(a) }, func() error { return run(b) })
+}
+
+func together(t *testing.T, first, second func() error) {
 	outcome := make(chan error)
 	go func() { outcome <- first() }()
 	must(t, errors.Join(second(), <-outcome))
@@ -65,7 +79,7 @@ func TestNoWakeUpIsLostInPingPong(t *testing.T) {
 			}
 			return err
 		}
-		concurrently(t, func() error { return play(a) }, func() error { return play(b) })
+		concurrently(t, a, b, play)
 	})
 }
 
@@ -104,7 +118,7 @@ func TestASleepingSenderIsWokenByCredit(t *testing.T) {
 	eachTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
 		a.plan(b, repeat(chunk, 40)...)
 		a.plan(b, repeat(shape{}, 80000)...)
-		concurrently(t, func() error { return finish(a) }, func() error { return finish(b) })
+		concurrently(t, a, b, func(e *end) error { return finish(e) })
 	})
 }
 
@@ -118,7 +132,7 @@ func TestArmRefusesWhileThereIsSomethingToDo(t *testing.T) {
 		a.plan(b, shape{}, shape{})
 		a.send()
 		must(t, a.link.Flush())
-		awaitFrame(t, b, new(wire.Frame))
+		awaitFrame(t, a, b, new(wire.Frame))
 		b.link.Consume()
 		if b.link.Arm(false) {
 			t.Error("a receiver may sleep although a frame waits")
@@ -126,13 +140,17 @@ func TestArmRefusesWhileThereIsSomethingToDo(t *testing.T) {
 	})
 }
 
-func awaitFrame(t *testing.T, e *end, frame *wire.Frame) {
+// awaitFrame serves the sender too, which may have to send the frame again.
+func awaitFrame(t *testing.T, sender, e *end, frame *wire.Frame) {
 	for {
 		arrived, err := e.link.Receive(frame)
 		if must(t, err); arrived {
 			return
 		}
-		must(t, sleep(patience, e))
+		if sender != e {
+			must(t, errors.Join(sender.step(), e.link.Flush()))
+		}
+		must(t, sleep(patience, sender, e))
 	}
 }
 
@@ -172,7 +190,7 @@ func TestALentFrameOutlastsOtherCalls(t *testing.T) {
 		a.send()
 		must(t, a.link.Flush())
 		var frame wire.Frame
-		awaitFrame(t, b, &frame)
+		awaitFrame(t, a, b, &frame)
 		a.plan(b, randomShapes(3, 50)...)
 		b.plan(a, randomShapes(4, 50)...)
 		for _, e := range []*end{a, b} {
@@ -194,7 +212,7 @@ func TestReclaimKeepsTheMetaOfALentFrame(t *testing.T) {
 		a.send()
 		must(t, a.link.Flush())
 		var frame wire.Frame
-		awaitFrame(t, b, &frame)
+		awaitFrame(t, a, b, &frame)
 		b.link.Reclaim()
 		if want := b.expected[0].frame(0); !slices.Equal(frame.Meta, want.Meta) {
 			t.Error("Meta changed")
@@ -221,7 +239,7 @@ func requireLinkFailure(t *testing.T, err error) {
 func TestThePeerDrainsThenFailsAfterClose(t *testing.T) {
 	for name, replies := range map[string]int{"quiet peer": 0, "peer that is still sending": 40} {
 		t.Run(name, func(t *testing.T) {
-			eachTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
+			eachSoundTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
 				if b.plan(a, repeat(chunk, replies)...); replies > 0 {
 					fill(t, b)
 				}
@@ -252,7 +270,7 @@ func TestCloseInMidStreamDeliversNoPartOfAFrame(t *testing.T) {
 func TestLengthsOverTheLimitsFailTheLink(t *testing.T) {
 	for name, s := range map[string]shape{"meta": {metaBytes: wire.MaxMetaBytes + 1}, "payload": {payloadBytes: wire.MaxPayloadBytes + 1}} {
 		t.Run(name, func(t *testing.T) {
-			eachTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
+			eachSoundTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
 				a.plan(b, shape{}, s)
 				a.send()
 				must(t, a.link.Flush())
@@ -279,9 +297,9 @@ func countResources(t *testing.T) (count resources) {
 }
 
 func TestDescriptorsAreGuardedAndNothingLeaks(t *testing.T) {
-	eachTransport(t, everyLink, func(*testing.T, *end, *end) {}) // Go's poller opens its own on first use
+	eachSoundTransport(t, everyLink, func(*testing.T, *end, *end) {}) // Go's poller opens its own on first use
 	before := countResources(t)
-	eachTransport(t, everyLink, func(t *testing.T, a, b *end) {
+	eachSoundTransport(t, everyLink, func(t *testing.T, a, b *end) {
 		a.plan(b, chunk)
 		must(t, finish(a, b))
 		if open := countResources(t); open.descriptors-before.descriptors != open.guarded-before.guarded {

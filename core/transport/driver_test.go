@@ -68,7 +68,16 @@ type end struct {
 
 // eachTransport runs test on a new link of every kind. For a link to itself, a and b are the same end.
 func eachTransport(t *testing.T, remoteOnly bool, test func(t *testing.T, a, b *end)) {
-	for _, kind := range transports {
+	eachOf(t, slices.Concat(transports, dropping), remoteOnly, test)
+}
+
+// eachSoundTransport is for a test in which only one end is driven, so nothing could be sent again.
+func eachSoundTransport(t *testing.T, remoteOnly bool, test func(t *testing.T, a, b *end)) {
+	eachOf(t, transports, remoteOnly, test)
+}
+
+func eachOf(t *testing.T, kinds []linkKind, remoteOnly bool, test func(t *testing.T, a, b *end)) {
+	for _, kind := range kinds {
 		if remoteOnly && !kind.remote {
 			continue
 		}

@@ -5,7 +5,6 @@ import (
 	"os"
 	"strings"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,7 +19,7 @@ func TestTCPRefusesBadNumbering(t *testing.T) {
 		"acknowledged but never sent": {Service: wire.ServiceEngine, Sequence: 1, Acknowledged: 1},
 	} {
 		dialed, accepted := sockets(t, "tcp")
-		link, err := tcp.New(accepted, time.Minute)
+		link, err := tcp.Join(accepted, withoutRedial(t))
 		must(t, err)
 		encoded := make([]byte, wire.HeaderBytes)
 		(&wire.Frame{Header: header}).PutHeader(encoded)

@@ -12,7 +12,7 @@ import (
 // RDMA needs a device, so it joins the suite only when asked to, as it is by tests/rdma/run.sh.
 func init() {
 	flag.Func("rdma", "run the suite on RDMA alone, with this `device`, which may be empty", func(device string) error {
-		transports = transports[:1]
+		transports, dropping = transports[:1], nil
 		transports[0].name, transports[0].connect = "rdma", connectRDMA(rdma.Options{Device: device, PeerTimeout: time.Minute})
 		return nil
 	})
@@ -21,7 +21,7 @@ func init() {
 func connectRDMA(options rdma.Options) func(*testing.T) (a, b transport.Link) {
 	return func(t *testing.T) (a, b transport.Link) {
 		dialed, accepted := sockets(t, "tcp")
-		concurrently(t,
+		together(t,
 			func() (err error) { a, err = rdma.Connect(dialed, options); return err },
 			func() (err error) { b, err = rdma.Connect(accepted, options); return err })
 		return a, b

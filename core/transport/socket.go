@@ -35,6 +35,9 @@ func Dial(ctx context.Context, network, address string) (*Socket, error) {
 	return Guard(conn), nil
 }
 
+// NextDelay is how long to wait before another Dial, given the wait before the last.
+func NextDelay(last time.Duration) time.Duration { return min(2*last, 100*time.Millisecond) }
+
 // Close may be called more than once.
 func (s *Socket) Close() error {
 	s.closeOnce()
@@ -68,7 +71,9 @@ type Listener struct {
 
 // Listen binds a "tcp" or "unix" address.
 func Listen(network, address string) (*Listener, error) {
-	listener, err := new(net.ListenConfig).Listen(context.Background(), network, address)
+	var plain net.ListenConfig
+	plain.SetMultipathTCP(false) // links read and set the options of plain TCP
+	listener, err := plain.Listen(context.Background(), network, address)
 	if err != nil {
 		return nil, err
 	}

@@ -2,29 +2,32 @@ package transport_test
 
 import (
 	"testing"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/loopback"
 	"github.com/gradwire/gradwire/core/transport/shm"
-	"github.com/gradwire/gradwire/core/transport/tcp"
 )
 
-// transports lists what the suite runs on. To add one, give a function that returns the two ends of a new link.
-var transports = []struct {
+type linkKind struct {
 	name    string
 	connect func(*testing.T) (a, b transport.Link)
 	// remote is false for a link whose two ends are one object.
 	remote bool
-}{
-	{"tcp", connectTCP(0), true},
-	{"tcp with small socket buffers", connectTCP(70 << 10), true},
-	{"tcp over 3 connections", connectBundle, true},
+}
+
+// transports lists what the suite runs on. To add one, give a function that returns the two ends of a new link.
+var transports = []linkKind{
+	{"tcp", network{lanes: 1}.connect, true},
+	{"tcp with small socket buffers", network{lanes: 1, sendBufferBytes: 70 << 10}.connect, true},
+	{"tcp over 3 connections", network{lanes: 3}.connect, true},
 	{"shm", connectShared(shm.MaxRingBytes), true},
 	{"shm with small rings", connectShared(shm.MinRingBytes), true},
 	{"loopback", func(*testing.T) (a, b transport.Link) { link := new(loopback.Link); return link, link }, false},
+}
+
+var dropping = []linkKind{
+	{"tcp that keeps dropping", network{lanes: 1, seed: 1, cutWithin: 2 << 20}.connect, true},
+	{"tcp over 3 connections that keep dropping", network{lanes: 3, seed: 2, cutWithin: 2 << 20}.connect, true},
 }
 
 func must(t *testing.T, err error) {
@@ -47,35 +50,6 @@ func sockets(t *testing.T, network string) (dialed, accepted *transport.Socket) 
 	dialed, err = transport.Dial(t.Context(), network, listener.Address().String())
 	must(t, err)
 	return dialed, <-arrivals
-}
-
-// connectTCP can shrink the send buffers, which cuts writes at arbitrary places.
-func connectTCP(sendBufferBytes int) func(*testing.T) (a, b transport.Link) {
-	return func(t *testing.T) (a, b transport.Link) {
-		open := func(socket *transport.Socket) transport.Link {
-			link, err := tcp.New(socket, time.Minute)
-			must(t, err)
-			if sendBufferBytes > 0 {
-				must(t, unix.SetsockoptInt(link.Descriptor(), unix.SOL_SOCKET, unix.SO_SNDBUF, sendBufferBytes))
-			}
-			return link
-		}
-		dialed, accepted := sockets(t, "tcp")
-		return open(dialed), open(accepted)
-	}
-}
-
-func connectBundle(t *testing.T) (a, b transport.Link) {
-	var near, far []*transport.Socket
-	for range 3 {
-		dialed, accepted := sockets(t, "tcp")
-		near, far = append(near, dialed), append(far, accepted)
-	}
-	a, err := tcp.Join(near, time.Minute)
-	must(t, err)
-	b, err = tcp.Join(far, time.Minute)
-	must(t, err)
-	return a, b
 }
 
 func connectShared(ringBytes int) func(*testing.T) (a, b transport.Link) {

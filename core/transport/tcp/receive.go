@@ -14,7 +14,7 @@ const readAheadBytes = 64 << 10
 
 // missingBytes is how much of the next frame, or of its header, has yet to be read.
 // It is not positive if the frame is whole, or if its header is bad.
-func (l *Link) missingBytes() int {
+func (l *lane) missingBytes() int {
 	have := l.end - l.start
 	if have < wire.HeaderBytes {
 		return wire.HeaderBytes - have
@@ -23,16 +23,13 @@ func (l *Link) missingBytes() int {
 	return extent.End - have
 }
 
-// Receive implements transport.Link.
-func (l *Link) Receive(frame *wire.Frame) (bool, error) {
+func (l *lane) receive(frame *wire.Frame) (bool, error) {
 	for {
 		if missing := l.missingBytes(); missing > 0 {
 			if !l.readable {
-				return false, nil
+				return false, l.failure
 			}
-			if err := l.read(missing); err != nil {
-				return false, err
-			}
+			l.read(missing)
 			continue
 		}
 		extent, err := wire.ReadExtent(l.incoming[l.start:], alignment)
@@ -40,11 +37,16 @@ func (l *Link) Receive(frame *wire.Frame) (bool, error) {
 			return false, err
 		}
 		frame.Parse(l.incoming[l.start:], extent)
-		if int32(l.sent-frame.Acknowledged) < 0 {
-			return false, wire.Malformed("frame %d was acknowledged but never sent", frame.Acknowledged)
+		if err := l.checkAcknowledgement(frame.Acknowledged); err != nil {
+			return false, err
 		}
 		l.acknowledge(frame.Acknowledged)
-		if frame.Service == wire.ServiceLink {
+		if frame.Service == wire.ServiceLink && frame.Kind == kindGoodbye {
+			l.keeper.close()
+			l.drop()
+			return false, transport.ErrClosed
+		}
+		if frame.Service == wire.ServiceLink || l.repeats(frame) {
 			l.start += extent.End
 			continue
 		}
@@ -58,7 +60,7 @@ func (l *Link) Receive(frame *wire.Frame) (bool, error) {
 
 // read fetches at least some of the missing bytes. The frame always starts at the front of the
 // buffer, so the same memory, still in cache, serves every chunk.
-func (l *Link) read(missing int) error {
+func (l *lane) read(missing int) {
 	if l.start > 0 {
 		l.start, l.end = 0, copy(l.incoming, l.incoming[l.start:l.end])
 	}
@@ -73,19 +75,26 @@ func (l *Link) read(missing int) error {
 	case errno == unix.EAGAIN:
 		l.readable = false
 	case errno == unix.EINTR:
-	case errno != 0:
-		return errno
-	case count == 0:
-		return transport.ErrClosed
+	case errno != 0 || count == 0:
+		l.drop()
+		l.readable = false
 	default:
 		l.end += int(count)
-		l.readable = int(count) == len(space)
+		l.readable = int(count) == len(space) || l.dropped // nothing will tell of the rest
 	}
-	return nil
 }
 
-// Consume implements transport.Link.
-func (l *Link) Consume() {
+// holdsAcknowledgement reports whether the next frame is one that receive takes for itself.
+func (l *lane) holdsAcknowledgement() bool {
+	if l.missingBytes() > 0 {
+		return false
+	}
+	var next wire.Frame
+	next.Parse(l.incoming[l.start:], wire.Extent{})
+	return next.Service == wire.ServiceLink || l.repeats(&next)
+}
+
+func (l *lane) consume() {
 	l.start += l.lent.End
 	l.consumed++
 	l.owedBytes += l.lent.End

@@ -37,18 +37,14 @@ func (s *segment) parts() [3][]byte {
 
 func (s *segment) size() int { return len(s.copied.B) + len(s.borrowed) + s.paddingBytes }
 
-// Ready implements transport.Link.
-func (l *Link) Ready() bool { return l.inFlight < l.gauge.windowBytes && !l.blocked }
-
-// Send implements transport.Link.
-func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
+func (l *lane) send(frame *wire.Frame, lender transport.Lender) {
 	l.sent++
 	l.enqueue(frame, lender)
 	l.gauge.sent(l.inFlight, time.Now)
 }
 
 // enqueue adds a frame to the byte stream. Small frames share a segment, and so one write.
-func (l *Link) enqueue(frame *wire.Frame, lender transport.Lender) {
+func (l *lane) enqueue(frame *wire.Frame, lender transport.Lender) {
 	count := l.outgoing.Len()
 	if count == l.unwritten || l.outgoing.At(count-1).borrowed != nil || l.outgoing.At(count-1).size() > batchBytes {
 		l.outgoing.Push(segment{copied: segmentBytes.Get()})
@@ -74,12 +70,11 @@ func (l *Link) enqueue(frame *wire.Frame, lender transport.Lender) {
 	}
 }
 
-// Flush implements transport.Link.
-func (l *Link) Flush() error {
-	if l.owedBytes >= acknowledgeBytes {
+func (l *lane) flush() error {
+	if l.owedBytes >= acknowledgeBytes && !l.paused() {
 		l.enqueue(&wire.Frame{}, nil)
 	}
-	for l.WantsWrite() && !l.blocked {
+	for l.wantsWrite() && !l.blocked {
 		written, errno := l.write()
 		switch errno {
 		case 0:
@@ -87,18 +82,16 @@ func (l *Link) Flush() error {
 		case unix.EAGAIN:
 			l.blocked = true
 		case unix.EINTR:
+		case unix.EFAULT, unix.ENOMEM, unix.ENOBUFS: // another connection would do no better
+			return errno
 		default:
-			// What the peer sent before it closed may still be unread. Receive drains that, then fails.
-			l.blocked, l.readable = true, true
-			if errno != unix.EPIPE && errno != unix.ECONNRESET {
-				return errno
-			}
+			l.drop()
 		}
 	}
 	return nil
 }
 
-func (l *Link) write() (int, unix.Errno) {
+func (l *lane) write() (int, unix.Errno) {
 	l.vectors = l.vectors[:0]
 	skip := l.partialBytes
 	for i := l.unwritten; i < l.outgoing.Len() && len(l.vectors) < maxVectors; i++ {
@@ -119,9 +112,9 @@ func (l *Link) write() (int, unix.Errno) {
 	return int(written), errno
 }
 
-func (l *Link) advance(written int) {
+func (l *lane) advance(written int) {
 	l.partialBytes += written
-	for l.WantsWrite() && l.partialBytes >= l.outgoing.At(l.unwritten).size() {
+	for l.wantsWrite() && l.partialBytes >= l.outgoing.At(l.unwritten).size() {
 		l.partialBytes -= l.outgoing.At(l.unwritten).size()
 		l.unwritten++
 	}
@@ -129,11 +122,20 @@ func (l *Link) advance(written int) {
 	l.acknowledge(l.acknowledged)
 }
 
+func (l *lane) checkAcknowledgement(sequence uint32) error {
+	if int32(l.sent-sequence) < 0 {
+		return wire.Malformed("frame %d was acknowledged but never sent", sequence)
+	}
+	return nil
+}
+
 // acknowledge retires the segments whose frames, up to sequence, the peer has all consumed.
-func (l *Link) acknowledge(sequence uint32) {
+func (l *lane) acknowledge(sequence uint32) {
 	before := l.inFlight
-	l.acknowledged = sequence
-	for l.unwritten > 0 && int32(sequence-l.outgoing.At(0).lastSequence) >= 0 {
+	if int32(sequence-l.acknowledged) > 0 { // a frame that is written again carries an old one
+		l.acknowledged = sequence
+	}
+	for l.unwritten > 0 && int32(l.acknowledged-l.outgoing.At(0).lastSequence) >= 0 {
 		l.unwritten--
 		l.retire()
 	}
@@ -142,7 +144,7 @@ func (l *Link) acknowledge(sequence uint32) {
 	}
 }
 
-func (l *Link) retire() {
+func (l *lane) retire() {
 	oldest := l.outgoing.Pop()
 	l.inFlight -= oldest.size()
 	segmentBytes.Put(oldest.copied)
@@ -151,8 +153,7 @@ func (l *Link) retire() {
 	}
 }
 
-// Reclaim implements transport.Link.
-func (l *Link) Reclaim() {
+func (l *lane) reclaim() {
 	for i := range l.outgoing.Len() {
 		if entry := l.outgoing.At(i); entry.lender != nil {
 			lender := entry.lender

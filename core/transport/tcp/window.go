@@ -56,13 +56,10 @@ func (g *gauge) resize(leastRoundTrip time.Duration) {
 	g.windowBytes = max(minWindowBytes, min(int(wanted), 2*g.windowBytes, maxWindowBytes))
 }
 
-func (l *Link) leastRoundTrip() time.Duration {
+func (l *lane) leastRoundTrip() time.Duration {
 	info, err := unix.GetsockoptTCPInfo(l.socket, unix.IPPROTO_TCP, unix.TCP_INFO)
 	if err != nil {
 		return 0
 	}
 	return time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
 }
-
-// WindowBytes implements transport.Link.
-func (l *Link) WindowBytes() int { return l.gauge.windowBytes }
