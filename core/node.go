@@ -261,7 +261,7 @@ type Stats struct {
 // Stats reads the counters.
 func (n *Node) Stats() Stats {
 	stats := Stats{n.Engine.BytesSent, n.Engine.BytesReceived, 0, n.Engine.Pool.MappedBytes(), map[string]string{}}
-	if n.Roster != nil { // until then, joining may be setting the mesh
+	if n.mesh != nil {
 		stats.Reconnections = n.mesh.Reconnections()
 	}
 	for peer, name := range n.Engine.Links() {
