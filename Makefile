@@ -1,6 +1,7 @@
 # make demo    train a network with 2 workers; DATA=DIR uses Fashion-MNIST, ARGS=... goes to the script
 # make test    run the tests, or one kind: test-go, test-c, test-python
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
+# make test-sim   run the simulator's seeds, and check that it catches planted bugs
 # make test-rdma   test the RDMA transport, on a device or else in an emulated guest
 # make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
 # make test-hosts   run jobs across network namespaces under ssh, mpirun, srun and Ray, which needs root
@@ -33,7 +34,7 @@ SHELL := bash
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
 .PHONY: lib debug install dist venv older-torch clean demo bench lint lint-go lint-python
-.PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist
+.PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist test-sim
 .PHONY: soak fuzz
 .PHONY: check-go check-cc check-rdma new-settings
 
@@ -199,6 +200,10 @@ test-frameworks: venv older-torch
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
 endif
+
+test-sim: check-go
+	$(GO) test -v ./tests/sim $(ARGS)
+	$(GO) run ./tests/sim/mutants
 
 test-rdma: venv
 	@test -n "$(GO_TAGS)" || { echo "make test-rdma needs RDMA built in: $(RDMA_REMEDY), and unset GRADWIRE_WITH_RDMA." >&2; exit 1; }

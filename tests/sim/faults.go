@@ -70,7 +70,7 @@ func (w *world) freeze(victim *process) {
 	})
 }
 
-// partition cuts the victim off from all of its peers, or from some. Only a worker is cut off from a worker's peers.
+// partition cuts a worker off from all of its peers or from some, or else a server from the scheduler.
 func (w *world) partition(victim *process) {
 	far, whole := victim.peers(), w.oneIn(2)
 	far = slices.DeleteFunc(far, func(peer *process) bool { return peer.role == "worker" || peer.afflicted || !whole && w.oneIn(2) })

@@ -47,7 +47,7 @@ func (w *world) planJob() {
 	w.size, w.elastic = cluster.Size{Workers: w.between(2, 4), Servers: w.between(1, 3)}, !w.oneIn(4)
 	for range w.between(1, 3) {
 		k := key{chunks: make([]int, w.size.Servers), whole: w.oneIn(4)}
-		for range w.between(1, 5) {
+		for range w.between(1, 8) {
 			k.chunks[w.IntN(w.size.Servers)]++
 		}
 		w.keys = append(w.keys, k)

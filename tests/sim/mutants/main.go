@@ -19,7 +19,7 @@ var mutants = []mutant{
 	{"a leaver counts in a chunk that it never sent", "kvstore/round/round.go", "if chunk < chunks {", "if chunk <= chunks {"},
 	{"rounds overwrite what is being read", "kvstore/round/round.go", "{l.reach(i), l.members[i].hold}", "{l.reach(i)}"},
 	{"a chunk is sealed again", "kvstore/round/round.go", "for ; oldest.Failure == nil && oldest.sealed <", "for oldest.sealed = 0; oldest.Failure == nil && oldest.sealed <"},
-	{"a dropped worker's push is taken", "kvstore/round/roll.go", "return r.Present(member) && r.from[member] <= step", "return !r.Present(member) || r.from[member] <= step"},
+	{"a dropped worker's push is taken", "kvstore/round/round.go", "return nil, errUncounted\n\t}\n\tif given", "_ = errUncounted\n\t}\n\tif given"},
 	{"a server reserves a step that has begun", "kvstore/round/roll.go", "= r.latest+1, r.latest+1", "= r.latest, r.latest"},
 	{"the scheduler reserves a step that has begun", "core/cluster/meeting.go", "g.from[node] = g.latestStep + 1", "g.from[node] = 0"},
 	{"a meeting waits for a replacement that joined later", "core/cluster/meeting.go", " || g.from[member] > earliest.Step", ""},
@@ -54,7 +54,8 @@ func (m mutant) try() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	output, err := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "-timeout=2m", "-run=TestSeeds", "./tests/sim").CombinedOutput()
+	test := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "-run=TestSeeds", "./tests/sim", "-seeds=10000")
+	output, err := test.CombinedOutput()
 	if err == nil {
 		return "", errors.New("the simulator did not notice")
 	}
