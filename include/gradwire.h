@@ -494,8 +494,8 @@ gw_status gw_source(gw_request request, int32_t *source);
  * in for rank 0. GW_ALLREDUCE is the only collective, and "dist_async" has none.
  *
  * A process that starts with a departed worker's rank is its replacement. Until
- * it joins, nobody waits for it: it may init and pull, and its barriers, saves
- * and loads do nothing. */
+ * it joins, nobody waits for it: it may init, and pull chunks as they are at
+ * that moment, and its barriers, saves and loads do nothing. */
 
 /* Makes a replacement a member from the others' next step, which begins when they
  * call gw_send_barrier. From there it makes the same calls as they do, and its

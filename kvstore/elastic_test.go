@@ -6,12 +6,15 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/kvstore"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/server"
 )
 
 func elastic(options *kvstore.Options) { options.Elastic = 1 }
@@ -21,10 +24,14 @@ func constant(count int, value float32) tensor.Tensor {
 }
 
 // reopen starts a replacement of a rank.
-func (j *job) reopen(rank int) *kvstore.Store {
+func (j *job) reopen(rank int, adjust ...func(*kvstore.Options)) *kvstore.Store {
 	j.processes[rank] = kvstore.NewProcess()
-	store, err := kvstore.Open(j.processes[rank], kvstore.Options{Type: kvstore.DistSync, Getenv: j.getenv,
-		CustomerID: config.Unset, Staleness: config.Unset, Elastic: 1, Arguments: j.arguments(config.Worker, rank)})
+	options := kvstore.Options{Type: kvstore.DistSync, Getenv: j.getenv,
+		CustomerID: config.Unset, Staleness: config.Unset, Elastic: 1, Arguments: j.arguments(config.Worker, rank)}
+	for _, change := range adjust {
+		change(&options)
+	}
+	store, err := kvstore.Open(j.processes[rank], options)
 	check(j.t, err)
 	check(j.t, began(&store.Opened, nil).wait())
 	return store
@@ -44,6 +51,24 @@ func stepOfMeans(store *kvstore.Store, step int, folder string) (count float32, 
 		err = fmt.Errorf("step %d gave the wrong values", step)
 	}
 	return tensor.View[float32](sum.Data)[0], cmp.Or(err, finished(store.Save(folder)), began(store.SendBarrier()).wait())
+}
+
+func TestAReplacementThatIsWrongOrLateHarmsNobody(t *testing.T) {
+	j := startJob(t, layout{2, 1, "auto"})
+	stores := j.open(elastic)
+	each(t, stores, setUpMean)
+	stores[1].Node.Done.Cancel()
+	wrong := j.reopen(1, func(options *kvstore.Options) { options.Type = kvstore.DistAsync })
+	check(t, failsWith(initKey(wrong, 7, zeros(floats(1))).wait(), status.Mismatch, "dist_async"))
+	wrong.Node.Done.Cancel()
+	_, err := stepOfMeans(stores[0], 0, t.TempDir())
+	check(t, cmp.Or(err, closeStore(stores[0])))
+	eventually(t, "the store is freed", func() (freed bool) {
+		node := j.dedicated[0]
+		node.Engine.Do(func() { freed = core.ServiceOf[*server.Server](node).StoredBytes() == 0 })
+		return freed
+	})
+	check(t, failsWith(initKey(j.reopen(1), 0, zeros(floats(1))).wait(), status.PeerLost, "too late"))
 }
 
 func TestAnElasticStoreLosesAndRegainsAnyWorker(t *testing.T) {

@@ -38,9 +38,8 @@ func (s *Scheduler) open(node int, id uint64, charter *Charter) {
 	if !s.validCharter(node, charter) {
 		return
 	}
-	if s.isReplacement(node) && !charter.Elastic {
-		s.send(node, Message{Kind: Disputed, Group: id, Failure: status.From(status.Errorf(status.Config,
-			"%s is a replacement, and %s is not elastic; a replacement can open only stores with elastic=True", s.roster.Name(node), charter.Label))})
+	if refusal := s.refuseReplacement(node, id, charter); refusal != nil {
+		s.send(node, Message{Kind: Disputed, Group: id, Failure: status.From(refusal)})
 		return
 	}
 	opened := s.groups[id]
@@ -122,6 +121,7 @@ func (s *Scheduler) joined(node int, id uint64) *group {
 func (s *Scheduler) leave(node int, id uint64, failure *status.Error) {
 	if joined := s.joined(node, id); joined != nil {
 		joined.standing[node] = left
+		s.seats[node].failed = s.seats[node].failed || failure != nil
 		s.tell(joined, Message{Kind: Left, Group: id, Node: node, Failure: failure})
 		s.settle()
 	}
@@ -140,6 +140,8 @@ func (s *Scheduler) settleGroups() {
 			continue
 		}
 		s.tell(group, Message{Kind: Dissolved, Group: id})
-		delete(s.groups, id)
+		if delete(s.groups, id); group.Elastic {
+			s.dissolved[id] = true
+		}
 	}
 }

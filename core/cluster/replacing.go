@@ -3,6 +3,8 @@ package cluster
 import (
 	"slices"
 	"strings"
+
+	"github.com/gradwire/gradwire/core/status"
 )
 
 // replace gives a departed worker's seat in an elastic job to a newcomer. It reports whether the newcomer was answered.
@@ -52,6 +54,22 @@ func (s *Scheduler) recountDepartures(to int) {
 			}
 		}
 	}
+}
+
+// refuseReplacement keeps a replacement's mistake, or its lateness, from harming the others.
+func (s *Scheduler) refuseReplacement(node int, id uint64, charter *Charter) error {
+	switch running, who := s.groups[id], s.roster.Name(node); {
+	case !s.isReplacement(node):
+		return nil
+	case !charter.Elastic:
+		return status.Errorf(status.Config, "%s is a replacement, and %s is not elastic; a replacement can open only stores with elastic=True", who, charter.Label)
+	case s.dissolved[id]:
+		return status.Errorf(status.PeerLost, "%s is a replacement, and came too late: the others have finished with %s", who, charter.Label)
+	case running != nil && running.Terms != charter.Terms:
+		return status.Errorf(status.Mismatch, "%s is %s, but its replacement for %s has %s; create it alike on every member",
+			charter.Label, running.Terms, who, charter.Terms)
+	}
+	return nil
 }
 
 func (s *Scheduler) isReplacement(node int) bool { return s.roster.Contacts[node].Incarnation > 0 }

@@ -28,6 +28,7 @@ type seat struct {
 	session    Session
 	state      state
 	everOpened bool
+	failed     bool // it left a group after a failure
 	loss       *status.Error
 }
 
@@ -45,6 +46,7 @@ type Scheduler struct {
 
 	// elastic is set once any group has been.
 	elastic, serverLost, anyFinished bool
+	dissolved                        map[uint64]bool // the elastic groups
 
 	ended   bool
 	failure error
@@ -53,7 +55,8 @@ type Scheduler struct {
 
 // NewScheduler makes the scheduler of a job. host is the ID of the node that embeds it, or negative.
 func NewScheduler(size Size, host int) *Scheduler {
-	return &Scheduler{roster: Roster{Size: size}, host: host, nodes: map[Session]int{}, groups: map[uint64]*group{}}
+	return &Scheduler{roster: Roster{Size: size}, host: host, nodes: map[Session]int{}, groups: map[uint64]*group{},
+		dissolved: map[uint64]bool{}}
 }
 
 // Drain returns the messages to send, in order.
@@ -98,7 +101,7 @@ func (s *Scheduler) Receive(from Session, message Message) {
 	case Admit:
 		s.admit(node, message.Group, message.Step)
 	case Finish:
-		s.seats[node].state, s.anyFinished = finished, true
+		s.seats[node].state, s.anyFinished = finished, s.anyFinished || !s.seats[node].failed
 		s.broadcast(Message{Kind: Finished, Node: node})
 		s.settle()
 	}
@@ -118,7 +121,7 @@ func (s *Scheduler) Disconnected(session Session, cause string) {
 		return
 	case node < s.roster.Workers && (seat.everOpened || seat.state == finished) && !s.needed(node):
 		// It closed every store and skipped its exit hooks, which harms nobody.
-		seat.state, s.anyFinished = gone, true
+		seat.state, s.anyFinished = gone, s.anyFinished || !seat.failed
 		s.broadcast(Message{Kind: Gone, Node: node})
 	default:
 		failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)

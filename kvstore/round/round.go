@@ -188,9 +188,11 @@ func (l *Ledger[T]) find(round Round) *Open[T] {
 }
 
 // Hold says that a member is reading the value left by the rounds before bound, and has yet to read from chunk on.
-// The reader with the least bound is held up by no other, so holds cannot deadlock.
+// The reader with the least bound is held up by no other, so holds cannot deadlock. An absent member holds nothing up.
 func (l *Ledger[T]) Hold(reader int, bound Round, chunk int) {
-	l.members[reader].hold = place{bound, chunk}
+	if l.roll.Present(reader) {
+		l.members[reader].hold = place{bound, chunk}
+	}
 }
 
 // Unhold ends Hold.

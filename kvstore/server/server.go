@@ -140,6 +140,10 @@ func (s *Server) greet(from *engine.Peer, frame *wire.Frame) error {
 	if g == nil {
 		g = s.newGroup(frame.Group, greeting)
 	}
+	if position, isMember := g.positions[from.ID]; isMember && greeting.Async != g.Async && s.node.IsReplacement(from.ID) {
+		g.members[position].gone = true // the scheduler is refusing it
+		return nil
+	}
 	if greeting.Async != g.Async {
 		g.fail(status.Errorf(status.Mismatch, "workers disagree on whether store %d is dist_sync or dist_async; create it alike on every member", g.CustomerID))
 	}
