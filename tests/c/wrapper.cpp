@@ -159,6 +159,8 @@ void work(gradwire::Options options, int rank) {
   options.rank = rank;
   KVStoreDist kv("dist_sync", options);
   CHECK(kv.rank() == rank && kv.num_servers() == 2 && kv.num_dead_nodes() == 0);
+  kv.join();
+  CHECK(kv.membership().find("\"replacement\":false") != std::string::npos);
   Floats value(400000, 5);
   kv.init("largest", value);
   for (float pushed : {1.0f, 4.0f, 2.0f}) {

@@ -201,3 +201,24 @@ def test_a_missing_working_folder_names_the_host(cluster, launch, tmp_path):
     result = cluster.run(0, "sh", "-c", script, tmp_path / "disk", *launch("node1", "--", "true"))
     assert result.returncode == 1
     assert "on node1: cannot enter the working folder" in result.stderr
+
+
+RESTARTED = """
+import os, socket, time, gradwire as gw, numpy as np
+count = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if count == 0:
+    raise SystemExit(3)
+kv = gw.create("dist_sync", elastic=True)
+while kv.allreduce(np.array([count]), "max")[0] < 2:
+    if kv.rank == 1:
+        os._exit(4)
+    kv.send_barrier()
+    time.sleep(0.05)
+print(f'["{socket.gethostname()}", {count}]')
+"""
+
+
+def test_a_job_starts_again_and_a_worker_is_replaced_on_its_host(cluster, launch):
+    words = launch("node1\nnode2", "-s", "1", "--max-restarts", "2", "--", sys.executable, "-c", RESTARTED)
+    assert reports(cluster.run(0, *words)) == [["node1", 1], ["node2", 2]]
+    assert cluster.is_idle_within(5)

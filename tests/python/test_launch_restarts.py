@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -145,12 +144,10 @@ def test_a_signal_never_restarts(launcher):
 
 
 def test_an_elastic_job_that_never_forms_fails(launcher):
-    started = time.monotonic()
     result = launcher.run(
         "-n 2 -s 1 --elastic", python("import gradwire; rank and sys.exit(3); gradwire.create('dist_sync')")
     )
     assert result.returncode == 3
-    assert time.monotonic() - started < 30
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,8 @@ class ElasticJob:
         self.present = np.flatnonzero(roll).tolist()
         self._called_at, self._newcomer = self.step, False
         if _NEWCOMER in roll:
-            self._share_buffers(source=int(roll.argmax()))
+            # With no veteran left, the servers' copy is the newest there is.
+            self._share_buffers(source=int(roll.argmax()) if _VETERAN in roll else None)
 
     def _take_step(self) -> None:
         progress = self.store.push_async(_PROGRESS, np.array([self.step + 1, 1], np.int64))
@@ -167,7 +168,7 @@ class ElasticJob:
         persistent = self._model.state_dict().keys()
         return {f"model/{name}": value for name, value in self._model.named_buffers() if name in persistent}
 
-    def _share_buffers(self, source: int) -> None:
+    def _share_buffers(self, source: int | None) -> None:
         if not (buffers := self._buffers()):
             return
         if self.rank == source:
