@@ -176,6 +176,7 @@ ifeq ($(CI),true)
 else
 	$(GO) test -tags=$(GO_TAGS) -race ./...
 endif
+	$(GO) test -tags=$(GO_TAGS) -run AllocatesNothingPerChunk ./kvstore
 
 test-c: $(C_TESTS)
 	@test -n "$^" || { echo "tests/c holds no test" >&2; exit 1; }

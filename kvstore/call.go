@@ -61,6 +61,7 @@ type call struct {
 	// Its places in the store's tallies, or nil.
 	sending, writing, pulling *batch
 	failure                   error
+	release                   func() // Release, bound once
 }
 
 // access is a call's use of one key.
@@ -302,6 +303,14 @@ func (e *entry) created(init *call) {
 	})
 }
 
+// releaseSoon stands in for the link, for a frame that does not borrow the caller's memory.
+func (c *call) releaseSoon() {
+	if c.release == nil {
+		c.release = c.Release
+	}
+	c.store.Node.Engine.Defer(c.release)
+}
+
 // Release implements transport.Lender.
 func (c *call) Release() {
 	s := c.store
@@ -331,7 +340,7 @@ func (c *call) completeIfDone() {
 		c.Complete(c.failure)
 		c.stopPulling()
 		for i := 0; c.verb.byRows() && i < len(c.accesses); i++ {
-			c.store.selections.give(c.accesses[i].rows)
+			c.store.recycle(c.accesses[i].rows)
 		}
 	}
 }

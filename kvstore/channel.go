@@ -178,7 +178,7 @@ func (c *channel) fillPush(a *access, frame *wire.Frame) transport.Lender {
 	frame.Flags |= protocol.Widened
 	frame.Payload = s.scratch(c.key.grid.Length(c.part.First+c.sent) * c.key.spec.DType.Accumulator().Size())
 	c.sumChunk(frame.Payload, a, c.sent)
-	s.Node.Engine.Defer(a.call.Release) // the link copies the sum
+	a.call.releaseSoon() // the link copies the sum
 	return nil
 }
 

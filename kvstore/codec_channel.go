@@ -51,7 +51,8 @@ func (c *channel) encodeAhead(a *access) bool {
 func (c *channel) encode(a *access, index int) (err error) {
 	key, engine := c.key, c.key.store.Node.Engine
 	first, end := key.grid.Span(c.part.First + index)
-	job := &encoder{channel: c, index: index, round: a.round, state: &key.carried.chunks[c.part.First+index]}
+	job := key.store.encoders.Take()
+	*job = encoder{channel: c, index: index, round: a.round, state: &key.carried.chunks[c.part.First+index]}
 	at := compress.Chunk{First: first, KeyElements: key.grid.Elements, Nonce: a.nonce, Sender: key.store.Rank,
 		Limit: feedback.Limit(key.spec.DType, len(key.store.Members))}
 	if job.data, err = engine.Pool.Get(4 * (end - first)); err == nil {
@@ -103,8 +104,11 @@ func (c *channel) fillEncoded(a *access, frame *wire.Frame) transport.Lender {
 	} else {
 		frame.Flags |= protocol.Widened
 	}
-	c.key.store.Node.Engine.Defer(a.call.Release)
-	return job.data
+	a.call.releaseSoon()
+	data := job.data
+	*job = encoder{}
+	c.key.store.encoders.Give(job, mostSpares)
+	return data
 }
 
 // decoder is one chunk of an answer. Its codec is nil if it came whole, and only waits behind others.
@@ -121,7 +125,8 @@ type decoder struct {
 // decode takes the next chunk of the oldest pull's answer, and counts it as answered once it has been delivered.
 func (c *channel) decode(a *access, frame *wire.Frame) (err error) {
 	s := c.key.store
-	job := &decoder{channel: c, access: a, index: c.answered}
+	job := s.decoders.Take()
+	*job = decoder{channel: c, access: a, index: c.answered}
 	if frame.Flags&protocol.Encoded != 0 {
 		if s.lastCodec == nil || !bytes.Equal(s.lastCodec.Encoded(), frame.Meta) {
 			s.lastCodec, err = compress.Decode(frame.Meta)
@@ -207,6 +212,8 @@ func (d *decoder) deliver() {
 		}
 	}
 	d.release()
+	*d = decoder{}
+	a.key.store.decoders.Give(d, mostSpares)
 	a.answered(0)
 }
 

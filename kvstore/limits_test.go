@@ -28,6 +28,9 @@ func TestAKeyMayBeAsLongAsTheLimitAndNoLonger(t *testing.T) {
 }
 
 func TestTooManyKeysAreRefusedAndNoneIsMade(t *testing.T) {
+	usual := protocol.MaxKeys
+	protocol.MaxKeys = 1000
+	t.Cleanup(func() { protocol.MaxKeys = usual })
 	stores := startJob(t, layout{1, 0, "auto"}).open()
 	initEverywhere(t, stores, -1, floats(1))
 	many := make([]kvstore.Key, protocol.MaxKeys)
@@ -35,7 +38,7 @@ func TestTooManyKeysAreRefusedAndNoneIsMade(t *testing.T) {
 		many[i].Number = int64(i)
 	}
 	err := began(stores[0].Init(many, make([]tensor.Tensor, len(many)))).wait()
-	check(t, failsWith(err, status.Argument, "1048576 keys", "table"))
+	check(t, failsWith(err, status.Argument, "1000 keys", "table"))
 	check(t, cmp.Or(failsWith(pulls(stores[0], 0, floats(1)), status.Argument, "unknown"), sumsOneRound(stores[0], -1, floats(1))))
 }
 

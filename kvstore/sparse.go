@@ -102,7 +102,7 @@ func (a *access) selectRows() error {
 	if most := rows.MaxIDs / len(a.key.store.Members); count > most {
 		return status.Errorf(status.Argument, "%s of key %s has %d ids; the limit is %d", a.call.verb, a.key.name, count, most)
 	}
-	a.rows = a.key.store.selections.take()
+	a.rows = a.key.store.selections.Take()
 	a.rows.Reset(count)
 	for _, ids := range a.ids {
 		a.rows.Append(tensor.View[int64](ids.Data))
@@ -139,20 +139,9 @@ func rowAt(tensors []tensor.Tensor, position int32, rowBytes int) []byte {
 	panic(fmt.Sprintf("kvstore: position %d has no row", position))
 }
 
-// selections keeps finished calls' memory for later ones.
-type selections []*rows.Selection
-
-func (s *selections) take() (taken *rows.Selection) {
-	if last := len(*s) - 1; last >= 0 {
-		taken, *s = (*s)[last], (*s)[:last]
-		return taken
-	}
-	return new(rows.Selection)
-}
-
-func (s *selections) give(used *rows.Selection) {
-	const mostKept = 64
-	if len(*s) < mostKept && cap(used.Next) <= rows.LargestKept {
-		*s = append(*s, used)
+// recycle keeps a finished call's memory for later ones.
+func (s *Store) recycle(used *rows.Selection) {
+	if cap(used.Next) <= rows.LargestKept {
+		s.selections.Give(used, mostSpares)
 	}
 }

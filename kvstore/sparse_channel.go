@@ -63,7 +63,7 @@ func (c *channel) fillRows(a *access, frame *wire.Frame) transport.Lender {
 		}
 		a.sumRows(numbers, batch, format.RowBytes)
 	}
-	s.Node.Engine.Defer(a.call.Release)
+	a.call.releaseSoon()
 	return lender
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
@@ -18,9 +19,13 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/round"
+	"github.com/gradwire/gradwire/kvstore/rows"
 	"github.com/gradwire/gradwire/kvstore/server"
 	"github.com/gradwire/gradwire/kvstore/table"
 )
+
+// mostSpares bounds each kind of object that a store keeps for reuse.
+const mostSpares = 256
 
 // Store is a customer with its keys and collectives. Any thread may call its exported methods.
 type Store struct {
@@ -42,7 +47,9 @@ type Store struct {
 	barriers, settled uint64
 
 	scratchWords    []uint64
-	selections      selections
+	selections      fifo.Spares[rows.Selection]
+	encoders        fifo.Spares[encoder]
+	decoders        fifo.Spares[decoder]
 	windows         []window // by server
 	defaultSettings *optim.Settings
 	codecs          codecs

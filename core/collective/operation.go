@@ -92,7 +92,7 @@ func (o *operation) offer() {
 			if o.inlineBytes >= 0 {
 				frame.Payload = o.call.sendsTo(member)
 			}
-			customer.Peer(member).Post(&frame)
+			customer.Peer(member).Send(&frame)
 		}
 	}
 	place := g.venue(o.call.Name)

@@ -21,40 +21,65 @@ type computing struct {
 	MaxWorkers int
 	workers    int
 	jobs       fifo.Queue[Job]
+	resting    fifo.Queue[*computer]
+}
+
+// computer is one goroutine of the pool. It is kept between bursts of jobs, so that starting one allocates nothing.
+type computer struct {
+	engine *Engine
+	batch  []Job
+	run    func()
 }
 
 // Compute queues a job. If the engine closes first, neither of its steps is called.
 func (e *Engine) Compute(job Job) {
-	if e.jobs.Push(job); e.workers < max(1, e.MaxWorkers) && !e.closed {
-		e.workers++
-		status.Go(func(err error) {
+	if e.jobs.Push(job); e.workers >= max(1, e.MaxWorkers) || e.closed {
+		return
+	}
+	if e.workers++; e.resting.Len() == 0 {
+		c := &computer{engine: e}
+		c.run = c.work
+		e.resting.Push(c)
+	}
+	go e.resting.Pop().run()
+}
+
+func (c *computer) work() {
+	e := c.engine
+	defer func() {
+		if value := recover(); value != nil {
 			e.Do(func() {
 				e.workers--
-				e.hooks.Failed(err)
+				e.hooks.Failed(status.Recovered(value))
 			})
-		}, e.compute)
+		}
+	}()
+	// Once it rests, it may be started again, so only its own turn at the lock can say whether to go on.
+	for busy := true; busy; {
+		e.Do(func() {
+			c.finishAndTake()
+			busy = len(c.batch) > 0
+		})
+		for i := 0; busy && i < len(c.batch); i++ {
+			c.batch[i].Run()
+		}
 	}
 }
 
-func (e *Engine) compute() {
-	var batch []Job
-	exchange := func() {
-		for _, job := range batch {
-			job.Finish()
-		}
-		// Small jobs share one turn at the lock.
-		batch = batch[:0]
-		for bytes := 0; bytes < promptBytes && e.jobs.Len() > 0 && !e.closed; {
-			batch = append(batch, e.jobs.Pop())
-			bytes += batch[len(batch)-1].Bytes()
-		}
-		if len(batch) == 0 {
-			e.workers--
-		}
+func (c *computer) finishAndTake() {
+	e := c.engine
+	for _, job := range c.batch {
+		job.Finish()
 	}
-	for e.Do(exchange); len(batch) > 0; e.Do(exchange) {
-		for _, job := range batch {
-			job.Run()
-		}
+	clear(c.batch)
+	// Small jobs share one turn at the lock.
+	c.batch = c.batch[:0]
+	for bytes := 0; bytes < promptBytes && e.jobs.Len() > 0 && !e.closed; {
+		c.batch = append(c.batch, e.jobs.Pop())
+		bytes += c.batch[len(c.batch)-1].Bytes()
+	}
+	if len(c.batch) == 0 {
+		e.workers--
+		e.resting.Push(c)
 	}
 }

@@ -4,8 +4,6 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -28,9 +26,10 @@ type driving struct {
 	callerDrives bool
 	waits        uint64 // that have driven
 	lastWaitEnd  time.Time
-	passengers   int  // callers of Wait that sleep while another thread drives
-	sleepers     int  // threads inside the poller
-	parked       bool // the background goroutine waits for the driving caller to leave
+	lastMove     time.Time // to another core
+	passengers   int       // callers of Wait that sleep while another thread drives
+	sleepers     int       // threads inside the poller
+	parked       bool      // the background goroutine waits for the driving caller to leave
 	resume       chan struct{}
 	stopped      chan struct{}
 }
@@ -159,10 +158,10 @@ func (e *Engine) keepPolling(progressed bool, now time.Time, idleSince *time.Tim
 	if !progressed && (!e.Spin || idle > spin || e.workers > 0) {
 		return false
 	}
-	e.mutex.Unlock()
 	if idle > politeAfter {
-		yieldThread()
+		e.offerCore(now)
 	}
+	e.mutex.Unlock()
 	for e.contenders.Load() > 0 {
 		runtime.Gosched()
 		yieldThread()
@@ -170,8 +169,6 @@ func (e *Engine) keepPolling(progressed bool, now time.Time, idleSince *time.Tim
 	e.mutex.Lock()
 	return true
 }
-
-func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
 // sleep waits, without the lock, for a link or an interruption. It returns false if the engine closed meanwhile.
 func (e *Engine) sleep(timeout time.Duration) bool {

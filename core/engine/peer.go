@@ -51,6 +51,18 @@ func (p *Peer) Post(frame *wire.Frame) {
 	}
 }
 
+// Send is Post without the copy, if the link can take the frame now. It must not be called from a Lender or a Source.
+func (p *Peer) Send(frame *wire.Frame) {
+	if !p.remote || p.link == nil || p.failure != nil || p.posted.Len() > 0 || !p.link.Ready() {
+		p.Post(frame)
+		return
+	}
+	p.engine.BytesSent += uint64(wire.HeaderBytes + len(frame.Meta) + len(frame.Payload))
+	p.engine.outgoing = *frame
+	p.link.Send(&p.engine.outgoing, nil)
+	p.engine.outgoing = wire.Frame{}
+}
+
 // Connect asks for a link, if there is none yet.
 func (p *Peer) Connect() {
 	if p.link == nil && !p.connecting && p.failure == nil && !p.engine.closed {

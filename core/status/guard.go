@@ -8,7 +8,7 @@ func Recovered(value any) error {
 }
 
 // Go runs work on a new goroutine. A panic would end the host process, so it goes to failed instead.
-// Every goroutine of the library starts here.
+// Every goroutine of the library starts here, but for the compute pool's, which may not allocate.
 func Go(failed func(error), work func()) {
 	go func() {
 		defer func() {

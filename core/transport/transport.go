@@ -11,6 +11,15 @@ type Lender interface {
 	Release()
 }
 
+// NoCore is a Neighbor's core when that is unknown.
+const NoCore = -1
+
+// Neighbor is a Link within a host, whose ends tell each other which core they last polled on.
+type Neighbor interface {
+	SetCore(core int)
+	PeerCore() int
+}
+
 // Link carries frames to and from one peer, whole, in order and exactly once.
 // No method but Close blocks, and the caller makes one call at a time. After an error, only Close is left.
 type Link interface {

@@ -18,8 +18,8 @@ import (
 // MaxOpenRounds is how far a worker's pushes of one key may run ahead of the slowest.
 const MaxOpenRounds = 2
 
-// MaxKeys bounds a store's keys, those behind all-reduces included.
-const MaxKeys = 1 << 20
+// MaxKeys bounds a store's keys, those behind all-reduces included. Only a test changes it.
+var MaxKeys = 1 << 24
 
 // From a worker to a server. The directory is the group's first server.
 const (

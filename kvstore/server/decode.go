@@ -45,11 +45,10 @@ func (u *update) prepareShares() (err error) {
 func (u *update) combine() error {
 	dtype := u.shard.dtype.Accumulator()
 	if !slices.ContainsFunc(u.shares, func(given share) bool { return given.encoded }) {
-		sources := make([][]byte, len(u.shares))
-		for i, given := range u.shares {
-			sources[i] = given.Data
+		for _, given := range u.shares {
+			u.sources = append(u.sources, given.Data)
 		}
-		reduce.Fold(u.op, dtype, u.gradient.Data, sources)
+		reduce.Fold(u.op, dtype, u.gradient.Data, u.sources)
 		return nil
 	}
 	clear(u.gradient.Data)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/engine"
+	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/compress"
@@ -21,7 +22,7 @@ type Server struct {
 	node         *core.Node
 	groups       map[uint64]*group
 	program      *Program // nil unless a server program started this node
-	spareUpdates []*update
+	spareUpdates fifo.Spares[update]
 	rowWork      rowWork
 	denseBytes   int
 	closedRounds uint64

@@ -141,8 +141,12 @@ func (s *shard) handle(sender int, frame *wire.Frame) (err error) {
 
 func (s *shard) push(sender int, frame *wire.Frame) error {
 	pusher, encoded := s.clients[sender], frame.Flags&protocol.Encoded != 0
-	if err := s.checkChunk(frame, s.sentType(frame)); err != nil && (!encoded || int(frame.Chunk) >= s.part.Chunks) {
-		return err
+	if encoded && int(frame.Chunk) >= s.part.Chunks {
+		return wire.Malformed("key %s has no chunk %d here", s.name, frame.Chunk)
+	} else if !encoded {
+		if err := s.checkChunk(frame, s.sentType(frame)); err != nil {
+			return err
+		}
 	}
 	if frame.Flags&protocol.ThenPull != 0 {
 		pusher.pull(pull{bound: protocol.RoundOf(&frame.Header).Next(), priority: frame.Priority})

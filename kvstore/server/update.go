@@ -53,7 +53,8 @@ type update struct {
 	// gradient is of the accumulator's type. The new weights are written over it.
 	gradient *buffer.Buffer
 	// shares, if there are any, are what the compute pool makes the gradient from.
-	shares []share
+	shares  []share
+	sources [][]byte // scratch
 	terms
 	// It is the sum of round, or if that is nil, the sequence-th chunk that sender has pushed here.
 	round        *round.Open[sums]
@@ -70,13 +71,8 @@ type update struct {
 	away              bool  // with the compute pool or the server program
 }
 
-func (s *shard) newUpdate(index int) (u *update) {
-	server := s.group.server
-	if last := len(server.spareUpdates) - 1; last >= 0 {
-		u, server.spareUpdates = server.spareUpdates[last], server.spareUpdates[:last]
-	} else {
-		u = new(update)
-	}
+func (s *shard) newUpdate(index int) *update {
+	u := s.group.server.spareUpdates.Take()
 	u.shard, u.index = s, index
 	return u
 }
@@ -92,9 +88,8 @@ func (u *update) recycle() {
 	}
 	u.dropShares()
 	u.encoding.Release()
-	if *u = (update{shares: u.shares}); len(server.spareUpdates) < mostSpare {
-		server.spareUpdates = append(server.spareUpdates, u)
-	}
+	*u = update{shares: u.shares, sources: u.sources[:0]}
+	server.spareUpdates.Give(u, mostSpare)
 }
 
 func (u *update) dropShares() {

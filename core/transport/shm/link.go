@@ -152,6 +152,12 @@ func (l *Link) Disarm() {
 	}
 }
 
+// SetCore implements transport.Neighbor.
+func (l *Link) SetCore(core int) { l.own.core.Store(int32(core + 1)) }
+
+// PeerCore implements transport.Neighbor.
+func (l *Link) PeerCore() int { return max(transport.NoCore, int(l.peer.core.Load())-1) }
+
 // Close implements transport.Link.
 func (l *Link) Close() {
 	forkguard.Close(l.socket)

@@ -28,6 +28,8 @@ type side struct {
 	_        [120]byte
 	awaits   atomic.Uint32 // what it wants to be woken for; the waker clears it
 	_        [124]byte
+	core     atomic.Int32 // that it last polled on, plus one
+	_        [124]byte
 }
 
 // Segment is an anonymous file: a page of two sides, then two rings. It has no name, so it cannot leak.

@@ -1,0 +1,79 @@
+package engine
+
+import (
+	"runtime"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gradwire/gradwire/core/transport"
+)
+
+const (
+	// A yield that takes this long has let another thread run.
+	contestedYield = 2 * time.Microsecond
+	// moveInterval bounds what is wasted where no core is free to move to.
+	moveInterval = 2 * time.Millisecond
+)
+
+// The kernel likes to wake a thread on its waker's core, and takes milliseconds to part two that then poll.
+// Meanwhile each waits out the other's spin. So a driver that finds a peer on its core moves off it.
+
+// offerCore yields, as a driver does once it has polled in vain for a while. It lets go of the lock meanwhile.
+func (e *Engine) offerCore(now time.Time) {
+	core := currentCore()
+	e.announceCore(core)
+	e.mutex.Unlock()
+	yieldThread()
+	e.mutex.Lock()
+	if e.closed || time.Since(now) < contestedYield || now.Sub(e.lastMove) < moveInterval {
+		return
+	}
+	var taken unix.CPUSet
+	for _, peer := range e.linked {
+		if neighbor, ok := peer.link.(transport.Neighbor); ok && neighbor.PeerCore() != transport.NoCore {
+			taken.Set(neighbor.PeerCore())
+		}
+	}
+	if core != transport.NoCore && taken.IsSet(core) {
+		e.announceCore(transport.NoCore) // or the peer would move too
+		e.lastMove = now
+		moveOff(&taken)
+	}
+}
+
+func (e *Engine) announceCore(core int) {
+	for _, peer := range e.linked {
+		if neighbor, ok := peer.link.(transport.Neighbor); ok {
+			neighbor.SetCore(core)
+		}
+	}
+}
+
+func currentCore() int {
+	var core uint32
+	if _, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0); errno != 0 {
+		return transport.NoCore
+	}
+	return int(core)
+}
+
+// moveOff has the kernel move this thread to another of the cores that it may use, and leaves its affinity as it was.
+func moveOff(taken *unix.CPUSet) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var allowed unix.CPUSet
+	if unix.SchedGetaffinity(0, &allowed) != nil {
+		return
+	}
+	free := allowed
+	for word := range free {
+		free[word] &^= taken[word]
+	}
+	if free.Count() > 0 && unix.SchedSetaffinity(0, &free) == nil {
+		_ = unix.SchedSetaffinity(0, &allowed)
+	}
+}
+
+func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
