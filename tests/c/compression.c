@@ -87,17 +87,13 @@ static void bad_parameters(team *job) {
   team_close(job);
 }
 
+static void check_all(team *job) {
+  residuals(job);
+  named_allreduce(job);
+  bad_parameters(job);
+}
+
 int main(void) {
-  for (int servers = 0; servers < 2; servers++) {
-    team job;
-    gw_request server = 0;
-    team_plan(&job, servers);
-    if (servers) OK(gw_run_server(&job.options, &server));
-    residuals(&job);
-    named_allreduce(&job);
-    bad_parameters(&job);
-    team_end(&job);
-    if (servers) OK(finish(server));
-  }
+  on_both_layouts(check_all);
   return 0;
 }

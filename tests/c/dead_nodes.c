@@ -1,22 +1,9 @@
 /* A worker counts its peers as they are killed, by role, on a store that has failed. */
 #define _POSIX_C_SOURCE 200809L
 #include <signal.h>
-#include <sys/wait.h>
 #include <time.h>
-#include <unistd.h>
 
-#include "check.h"
-
-static pid_t start(const char *program, const char *role, const char *rank) {
-  setenv("GRADWIRE_RANK", rank, 1);
-  pid_t child = fork();
-  CHECK(child >= 0);
-  if (child == 0) {
-    execl(program, program, role, (char *)NULL);
-    _exit(127);
-  }
-  return child;
-}
+#include "processes.h"
 
 static int32_t dead(gw_store store, int32_t roles) {
   int32_t count;
@@ -35,12 +22,9 @@ static void kill_and_count(pid_t victim, gw_store store, int32_t role) {
 static void play(const char *role) {
   gw_store store;
   alarm(120); /* in case the test fails before it kills this process */
-  if (strcmp(role, "server") == 0) OK(gw_run_server(NULL, NULL));
-  if (strcmp(role, "scheduler") == 0) OK(gw_run_scheduler(NULL, NULL));
-  if (strcmp(role, "worker") == 0) {
-    OK(gw_store_create("dist_sync", NULL, &store));
-    pause();
-  }
+  if (serve_as(role)) return;
+  OK(gw_store_create("dist_sync", NULL, &store));
+  pause();
 }
 
 int main(int count, char **arguments) {
@@ -48,16 +32,11 @@ int main(int count, char **arguments) {
     play(arguments[1]);
     return 0;
   }
-  char folder[] = "/tmp/gradwire-c-XXXXXX", rendezvous[64];
-  CHECK(mkdtemp(folder) != NULL);
-  snprintf(rendezvous, sizeof rendezvous, "file://%s/job", folder);
-  setenv("GRADWIRE_RENDEZVOUS", rendezvous, 1);
-  setenv("GRADWIRE_TOKEN", folder, 1);
-  setenv("GRADWIRE_NUM_WORKERS", "2", 1);
-  setenv("GRADWIRE_NUM_SERVERS", "1", 1);
-  setenv("GRADWIRE_TIMEOUT", "60", 1);
-  pid_t worker = start(arguments[0], "worker", "1"), server = start(arguments[0], "server", "0");
-  pid_t scheduler = start(arguments[0], "scheduler", "0");
+  job_files files;
+  plan_job(&files, 2);
+  set_number("GRADWIRE_NUM_SERVERS", 1);
+  pid_t worker = start(arguments[0], "worker", 1), server = start(arguments[0], "server", 0);
+  pid_t scheduler = start(arguments[0], "scheduler", 0);
 
   gw_store store;
   OK(gw_store_create("dist_sync", NULL, &store));
@@ -68,7 +47,7 @@ int main(int count, char **arguments) {
   CHECK(dead(store, GW_ROLE_WORKER | GW_ROLE_SERVER) == 2);
   CHECK(dead(store, GW_ROLE_WORKER | GW_ROLE_SERVER | GW_ROLE_SCHEDULER) == 3);
   OK(gw_store_close(store));
-  unlink(rendezvous + strlen("file://")); /* the killed scheduler could not */
-  CHECK(rmdir(folder) == 0);
+  unlink(files.rendezvous + strlen("file://")); /* the killed scheduler could not */
+  CHECK(rmdir(files.folder) == 0);
   return 0;
 }

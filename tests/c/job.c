@@ -1,9 +1,6 @@
 /* A job of real processes that all run this program: 3 workers, with embedded servers and then with 2 dedicated. */
 #define _POSIX_C_SOURCE 200809L
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include "check.h"
+#include "processes.h"
 
 enum { WORKERS = 3, LENGTH = 1000003 };
 
@@ -64,20 +61,8 @@ static void work(void) {
   /* The store stays open: a clean exit closes it, and serves on until the others are done. */
 }
 
-static void start(const char *program, const char *role, int rank) {
-  char text[16];
-  snprintf(text, sizeof text, "%d", rank);
-  setenv("GRADWIRE_RANK", text, 1);
-  pid_t child = fork();
-  CHECK(child >= 0);
-  if (child == 0) {
-    execl(program, program, role, (char *)NULL);
-    _exit(127);
-  }
-}
-
 static void run_job(const char *program, int servers) {
-  setenv("GRADWIRE_NUM_SERVERS", servers ? "2" : "0", 1);
+  set_number("GRADWIRE_NUM_SERVERS", servers);
   for (int rank = 0; rank < WORKERS; rank++) start(program, "worker", rank);
   for (int rank = 0; rank < servers; rank++) start(program, "server", rank);
   if (servers) start(program, "scheduler", 0);
@@ -88,23 +73,16 @@ static void run_job(const char *program, int servers) {
 
 int main(int count, char **arguments) {
   if (count == 2) {
-    if (strcmp(arguments[1], "worker") == 0) work();
-    if (strcmp(arguments[1], "server") == 0) OK(gw_run_server(NULL, NULL));
-    if (strcmp(arguments[1], "scheduler") == 0) OK(gw_run_scheduler(NULL, NULL));
+    if (!serve_as(arguments[1])) work();
     return 0;
   }
-  char folder[] = "/tmp/gradwire-c-XXXXXX", rendezvous[64];
-  CHECK(mkdtemp(folder) != NULL);
-  snprintf(rendezvous, sizeof rendezvous, "file://%s/job", folder);
-  setenv("GRADWIRE_RENDEZVOUS", rendezvous, 1);
-  setenv("GRADWIRE_TOKEN", folder, 1);
-  setenv("GRADWIRE_NUM_WORKERS", "3", 1);
-  setenv("GRADWIRE_TIMEOUT", "60", 1);
+  job_files files;
+  plan_job(&files, WORKERS);
   for (int tcp = 0; tcp < 2; tcp++) {
     setenv("GRADWIRE_TRANSPORT", tcp ? "tcp" : "auto", 1);
     run_job(arguments[0], 0);
     run_job(arguments[0], 2);
   }
-  CHECK(rmdir(folder) == 0); /* each scheduler has removed its file */
+  CHECK(rmdir(files.folder) == 0); /* each scheduler has removed its file */
   return 0;
 }

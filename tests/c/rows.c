@@ -141,18 +141,14 @@ static void bad_arguments_use_no_round(team *job) {
   team_close(job);
 }
 
+static void check_all(team *job) {
+  rounds_replace_the_pushed_rows(job);
+  tables_take_any_id(job);
+  a_full_table_refuses_new_rows(job);
+  bad_arguments_use_no_round(job);
+}
+
 int main(void) {
-  for (int servers = 0; servers < 2; servers++) {
-    team job;
-    gw_request server = 0;
-    team_plan(&job, servers);
-    if (servers) OK(gw_run_server(&job.options, &server));
-    rounds_replace_the_pushed_rows(&job);
-    tables_take_any_id(&job);
-    a_full_table_refuses_new_rows(&job);
-    bad_arguments_use_no_round(&job);
-    team_end(&job);
-    if (servers) OK(finish(server));
-  }
+  on_both_layouts(check_all);
   return 0;
 }

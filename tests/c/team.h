@@ -55,6 +55,19 @@ static inline void team_end(team *job) {
   CHECK(rmdir(job->folder) == 0);
 }
 
+/* Runs the checks in a job with embedded servers, and then in one with a dedicated server. */
+static inline void on_both_layouts(void (*checks)(team *)) {
+  for (int servers = 0; servers < 2; servers++) {
+    team job;
+    gw_request server = 0;
+    team_plan(&job, servers);
+    if (servers) OK(gw_run_server(&job.options, &server));
+    checks(&job);
+    team_end(&job);
+    if (servers) OK(finish(server));
+  }
+}
+
 /* Keys of one float keep the expected answers short. */
 static const int64_t one = 1;
 

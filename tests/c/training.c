@@ -167,20 +167,16 @@ static void checkpoints(team *job) {
   CHECK(nftw(directory, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
 }
 
+static void check_all(team *job) {
+  optimizers(job);
+  bad_optimizers(job);
+  asynchronous(job);
+  bounded_staleness(job);
+  step_barriers(job);
+  checkpoints(job);
+}
+
 int main(void) {
-  for (int servers = 0; servers < 2; servers++) {
-    team job;
-    gw_request server = 0;
-    team_plan(&job, servers);
-    if (servers) OK(gw_run_server(&job.options, &server));
-    optimizers(&job);
-    bad_optimizers(&job);
-    asynchronous(&job);
-    bounded_staleness(&job);
-    step_barriers(&job);
-    checkpoints(&job);
-    team_end(&job);
-    if (servers) OK(finish(server));
-  }
+  on_both_layouts(check_all);
   return 0;
 }
