@@ -163,7 +163,7 @@ bench: venv
 # ---- Test. With CI=true, a skipped test is a failure unless it needs a GPU. ----
 
 C_TESTS := $(addprefix build/,$(basename $(wildcard tests/c/*.c tests/c/*.cpp)))
-C_TEST_INPUTS := $(wildcard tests/c/*.h include/*) $(LIBRARY)
+C_TEST_INPUTS := $(wildcard tests/c/*.h include/*.h* include/gradwire/*) $(LIBRARY)
 C_TEST_FLAGS := -Wall -Wextra -Werror -pedantic -pthread -Iinclude
 C_TEST_LIBS := -L$(LIBRARY_DIR) -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all

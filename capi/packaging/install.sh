@@ -23,8 +23,9 @@ fill() {
     -e "s|@LIBDIR_TO_PREFIX@|$(sed -E 's|[^/]+|..|g' <<<"$LIBDIR")|" "$templates/$1.in" >"$2/$1"
 }
 
-mkdir -p -- "$root/include" "$lib/pkgconfig" "$lib/cmake/gradwire"
+mkdir -p -- "$root/include/gradwire" "$lib/pkgconfig" "$lib/cmake/gradwire"
 install -m 644 -- include/gradwire.h include/gradwire.hpp "$root/include"
+install -m 644 -- include/gradwire/*.hpp "$root/include/gradwire"
 install -m 755 -- "$library" "$lib/libgradwire.so.$version"
 ln -sfn -- "libgradwire.so.$version" "$lib/$soname"
 ln -sfn -- "$soname" "$lib/libgradwire.so"

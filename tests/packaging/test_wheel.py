@@ -27,7 +27,7 @@ def test_it_holds_the_package_alone(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
     modules = {str(module.relative_to(ROOT / "python")) for module in (ROOT / "python").rglob("*.py")}
-    headers = {f"gradwire/include/{header.name}" for header in (ROOT / "include").iterdir()}
+    headers = {f"gradwire/{header.relative_to(ROOT)}" for header in (ROOT / "include").rglob("*.h*")}
     libraries = {"gradwire/lib/libgradwire.so", "gradwire/lib/libgradwire.so.0"}
     assert names == modules | headers | libraries | {"gradwire/py.typed"}
 

@@ -83,7 +83,7 @@ def test_the_library_exports_exactly_what_the_header_declares():
 
 
 def test_the_cpp_header_wraps_every_function():
-    code = re.sub(r"//.*", "", (ROOT / "include/gradwire.hpp").read_text())
+    code = re.sub(r"//.*", "", "".join(header.read_text() for header in (ROOT / "include").rglob("*.hpp")))
     assert declared_functions() - set(re.findall(r"\bgw_\w+", code)) == set()
 
 
@@ -92,6 +92,7 @@ def test_install_lays_out_a_versioned_library(prefix):
     assert {str(path.relative_to(prefix)) for path in prefix.rglob("*") if not path.is_dir()} == {
         "include/gradwire.h",
         "include/gradwire.hpp",
+        *(f"include/gradwire/{part.name}" for part in (ROOT / "include/gradwire").iterdir()),
         "lib/libgradwire.so",
         "lib/libgradwire.so.0",
         f"lib/{library}",
