@@ -12,18 +12,24 @@ import os
 import platform
 import re
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import gradwire as gw
 from benchmarks.jobs import BenchmarkError
 from benchmarks.report import Report, Settings
+from gradwire.bench import parse_size
 from gradwire.cli import at_least
 
 # Each is a module of this package with `run(settings) -> Report`.
 SECTIONS = {
     "allreduce": "all-reduce through torch.distributed, beside Gloo",
     "allreduce_c": "all-reduce from C, beside Open MPI",
+    "crowded": "all-reduce with 4 workers on 2 cores, beside Gloo",
+    "bfloat16": "all-reduce of bfloat16, beside float32 of the same bytes",
+    "linearity": "time per byte at 1 GiB beside 100 MiB, and per key at 10,000 keys beside 1,000",
+    "allocations": "Go allocations for each chunk, in the steady state",
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
@@ -31,7 +37,7 @@ SECTIONS = {
     "codecs": "each codec's bytes on the wire, its speed, and the link speed above which it stops paying",
     "straggler": "samples a second of async and sync training, with one slow worker",
     "scale": "start-up and barrier times from 8 workers to 64",
-    "mxnet_store": "a pushpull from MXNet, beside its native dist_sync",
+    "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
@@ -47,6 +53,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all of them")
     parser.add_argument("--quick", action="store_true", help="check results on less work, and judge no target")
     parser.add_argument("--workers", type=at_least(2), default=2, help="default: 2, for which the targets are set")
+    parser.add_argument(
+        "--sizes",
+        type=parse_size,
+        nargs="+",
+        default=(),
+        metavar="SIZE",
+        help="only these, such as 16MiB, in allreduce, allreduce_c, crowded and bfloat16, and for mxnet_store's keys",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw slow_links' curves in this .svg or .png file")
     arguments = parser.parse_args()
@@ -81,18 +95,19 @@ def describe_machine() -> dict[str, Any]:
 
 def main() -> None:
     arguments = parse_arguments()
-    settings = Settings(quick=arguments.quick, workers=arguments.workers, plot=arguments.plot)
+    settings = Settings(arguments.quick, arguments.workers, arguments.plot, tuple(arguments.sizes))
     machine = describe_machine()
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     print(f"{settings.workers} workers, float32." + (" A quick run: its times are rough." if settings.quick else ""))
     sections: dict[str, Any] = {}
     for name in arguments.sections or SECTIONS:
         print(f"\n== {name}: {SECTIONS[name]}", flush=True)
+        started = time.monotonic()
         try:
             report: Report = importlib.import_module(f"benchmarks.{name}").run(settings)
         except BenchmarkError as error:
             sys.exit(f"The {name} section failed: {error}")
-        print(report.text, flush=True)
+        print(f"{report.text}\nThis took {time.monotonic() - started:.0f} s.", flush=True)
         sections[name] = report.records
         if arguments.json:
             # Written after each section, so that a later failure loses nothing.

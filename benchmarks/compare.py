@@ -1,8 +1,8 @@
-"""Times contenders in turn, so that a noisy moment falls on all of them alike."""
+"""Times contenders in turn, so that a noisy moment falls on all of them alike, and judges them against a peer."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import QUICK_SIZES, SIZES, Timing, calls_per_batch, format_size, format_table
 
 FLOOR = "memory copy"
+# Slow work gets fewer rounds: none starts after this many seconds, once the fewest are done.
+_BUDGET_SECONDS, _FEWEST_ROUNDS = 25, 4
 
 # Makes that many calls back to back, and returns the mean seconds of one.
 Contender = Callable[[int], float]
@@ -22,14 +24,61 @@ def take_turns(contenders: Mapping[str, Contender], calls: int, settings: Settin
     rounds, batches = (1, 2) if settings.quick else (8, 3)
     first = {name: measure(1) for name, measure in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    names = list(contenders)
-    for _ in range(rounds):
+    names, deadline = list(contenders), time.monotonic() + _BUDGET_SECONDS
+    for done in range(rounds):
+        if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
         for name in names:
-            # Not counted: the last contender has emptied the caches.
-            contenders[name](calls)
+            if not settings.quick:
+                # Not counted: the last contender has emptied the caches.
+                contenders[name](calls)
             samples[name] += [contenders[name](calls) for _ in range(batches)]
         names.append(names.pop(0))
     return {name: Timing.of(first[name], samples[name]) for name in contenders}
+
+
+@dataclass(frozen=True)
+class Versus:
+    """A contender's peer, and the least speed or the most time that it may have, as a multiple of the peer's."""
+
+    peer: str
+    least_speed: float | None = None
+    most_time: float | None = None
+    # How many times the peer's work the contender does.
+    work: float = 1
+
+    def verdict(self, speedup: float, settings: Settings) -> tuple[list[str], bool | None]:
+        """The ratio and the target as cells of a table, and whether the target is met."""
+        if self.most_time:
+            met = settings.judge(1 / speedup <= self.most_time)
+            return [f"{1 / speedup:.2f}x the time", format_target(f"at most {self.most_time:g}x", met)], met
+        met = settings.judge(speedup >= self.least_speed) if self.least_speed else None
+        target = format_target(f"{self.least_speed:g}x", met) if self.least_speed else ""
+        return [f"{speedup:.2f}x the speed", target], met
+
+
+class Scores:
+    """A table of comparisons, and a record for each of its rows."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._rows = [["", "", *Timing.HEADINGS, "beside", "ratio", "target"]]
+        self._records: list[dict[str, Any]] = []
+
+    def add(self, work: str, timings: Mapping[str, Timing], pairs: Mapping[str, Versus], **facts: object) -> None:
+        """The timings come from one call of take_turns. The facts go into each record."""
+        for name, timing in timings.items():
+            cells, record = ["", "", ""], {"work": work, "name": name, **facts, "seconds": asdict(timing)}
+            if versus := pairs.get(name):
+                speedup = versus.work * timings[versus.peer].median / timing.median
+                verdict, met = versus.verdict(speedup, self._settings)
+                cells = [versus.peer, *verdict]
+                record |= {"versus": asdict(versus), "speedup": speedup, "met": met}
+            self._rows.append([work, name, *timing.cells(), *cells])
+            self._records.append(record)
+
+    def report(self) -> Report:
+        return Report(format_table(self._rows), self._records)
 
 
 def memory_copy(size: int) -> Contender:
@@ -46,30 +95,18 @@ def memory_copy(size: int) -> Contender:
 
 
 def compare_allreduce(
-    jobs: Mapping[str, Job], peer: str, targets: Mapping[tuple[str, int], float], settings: Settings
+    jobs: Mapping[str, Job],
+    peer: str,
+    targets: Mapping[tuple[str, int], Versus],
+    settings: Settings,
+    sizes: Sequence[int] = (),
 ) -> Report:
-    """The jobs answer (bytes, calls). A target is the least speed-up over the peer, for a job's name and a size."""
-    rows = [["size", "", *Timing.HEADINGS, "GB/s", f"speed vs {peer}", "target"]]
-    records: list[dict[str, Any]] = []
-    for size in QUICK_SIZES if settings.quick else SIZES:
+    """The jobs answer (bytes, calls). Targets are for a job's name and a size."""
+    scores = Scores(settings)
+    for size in settings.sizes or sizes or (QUICK_SIZES if settings.quick else SIZES):
         contenders: dict[str, Contender] = {name: partial(job.seconds, size) for name, job in jobs.items()}
         contenders[FLOOR] = memory_copy(size)
-        timings = take_turns(contenders, calls_per_batch(size, settings.workers), settings)
-        for name, timing in timings.items():
-            speedup = timings[peer].median / timing.median
-            target = targets.get((name, size))
-            met = settings.judge(speedup >= target) if target else None
-            rate, ratio = f"{size / timing.median / 1e9:.2f}", "" if name in (peer, FLOOR) else f"{speedup:.2f}x"
-            goal = format_target(f"{target:g}x", met) if target else ""
-            rows.append([format_size(size), name, *timing.cells(), rate, ratio, goal])
-            records.append(
-                {
-                    "name": name,
-                    "bytes": size,
-                    "seconds": asdict(timing),
-                    "speedup": speedup,
-                    "target": target,
-                    "met": met,
-                }
-            )
-    return Report(format_table(rows), records)
+        timings = take_turns(contenders, calls_per_batch(size, jobs[peer].num_workers), settings)
+        pairs = {name: targets.get((name, size), Versus(peer)) for name in jobs if name != peer}
+        scores.add(format_size(size), timings, pairs, bytes=size)
+    return scores.report()

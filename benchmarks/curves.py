@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+# Text stays text and IDs are fixed, so that a file is small and changes only with its data.
+STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "gradwire", "font.size": 9}
 
 
 class Point(NamedTuple):
@@ -33,8 +36,7 @@ def draw(panels: Mapping[str, Mapping[str, Curve]], goal: float, file: Path) -> 
     import matplotlib
     from matplotlib.figure import Figure
 
-    # Text stays text and IDs are fixed, so that the file is small and changes only with its data.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gradwire", "font.size": 9}):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 2.7 * len(panels)), layout="constrained")
         column = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
         for axes, (title, curves) in zip(column, panels.items(), strict=True):

@@ -3,14 +3,13 @@
 import functools
 import os
 import sys
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from benchmarks import jobs
-from benchmarks.compare import take_turns
+from benchmarks.compare import Scores, Versus, take_turns
 from benchmarks.network import INTERFACE, Host, Network, NetworkError, private_network, unavailable
 from benchmarks.report import Report, Settings, format_target
-from gradwire.bench import MIB, Timing, format_size, format_table
+from gradwire.bench import MIB, Timing, format_size
 
 MEGABITS = 400
 WORKERS = 4
@@ -89,16 +88,12 @@ def run(settings: Settings) -> Report:
 
 
 def report(size: int, timings: dict[str, Timing], loads: list[float], settings: Settings) -> Report:
-    rows = [[f"{format_size(size)}, {MEGABITS} Mbit/s", *Timing.HEADINGS, "speed vs Gloo", "target"]]
-    records: list[dict[str, Any]] = []
-    for name, timing in timings.items():
-        speedup, target = timings[PEER].median / timing.median, TARGETS.get(name)
-        met = settings.judge(speedup >= target) if target else None
-        goal = format_target(f"{target:g}x", met) if target else ""
-        rows.append([name, *timing.cells(), "" if name in (PEER, PAIRS) else f"{speedup:.2f}x", goal])
-        records.append({"name": name, "seconds": asdict(timing), "speedup": speedup, "target": target, "met": met})
+    scores = Scores(settings)
+    pairs = {name: Versus(PEER, target) for name, target in TARGETS.items()}
+    scores.add(f"{format_size(size)}, {MEGABITS} Mbit/s", timings, pairs, bytes=size)
+    speeds = scores.report()
     met = settings.judge(all(abs(load - 1) <= LINK_BYTES_TOLERANCE for load in loads))
-    records.append({"name": f"{PAIRS}, tensors on each link", "loads": loads, "met": met})
+    record = {"name": f"{PAIRS}, tensors on each link", "loads": loads, "met": met}
     goal = format_target(f"within {LINK_BYTES_TOLERANCE:.0%} of 1", met)
     summary = f"With {PAIRS}, each link carried {min(loads):.3f} to {max(loads):.3f} tensors each way ({goal})."
-    return Report(f"{format_table(rows)}\n{summary}", records)
+    return Report(f"{speeds.text}\n{summary}", [*speeds.records, record])

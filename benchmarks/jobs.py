@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
+# The value of GRADWIRE_TRANSPORT that gives each, on one host.
+TRANSPORTS = {"shared memory": "auto", "TCP": "tcp"}
 _SOCKET_VARIABLE = "BENCHMARK_SOCKET"
 _ANSWER_SECONDS = 600
 _EXIT_SECONDS = 30
@@ -36,6 +38,10 @@ class Job:
     def pid(self) -> int:
         """That of its first command."""
         return self._process.pid
+
+    @property
+    def num_workers(self) -> int:
+        return len(self._workers)
 
     def ask(self, *request: object) -> list[Any]:
         """Returns every worker's answer, in no particular order."""

@@ -12,8 +12,6 @@ from benchmarks import jobs
 from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import GIB, KIB, MIB, format_size, format_table
 
-TRANSPORTS = {"gradwire": "auto", "gradwire, TCP": "tcp"}
-
 
 def run(settings: Settings) -> Report:
     size, calls, seconds = (64 * MIB, 1000, 1) if settings.quick else (GIB, 100_000, 10)
@@ -25,7 +23,7 @@ def run(settings: Settings) -> Report:
     ]
     rows = [["", "", "measured", "target"]]
     records: list[dict[str, Any]] = []
-    for name, transport in TRANSPORTS.items():
+    for name, transport in jobs.TRANSPORTS.items():
         command = jobs.launched_module(settings.workers, __name__, transport=transport)
         with jobs.start({name: command}, settings.workers) as started:
             for title, probe, amount, unit, limit in probes:

@@ -1,128 +1,73 @@
-"""A pushpull from MXNet, beside its native dist_sync with one server. Workers run in MXNet's own environment."""
+"""A pushpull of many keys, from MXNet and from NumPy, beside MXNet's native dist_sync with one server."""
 
-import importlib
-import os
-import socket
-import sys
-import time
-from dataclasses import asdict
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-from benchmarks import jobs
-from benchmarks.compare import take_turns
-from benchmarks.report import Report, Settings, format_target
-from gradwire.bench import Timing, format_size, format_table
+from benchmarks import jobs, mxnet_jobs, pushpull_worker
+from benchmarks.compare import Scores, Versus, take_turns
+from benchmarks.report import Report, Settings
+from gradwire.bench import KIB, MIB, Timing, format_size
 
-PYTHON = Path(os.environ.get("MXNET_VENV") or "~/.cache/gradwire/mxnet").expanduser() / "bin/python"
-SKIPPED = "Skipped: MXNet has no environment. Make one with `python .ci/prepare_mxnet.py`."
-NATIVE, SHARED = "native dist_sync", "gradwire, shared memory"
-# Keys, bytes in each, and whether one call takes them all. Trainer and Module make a call for each key.
-CASES = ((25, 4 << 20, False), (1000, 4 << 10, False), (1000, 4 << 10, True))
-TARGETS = {(SHARED, CASES[0]): 3.0}
+WORKER = pushpull_worker.__name__
+NATIVE, NATIVE_LOCAL = "native, TCP", "native, Unix sockets"
+TCP, SHARED, EMBEDDED = "TCP", "shared memory", "embedded servers"
+# The transport, and the number of dedicated servers.
+LAYOUTS = {TCP: ("tcp", 1), SHARED: ("auto", 1), EMBEDDED: ("auto", 0)}
+# For a number of keys and the bytes in each: the layouts that run, with the least speed of each.
+CASES: dict[tuple[int, int], dict[str, float | None]] = {
+    (1000, 4 * KIB): {TCP: 4, SHARED: None},
+    (25, 4 * MIB): {TCP: 1.2, SHARED: 4, EMBEDDED: 3},
+}
+CONTENDERS = {
+    f"{client}, {layout}": (client, layout)
+    for layout in LAYOUTS
+    for client in ("gradwire.mxnet", "gradwire.Store")
+    if (client, layout) != ("gradwire.Store", EMBEDDED)
+}
+# MXNet takes seconds to import.
+LEFT_OUT_OF_QUICK = (NATIVE_LOCAL, f"gradwire.mxnet, {SHARED}")
+
+
+def commands(workers: int) -> dict[str, list[str]]:
+    found = {
+        NATIVE: mxnet_jobs.launched_native(workers, WORKER),
+        NATIVE_LOCAL: mxnet_jobs.launched_native(workers, WORKER, local=True),
+    }
+    for name, (client, layout) in CONTENDERS.items():
+        transport, servers = LAYOUTS[layout]
+        if client == "gradwire.mxnet":
+            program = mxnet_jobs.program(WORKER, "gradwire_dist_sync")
+            found[name] = jobs.launched(workers, *program, transport=transport, servers=servers)
+        else:
+            found[name] = jobs.launched_module(workers, WORKER, transport=transport, servers=servers)
+    return found
+
+
+def pairs(timings: Mapping[str, Timing], targets: Mapping[str, float | None]) -> dict[str, Versus]:
+    """TCP meets TCP. Shared memory meets the faster of the native store's two transports."""
+    fastest = min(timings.keys() & {NATIVE, NATIVE_LOCAL}, key=lambda name: timings[name].median)
+    return {
+        name: Versus(NATIVE if layout == TCP else fastest, targets[layout])
+        for name, (_, layout) in CONTENDERS.items()
+        if name in timings
+    }
 
 
 def run(settings: Settings) -> Report:
-    if not PYTHON.exists():
-        return Report(SKIPPED, [])
-    ours = program(__name__, "gradwire_dist_sync")
-    commands = {
-        NATIVE: launched_native(settings.workers, __name__),
-        SHARED: jobs.launched(settings.workers, *ours),
-        "gradwire, TCP": jobs.launched(settings.workers, *ours, transport="tcp"),
-    }
-    rows = [["keys", "", *Timing.HEADINGS, "speed vs native", "target"]]
-    records: list[dict[str, Any]] = []
-    with jobs.start(commands, settings.workers) as started:
-        for case in CASES:
-            timings = take_turns({name: partial(job.seconds, *case) for name, job in started.items()}, 1, settings)
-            keys, size, listed = case
-            for name, timing in timings.items():
-                speedup, target = timings[NATIVE].median / timing.median, TARGETS.get((name, case))
-                met = settings.judge(speedup >= target) if target else None
-                label = f"{keys} x {format_size(size)}" + (", one call" if listed else "")
-                goal = format_target(f"{target:g}x", met) if target else ""
-                rows.append([label, name, *timing.cells(), "" if name == NATIVE else f"{speedup:.2f}x", goal])
-                record = {"name": name, "keys": keys, "bytes": size, "one_call": listed, "seconds": asdict(timing)}
-                records.append(record | {"speedup": speedup, "target": target, "met": met})
-    return Report(format_table(rows), records)
-
-
-def program(module: str, *arguments: str) -> list[str]:
-    return [f"PYTHONPATH={jobs.ROOT / 'python'}", str(PYTHON), "-m", module, *arguments]
-
-
-def launched_native(workers: int, module: str, *arguments: str) -> list[str]:
-    """Runs the module in every role. Its last two arguments are the store's name, and the port for import_mxnet."""
-    command = jobs.launched(workers, *program(module, *arguments, "dist_sync", str(free_port())), servers=1)
-    command.insert(command.index("--"), "--all-roles")
-    return command
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-class Worker:
-    def __init__(self, name: str) -> None:
-        self._mx = importlib.import_module("mxnet")
-        self._store = self._mx.kv.create(name)
-        self._keys: dict[tuple[int, int], list[int]] = {}
-        self._round = 0
-
-    def measure(self, count: int, size: int, listed: bool, calls: int) -> float:
-        """Returns the mean seconds of a pushpull of every key."""
-        nd, shape = self._mx.nd, (size // 4,)
-        if (count, size) not in self._keys:
-            first = sum(map(len, self._keys.values()))
-            self._keys[count, size] = list(range(first, first + count))
-            self._store.init(self._keys[count, size], [nd.zeros(shape)] * count)
-        return sum(self._exchange(self._keys[count, size], shape, listed) for _ in range(calls)) / calls
-
-    def _exchange(self, keys: list[int], shape: tuple[int], listed: bool) -> float:
-        nd, store = self._mx.nd, self._store
-        # Every key and round has its own sum, so a stale or misplaced result shows.
-        self._round += 1
-        values = [nd.full(shape, (store.rank + 1) * (key + self._round)) for key in keys]
-        nd.waitall()
-        store._barrier()
-        started = time.perf_counter()
-        if listed:
-            store.pushpull(keys, values)
-        else:
-            for key, value in zip(keys, values, strict=True):
-                store.pushpull(key, value, priority=-key)
-        nd.waitall()
-        seconds = time.perf_counter() - started
-        store._barrier()
-        for key, value in zip(keys, values, strict=True):
-            if (value.asnumpy() != sum(range(store.num_workers + 1)) * (key + self._round)).any():
-                raise jobs.BenchmarkError(f"{store.type} gave a wrong sum for key {key}")
-        return seconds
-
-
-def import_mxnet(native_port: str | None) -> None:
-    if native_port is None:
-        importlib.import_module("gradwire.mxnet")
-    else:
-        # Importing MXNet now plays its own server or scheduler, if that is this process's role.
-        os.environ.update(
-            DMLC_ROLE=os.environ["GRADWIRE_ROLE"],
-            DMLC_NUM_WORKER=os.environ["GRADWIRE_NUM_WORKERS"],
-            DMLC_NUM_SERVER="1",
-            DMLC_PS_ROOT_URI="127.0.0.1",
-            DMLC_PS_ROOT_PORT=native_port,
-            DMLC_NODE_HOST="127.0.0.1",
-        )
-        importlib.import_module("mxnet")
-
-
-def work(name: str, native_port: str | None = None) -> None:
-    import_mxnet(native_port)
-    jobs.serve(Worker(name).measure)
-
-
-if __name__ == "__main__":
-    work(*sys.argv[1:])
+    if not mxnet_jobs.PYTHON.exists():
+        return Report(mxnet_jobs.SKIPPED, [])
+    cases = [(keys, size) for keys, size in CASES if not settings.sizes or size in settings.sizes]
+    if not cases:
+        return Report(f"Skipped: its keys hold {' or '.join(format_size(size) for _, size in CASES)}.", [])
+    scores, plans = Scores(settings), commands(settings.workers)
+    plans = {name: plan for name, plan in plans.items() if not (settings.quick and name in LEFT_OUT_OF_QUICK)}
+    with jobs.start(plans, settings.workers) as started:
+        for keys, size in cases:
+            targets, count = CASES[keys, size], keys // 5 if settings.quick else keys
+            names = [name for name in started if name not in CONTENDERS or CONTENDERS[name][1] in targets]
+            for style, listed in pushpull_worker.STYLES.items():
+                contenders = {name: partial(started[name].seconds, count, size, listed) for name in names}
+                timings = take_turns(contenders, 1, settings)
+                work = f"{count:,} x {format_size(size)}, {style}"
+                scores.add(work, timings, pairs(timings, targets), keys=count, bytes=size, one_call=listed)
+    return scores.report()

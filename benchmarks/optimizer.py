@@ -3,8 +3,6 @@
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +11,9 @@ import torch.distributed as dist
 import gradwire as gw
 from benchmarks import jobs, server_memory
 from benchmarks.adam import LEARNING_RATE, Array, check_weights, gradient_pattern
-from benchmarks.compare import take_turns
-from benchmarks.report import Report, Settings, format_target
-from gradwire.bench import MIB, Timing, format_size, format_table
+from benchmarks.compare import Scores, Versus, take_turns
+from benchmarks.report import Report, Settings
+from gradwire.bench import MIB, format_size
 
 PEER = "Gloo + fused Adam"
 TARGET = 2.0
@@ -36,18 +34,10 @@ def compare_steps(size: int, settings: Settings) -> Report:
     with jobs.start(commands, settings.workers) as started:
         timings = take_turns({name: job.seconds for name, job in started.items()}, 1, settings)
 
-    rows = [["size", "", *Timing.HEADINGS, "speed vs Gloo", "target"]]
-    records: list[dict[str, Any]] = []
-    for name, timing in timings.items():
-        speedup = timings[PEER].median / timing.median
-        target = TARGET if name == "gradwire" else None
-        met = settings.judge(speedup > target) if target else None
-        goal = format_target(f"{target:g}x", met) if target else ""
-        rows.append([format_size(size), name, *timing.cells(), "" if name == PEER else f"{speedup:.2f}x", goal])
-        records.append(
-            {"name": name, "bytes": size, "seconds": asdict(timing), "speedup": speedup, "target": target, "met": met}
-        )
-    return Report(format_table(rows), records)
+    scores = Scores(settings)
+    pairs = {"gradwire": Versus(PEER, TARGET), "gradwire, 1 server": Versus(PEER)}
+    scores.add(format_size(size), timings, pairs, bytes=size)
+    return scores.report()
 
 
 class Trainer:

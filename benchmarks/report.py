@@ -10,6 +10,8 @@ class Settings:
     quick: bool
     workers: int
     plot: Path | None = None
+    # In place of the sections' own, if there are any.
+    sizes: tuple[int, ...] = ()
 
     def judge(self, met: bool) -> bool | None:
         """Targets are set for a full run of 2 workers, and say nothing of any other."""

@@ -3,20 +3,19 @@
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import jobs, mxnet_store
-from benchmarks.compare import take_turns
+from benchmarks import jobs, mxnet_jobs
+from benchmarks.compare import Scores, Versus, take_turns
 from benchmarks.report import Report, Settings, format_target
 from benchmarks.sparse_worker import BATCH_IDS, COLUMNS, ZIPF_EXPONENT
 from gradwire.bench import GIB, MIB, Timing, format_table
 
 WORKER = "benchmarks.sparse_worker"
 KINDS = {"key": "fixed-height key", "table": "hash table"}
-DEDICATED, EMBEDDED = "1 dedicated", "in the workers"
+DEDICATED, EMBEDDED = "1 server", "embedded servers"
 NATIVE = "native dist_sync"
 LEAST_SPEEDUP, MOST_SLOWDOWN, MOST_MEMORY = 3.0, 1.5, 1.3
 # float32 weights, and Adagrad's sum for each.
@@ -36,45 +35,33 @@ def time_steps(started: Mapping[str, jobs.Job], settings: Settings) -> dict[str,
 
 
 def beside_mxnet(height: int, settings: Settings) -> Report:
-    if not mxnet_store.PYTHON.exists():
-        return Report(mxnet_store.SKIPPED, [])
+    if not mxnet_jobs.PYTHON.exists():
+        return Report(mxnet_jobs.SKIPPED, [])
     workers, rows = settings.workers, str(height)
-    commands = {(NATIVE, DEDICATED): mxnet_store.launched_native(workers, WORKER, rows)}
+    commands = {NATIVE: mxnet_jobs.launched_native(workers, WORKER, rows)}
     for layout, servers in [(DEDICATED, 1)] + ([] if settings.quick else [(EMBEDDED, 0)]):
-        program = mxnet_store.program(WORKER, rows, "gradwire_dist_sync")
-        commands["gradwire.mxnet", layout] = jobs.launched(workers, *program, servers=servers)
-        commands["gradwire.Store", layout] = jobs.launched_module(workers, WORKER, rows, "key", servers=servers)
-    with jobs.start({", ".join(names): command for names, command in commands.items()}, workers) as started:
-        timings = dict(zip(commands, time_steps(started, settings).values(), strict=True))
-    table = [[f"{height:,} rows", "servers", *Timing.HEADINGS, "speed vs native", "target"]]
-    records: list[dict[str, Any]] = []
-    for (name, layout), timing in timings.items():
-        speedup = timings[NATIVE, DEDICATED].median / timing.median
-        target = None if name == NATIVE else LEAST_SPEEDUP
-        met = settings.judge(speedup >= target) if target else None
-        verdict = [f"{speedup:.2f}x", format_target(f"{target:g}x", met)] if target else ["", ""]
-        table.append([name, layout, *timing.cells(), *verdict])
-        record = {"name": name, "servers": layout, "rows": height, "seconds": asdict(timing)}
-        records.append(record | {"speedup": speedup, "target": target, "met": met})
-    return Report(format_table(table), records)
+        program = mxnet_jobs.program(WORKER, rows, "gradwire_dist_sync")
+        commands[f"gradwire.mxnet, {layout}"] = jobs.launched(workers, *program, servers=servers)
+        commands[f"gradwire.Store, {layout}"] = jobs.launched_module(workers, WORKER, rows, "key", servers=servers)
+    with jobs.start(commands, workers) as started:
+        timings = time_steps(started, settings)
+    scores = Scores(settings)
+    pairs = {name: Versus(NATIVE, LEAST_SPEEDUP) for name in timings if name != NATIVE}
+    scores.add(f"{height:,} rows", timings, pairs, rows=height)
+    return scores.report()
 
 
 def growth_and_memory(heights: tuple[int, int], settings: Settings) -> Report:
     needed = 1.5 * sum(heights) * ROW_BYTES
     if jobs.proc_bytes("meminfo", "MemAvailable") < needed:
         return Report(f"Skipped: {heights[1]:,} rows need {needed / GIB:.0f} GiB of free memory.", [])
-    speed = [[f"{DEDICATED} server", "rows", *Timing.HEADINGS, "cost vs fewer rows", "target"]]
+    scores, (fewer, more) = Scores(settings), (f"{height:,} rows" for height in heights)
     memory = [["the server's process", "rows", "", "measured", "rows + state", "ratio", "target"]]
     records: list[dict[str, Any]] = []
     for kind, name in KINDS.items():
         timings, sizes = measure_kind(kind, heights, settings)
-        for height, timing in zip(heights, timings, strict=True):
-            cost, target = timing.median / timings[0].median, MOST_SLOWDOWN if height > heights[0] else None
-            met = settings.judge(cost <= target) if target else None
-            verdict = [f"{cost:.2f}x", format_target(f"at most {target:g}x", met)] if target else ["", ""]
-            speed.append([name, f"{height:,}", *timing.cells(), *verdict])
-            record = {"name": name, "rows": height, "seconds": asdict(timing)}
-            records.append(record | {"cost": cost, "target": target, "met": met})
+        pairs = {more: Versus(fewer, most_time=MOST_SLOWDOWN)}
+        scores.add(f"{name}, {DEDICATED}", dict(zip((fewer, more), timings, strict=True)), pairs)
         for height, measure, size in sizes:
             raw = height * ROW_BYTES
             met = settings.judge(size / raw <= MOST_MEMORY)
@@ -82,7 +69,8 @@ def growth_and_memory(heights: tuple[int, int], settings: Settings) -> Report:
             memory.append([name, f"{height:,}", measure, *figures, format_target(f"at most {MOST_MEMORY:g}x", met)])
             record = {"name": name, "rows": height, "measure": measure, "value": size / MIB, "unit": "MiB"}
             records.append(record | {"ratio": size / raw, "target": MOST_MEMORY, "met": met})
-    return Report(f"{format_table(speed)}\n\n{format_table(memory)}", records)
+    speed = scores.report()
+    return Report(f"{speed.text}\n\n{format_table(memory)}", speed.records + records)
 
 
 def measure_kind(

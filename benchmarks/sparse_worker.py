@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import gradwire as gw
 from benchmarks import jobs
-from benchmarks.mxnet_store import import_mxnet
+from benchmarks.mxnet_jobs import import_mxnet
 
 BATCH_IDS, COLUMNS, ZIPF_EXPONENT = 4096, 64, 1.05
 LEARNING_RATE = 0.1

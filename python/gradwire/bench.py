@@ -6,8 +6,9 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,9 @@ _ELEMENT_BYTES = 4
 _BATCH_BYTES = 32 * MIB
 # A prime, so that a chunk which lands in the wrong place does not hold the right values.
 _PATTERN_PERIOD = 251
-
-Floats = NDArray[np.float32]
+# For 16-bit types, whose sums are exact only while they are small.
+_SHORT_PATTERN_PERIOD = 31
+_BLOCK_ELEMENTS = 1 << 16
 
 
 def parse_size(text: str) -> int:
@@ -80,15 +82,21 @@ def calls_per_batch(size: int, num_workers: int) -> int:
 class Workload:
     """A buffer that workers sum in place, again and again, so that the result depends on every call."""
 
-    def __init__(self, size: int, rank: int, num_workers: int) -> None:
-        self._pattern = np.resize(np.arange(_PATTERN_PERIOD, dtype=np.float32), size // _ELEMENT_BYTES)
+    def __init__(self, size: int, rank: int, num_workers: int, dtype: str = "float32") -> None:
+        self.buffer: NDArray[Any] = np.zeros(size // np.dtype(dtype).itemsize, dtype)
+        self._short = self.buffer.itemsize < _ELEMENT_BYTES
+        period = _SHORT_PATTERN_PERIOD if self._short else _PATTERN_PERIOD
+        # One block, which the buffer repeats.
+        self._pattern = np.tile(
+            np.arange(period, dtype=np.float32), min(self.buffer.size, _BLOCK_ELEMENTS) // period + 1
+        )
         self._rank = rank
         self._num_workers = num_workers
-        self.buffer: Floats = np.zeros_like(self._pattern)
 
     def time(self, calls: int, add_up: Callable[[], object], barrier: Callable[[], object]) -> float:
         """Returns the mean seconds of back-to-back calls of `add_up`, having checked every element."""
-        np.add(self._pattern, self._rank + 1, out=self.buffer)
+        for _, block, values in self._blocks(self._pattern + (self._rank + 1)):
+            block[:] = values
         barrier()
         started = time.perf_counter()
         for _ in range(calls):
@@ -99,16 +107,23 @@ class Workload:
         self._check(calls)
         return seconds / calls
 
+    def _blocks(self, pattern: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+        """Each block's start and elements, and as much of the pattern in the same type."""
+        pattern = pattern.astype(self.buffer.dtype)
+        for start in range(0, self.buffer.size, pattern.size):
+            block = self.buffer[start : start + pattern.size]
+            yield start, block, pattern[: block.size]
+
     def _check(self, calls: int) -> None:
         workers = self._num_workers
         # Sums of a power of two of equal values are exact.
-        tolerance = 0 if workers.bit_count() == 1 else 1e-4
-        block = 256 * _PATTERN_PERIOD
-        expected = (self._pattern[:block] + np.float32((workers + 1) / 2)) * np.float32(float(workers) ** calls)
-        for start in range(0, self.buffer.size, block):
-            found = self.buffer[start : start + block]
-            wanted = expected[: found.size]
-            if not np.array_equal(found, wanted) and not np.allclose(found, wanted, rtol=tolerance, atol=0):
+        exact = workers.bit_count() == 1 and not (self._short and workers > 4)
+        tolerance = 0 if exact else 0.05 if self._short else 1e-4
+        expected = (self._pattern + np.float32((workers + 1) / 2)) * np.float32(float(workers) ** calls)
+        for start, found, wanted in self._blocks(expected):
+            if np.array_equal(found.view(np.uint16), wanted.view(np.uint16)):
+                continue
+            if not np.allclose(found.astype(np.float32), wanted.astype(np.float32), rtol=tolerance, atol=0):
                 raise gw.Error(
                     f"rank {self._rank} got a wrong sum of {format_size(self.buffer.nbytes)}, "
                     f"among the {found.size} elements from {start} on"
