@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import wait_until
+from harness import job_settings, wait_until
 
 import gradwire as gw
 from gradwire.torch import ElasticJob
@@ -66,6 +66,31 @@ def test_a_replacement_trains_on_as_if_it_had_only_missed_some_batches(new_job):
     for expected, survivor, replacement in zip(model.parameters(), survivors, replacements, strict=True):
         assert survivor.tobytes() == replacement.tobytes()
         np.testing.assert_allclose(survivor, expected.detach(), atol=1e-9)
+
+
+def die_instead_of_loading():
+    def die(optimizer, _):
+        if optimizer.store.rank == 0:
+            wait_until(Path("joining").exists, "a replacement")
+        os._exit(1)
+
+    gw.torch.ServerOptimizer.load = die
+    job = ElasticJob(*training(), checkpoint="run")
+    Path("joining").touch()
+    with pytest.raises(gw.PeerLostError, match="before it had loaded 'run'"):
+        next(job.steps(1))
+
+
+def test_a_replacement_that_is_left_alone_spares_a_checkpoint_that_nobody_loaded(new_job):
+    job = new_job()
+    earlier = ElasticJob(*training(), checkpoint=job.folder / "run", elastic=False)
+    assert list(earlier.steps(2)) == [0, 1]
+    earlier.close()
+    settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in job_settings(job.folder, 2, 1).items()}
+    job.start(die_instead_of_loading, servers=1, env=settings)
+    wait_until(lambda: job.processes["worker1"].poll() is not None, "the first death")
+    job.spawn("replacement", job.command(die_instead_of_loading), settings | {"GRADWIRE_RANK": "1"})
+    job.wait(expect={"worker0": 1, "worker1": 1})
 
 
 def test_what_cannot_be_replayed_is_refused():

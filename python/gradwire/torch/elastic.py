@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradwire import _abi
-from gradwire.errors import ArgumentError
+from gradwire.errors import ArgumentError, PeerLostError
 from gradwire.torch._codecs import Directory
 from gradwire.torch._collectives import plain
 from gradwire.torch._server_optimizer import ServerOptimizer
@@ -87,8 +87,7 @@ class ElasticJob:
         """
         total = _abi.c_integer(total, "the number of steps", range(2**63))
         if self._newcomer:
-            self._optimizer.join()
-            self._catch_up()
+            self._join()
         # A replacement enters here at any step, so what the workers do together depends on nothing but the step.
         while True:
             if self._called_at != self.step:
@@ -113,7 +112,7 @@ class ElasticJob:
         self.store.init([_PROGRESS, *others], [np.array([0, 1], np.int64), *map(plain, others.values())])
         if self._checkpoint is not None and not self.replacement:
             # If only some workers see it, loading says so. Starting afresh would overwrite it.
-            found = np.array([os.path.exists(os.path.join(self._checkpoint, _MANIFEST))], np.int32)
+            found = np.array([self._sees_checkpoint()], np.int32)
             if self.store.allreduce(found, "max")[0]:
                 self._optimizer.load(self._checkpoint)
         self._pull(others)
@@ -121,6 +120,16 @@ class ElasticJob:
         self._catch_up()
         if not self.replacement:
             self._saved_at = self.step
+
+    def _sees_checkpoint(self) -> bool:
+        return self._checkpoint is not None and os.path.exists(os.path.join(self._checkpoint, _MANIFEST))
+
+    def _join(self) -> None:
+        self._optimizer.join()
+        self._catch_up()
+        # Training on from new weights would overwrite the checkpoint.
+        if self.step == 0 and self._sees_checkpoint():
+            raise PeerLostError(f"every worker was lost before it had loaded {self._checkpoint!r}; start the job again")
 
     def _catch_up(self) -> None:
         total, contributors = self.store.pull(_PROGRESS)
