@@ -99,6 +99,7 @@ def test_a_frozen_worker_is_killed_and_a_late_replacement_is_no_failure(start, t
     job.expect("[worker 1] start 1 of 3")
     assert job.finish() == 0, job.errors
     assert "killing worker 1, which the job has dropped" in job.errors
+    assert "worker 1 was killed; replacing it" in job.errors
     assert (job.starts(0), job.starts(1), job.output.count(b"done")) == (1, 2, 1)
 
 

@@ -113,16 +113,21 @@ class Crew:
         return self._restarts.take() or self._excuse(seat, "no restarts are left, so the job goes on without it")
 
     def _excuse(self, seat: _Seat, consequence: str) -> bool:
-        self._console.say(f"{seat.process.slot} {failure.ending(seat.process)}; {consequence}")
+        self._console.say(f"{seat.process.slot} {_ending(seat)}; {consequence}")
         seat.excused = True
         return True
 
     def _replace(self, seat: _Seat) -> Process:
         """Returns the process that had the seat."""
         lost = seat.process
-        self._console.say(f"{lost.slot} {failure.ending(lost)}; replacing it ({self._restarts})")
+        self._console.say(f"{lost.slot} {_ending(seat)}; replacing it ({self._restarts})")
         self._seats[self._seats.index(seat)] = _Seat(self._start_again(lost), arriving=True, replaced=True)
         return lost
+
+
+def _ending(seat: _Seat) -> str:
+    """The usual words for SIGKILL would blame a lack of memory."""
+    return "was killed" if seat.killed else failure.ending(seat.process)
 
 
 def _at_work(seat: _Seat) -> bool:
