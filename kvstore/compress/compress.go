@@ -43,11 +43,6 @@ type codec interface {
 	add(sum []float32, payload []byte, sign float32) error
 }
 
-// An estimator is a codec whose payloads are usually shorter than maxBytes.
-type estimator interface {
-	usualBytes(elements int) float64
-}
-
 // MaxBytes is the room that Encode needs for 0 to 65,536 elements. It is at most wire.MaxPayloadBytes.
 func (s *Settings) MaxBytes(elements int, at Chunk) int {
 	if elements == 0 {
@@ -93,19 +88,6 @@ func (s *Settings) Add(sum []float32, payload []byte) error {
 		return checkLength(payload, 0)
 	}
 	return s.codec.add(sum, payload, 1)
-}
-
-// NominalRatio is float32 bytes over payload bytes for a key of that many elements. The length of dithering's code
-// depends on the values, and its ratio is that of normally distributed ones.
-func (s *Settings) NominalRatio(elements int) float64 {
-	if elements == 0 {
-		return 1
-	}
-	whole := float64(floatBytes * elements)
-	if varying, ok := s.codec.(estimator); ok {
-		return whole / varying.usualBytes(elements)
-	}
-	return whole / float64(s.codec.maxBytes(elements, Chunk{KeyElements: elements}))
 }
 
 func checkLength(payload []byte, want int) error {

@@ -99,17 +99,12 @@ func TestAnEmptyChunkHasNoBytes(t *testing.T) {
 }
 
 func TestPayloadsHaveTheNominalRatio(t *testing.T) {
-	forEveryCodec(t, func(t *testing.T, s *Settings) {
-		got := floatBytes * maxElements / float64(len(newSender(s, maxElements).push(t, normal(1, maxElements))))
-		if nominal := s.NominalRatio(maxElements); math.Abs(got/nominal-1) > 0.1 {
-			t.Errorf("the ratio is %.2f, and nominally %.2f", got, nominal)
-		}
-	})
 	for text, want := range map[string]float64{
 		"2bit": 16, "1bit": 32, "bf16": 2, "topk k=0.125": 32.0 / 6, "int8 block=16": 3.2,
 	} {
-		if got := parse(t, text).NominalRatio(1 << 20); got != want {
-			t.Errorf("%s has the nominal ratio %v, want %v", text, got, want)
+		payload := newSender(parse(t, text), maxElements).push(t, normal(1, maxElements))
+		if got := floatBytes * maxElements / float64(len(payload)); got != want {
+			t.Errorf("%s has the ratio %v, want %v", text, got, want)
 		}
 	}
 }

@@ -3,7 +3,6 @@ package compress
 import (
 	"encoding/binary"
 	"math"
-	"math/rand/v2"
 
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -38,15 +37,6 @@ func (c dithering) limit() float32 {
 func (c dithering) maxBytes(elements int, _ Chunk) int {
 	_, width := deltaCode(uint32(c.levels))
 	return ditherHeaderBytes + bitmapBytes(elements*(2+int(width))) + writerSlackBytes
-}
-
-func (c dithering) usualBytes(elements int) float64 {
-	random, values := rand.New(rand.NewPCG(0, 0)), make([]float32, min(elements, maxElements))
-	for i := range values {
-		values[i] = float32(random.NormFloat64())
-	}
-	bytes := c.encode(make([]byte, c.maxBytes(len(values), Chunk{})), values, Chunk{})
-	return float64(bytes) * float64(elements) / float64(len(values))
 }
 
 // position is a level's distance from zero, in units of the lowest level.

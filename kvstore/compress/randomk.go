@@ -2,7 +2,6 @@ package compress
 
 import (
 	"encoding/binary"
-	"math"
 
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -26,11 +25,6 @@ func (c randomK) draws(elements int, at Chunk) int { return min(c.k.of(elements,
 
 func (c randomK) maxBytes(elements int, at Chunk) int {
 	return drawHeaderBytes + floatBytes*c.draws(elements, at)
-}
-
-func (c randomK) usualBytes(elements int) float64 {
-	missed := math.Pow(1-1/float64(elements), float64(c.k.of(elements, Chunk{})))
-	return drawHeaderBytes + floatBytes*float64(elements)*(1-missed)
 }
 
 func (c randomK) encode(dst []byte, values []float32, at Chunk) int {
