@@ -21,14 +21,6 @@ func asynchronous(staleness int) func(*kvstore.Options) {
 	return func(options *kvstore.Options) { options.Type, options.Staleness = kvstore.DistAsync, staleness }
 }
 
-func filled(of tensor.Spec, value float32) tensor.Tensor {
-	made := zeros(of)
-	for elements, i := tensor.View[float32](made.Data), 0; i < len(elements); i++ {
-		elements[i] = value
-	}
-	return made
-}
-
 // counterCall adds to one chunk, or reads it if add is 0.
 type counterCall struct {
 	chunk int

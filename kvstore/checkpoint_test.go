@@ -103,8 +103,6 @@ func (m embedding) wantLooks(t *testing.T, store *kvstore.Store, want snapshot) 
 	}
 }
 
-func keyNamed(text string) kvstore.Key { return kvstore.Key{Named: true, Name: text} }
-
 func saveAll(t *testing.T, stores []*kvstore.Store) (directory string) {
 	t.Helper()
 	directory = t.TempDir()

@@ -14,10 +14,6 @@ import (
 	"github.com/gradwire/gradwire/kvstore"
 )
 
-func allReduce(store *kvstore.Store, name string, value tensor.Tensor) pending {
-	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: list(value), Outputs: list(value)}))
-}
-
 func broadcast(store *kvstore.Store, root int, value tensor.Tensor) pending {
 	call := collective.Call{Kind: collective.Broadcast, Root: root, Outputs: list(value)}
 	if store.Rank == root {

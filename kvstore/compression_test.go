@@ -7,24 +7,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/kvstore"
-	"github.com/gradwire/gradwire/kvstore/compress"
 )
-
-func setCodec(store *kvstore.Store, parameters map[string]string) error {
-	codec, err := compress.New(parameters)
-	if err != nil {
-		return err
-	}
-	return store.SetCompression(codec, nil)
-}
-
-func allReduceNamed(store *kvstore.Store, name string, value tensor.Tensor) pending {
-	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: list(value), Outputs: list(value)}))
-}
 
 // Small whole numbers survive float16, so the sums must be exact.
 func TestCompressedCallsThatOverlapGiveExactSums(t *testing.T) {
@@ -32,12 +18,12 @@ func TestCompressedCallsThatOverlapGiveExactSums(t *testing.T) {
 		each(t, j.open(), func(rank int, store *kvstore.Store) error {
 			var calls []pending
 			var values []tensor.Tensor
-			err := setCodec(store, map[string]string{"type": "fp16", "ef": "true"})
+			err := setCodec(store, parameters{"type": "fp16", "ef": "true"})
 			for key, of := range []tensor.Spec{floats(0), floats(3), floats(7*chunk + 5), spec(tensor.BFloat16, 130, 1001)} {
 				calls = append(calls, initKey(store, key, zeros(of)))
 				for range 3 {
 					pushed, reduced := summed(of, 20+rank), summed(of, 20+rank)
-					calls, values = append(calls, pushPull(store, key, pushed), allReduceNamed(store, "g", reduced)), append(values, pushed, reduced)
+					calls, values = append(calls, pushPull(store, key, pushed), allReduce(store, "g", reduced)), append(values, pushed, reduced)
 				}
 			}
 			err = cmp.Or(err, waitAll(calls...))
@@ -58,7 +44,7 @@ func TestLossyResultsDoNotDependOnTheServers(t *testing.T) {
 				err := setCodec(store, parameters)
 				for round := range 3 {
 					value := summed(floats(3*chunk), round+11*rank)
-					err, got[rank] = cmp.Or(err, allReduceNamed(store, "g", value).wait()), value.Data
+					err, got[rank] = cmp.Or(err, allReduce(store, "g", value).wait()), value.Data
 				}
 				return err
 			})
@@ -75,10 +61,10 @@ func TestLossyResultsDoNotDependOnTheServers(t *testing.T) {
 func TestWorkersThatDisagreeOnACodecAreTold(t *testing.T) {
 	stores := startJob(t, layout{2, 0, "auto"}).open(func(options *kvstore.Options) { options.Type = kvstore.DistSync })
 	initEverywhere(t, stores, 0, floats(2*chunk))
-	check(t, setCodec(stores[1], map[string]string{"type": "onebit"}))
+	check(t, setCodec(stores[1], parameters{"type": "onebit"}))
 	each(t, stores, func(_ int, store *kvstore.Store) error {
 		return cmp.Or(failsWith(pushPull(store, 0, zeros(floats(2*chunk))).wait(), status.Mismatch, "onebit", "no compression"),
-			failsWith(allReduceNamed(store, "g", zeros(floats(9))).wait(), status.Mismatch, "onebit"),
+			failsWith(allReduce(store, "g", zeros(floats(9))).wait(), status.Mismatch, "onebit"),
 			setCodec(store, nil), sumsOneRound(store, 0, floats(2*chunk)))
 	})
 }
@@ -89,7 +75,7 @@ func TestAbortingMidCodecGivesTheMemoryBack(t *testing.T) {
 		initEverywhere(t, stores, 0, floats(9*chunk))
 		each(t, stores, func(rank int, store *kvstore.Store) error {
 			value := summed(floats(9*chunk), rank)
-			err, call := setCodec(store, map[string]string{"type": "topk", "k": "0.1"}), pushPull(store, 0, value)
+			err, call := setCodec(store, parameters{"type": "topk", "k": "0.1"}), pushPull(store, 0, value)
 			store.Abort("the test")
 			if call.refusal == nil && !call.Wait(patience) {
 				return fmt.Errorf("the call outlived its store")
@@ -103,7 +89,7 @@ func TestAbortingMidCodecGivesTheMemoryBack(t *testing.T) {
 func TestRandomPlacesAgreeAfterASkippedStep(t *testing.T) {
 	stores := startJob(t, layout{2, 0, "auto"}).open()
 	each(t, stores, func(rank int, store *kvstore.Store) error {
-		err := cmp.Or(initKey(store, 0, zeros(floats(1000))).wait(), setCodec(store, map[string]string{"type": "randomk", "k": "0.1", "ef": "false"}))
+		err := cmp.Or(initKey(store, 0, zeros(floats(1000))).wait(), setCodec(store, parameters{"type": "randomk", "k": "0.1", "ef": "false"}))
 		var values []float32
 		for step := range 4 {
 			if values = slices.Repeat([]float32{1}, 1000); rank == 0 || step%2 == 1 {
@@ -121,8 +107,8 @@ func TestRandomPlacesAgreeAfterASkippedStep(t *testing.T) {
 func TestTurningCompressionOffDropsEveryResidual(t *testing.T) {
 	each(t, startJob(t, layout{2, 1, "auto"}).open(), func(rank int, store *kvstore.Store) error {
 		topOne, after := map[string]string{"type": "topk", "k": "1"}, zeros(floats(9))
-		err := cmp.Or(setCodec(store, topOne), allReduceNamed(store, "g", summed(floats(9), 3*rank)).wait(),
-			setCodec(store, nil), setCodec(store, topOne), allReduceNamed(store, "g", after).wait())
+		err := cmp.Or(setCodec(store, topOne), allReduce(store, "g", summed(floats(9), 3*rank)).wait(),
+			setCodec(store, nil), setCodec(store, topOne), allReduce(store, "g", after).wait())
 		return cmp.Or(err, holds(after))
 	})
 }
@@ -130,10 +116,10 @@ func TestTurningCompressionOffDropsEveryResidual(t *testing.T) {
 func TestAFloat16OverflowShowsOnce(t *testing.T) {
 	const large, infinity = 0x78e2, 0x7c00 // 40,000
 	each(t, startJob(t, layout{2, 0, "auto"}).open(), func(_ int, store *kvstore.Store) error {
-		err := setCodec(store, map[string]string{"type": "topk", "k": "1"})
+		err := setCodec(store, parameters{"type": "topk", "k": "1"})
 		for _, round := range [][2]uint16{{large, infinity}, {0, 0}} {
 			values := slices.Repeat(round[:1], 4)
-			err = cmp.Or(err, allReduceNamed(store, "g", tensor.Tensor{Spec: spec(tensor.Float16, 4), Data: tensor.BytesOf(values)}).wait())
+			err = cmp.Or(err, allReduce(store, "g", tensor.Tensor{Spec: spec(tensor.Float16, 4), Data: tensor.BytesOf(values)}).wait())
 			if !slices.Equal(values, slices.Repeat(round[1:], 4)) {
 				return fmt.Errorf("pushing %#x gave %#x", round[0], values)
 			}

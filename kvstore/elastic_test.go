@@ -19,10 +19,6 @@ import (
 
 func elastic(options *kvstore.Options) { options.Elastic = 1 }
 
-func constant(count int, value float32) tensor.Tensor {
-	return tensor.Tensor{Spec: floats(count), Data: tensor.BytesOf(slices.Repeat([]float32{value}, count))}
-}
-
 // reopen starts a replacement of a rank.
 func (j *job) reopen(rank int, adjust ...func(*kvstore.Options)) *kvstore.Store {
 	j.processes[rank] = kvstore.NewProcess()
@@ -44,10 +40,10 @@ func setUpMean(_ int, store *kvstore.Store) error {
 
 // stepOfMeans holds whoever takes part, since the mean of ones is one.
 func stepOfMeans(store *kvstore.Store, step int, folder string) (count float32, err error) {
-	weights, mean, sum := constant(3*chunk, 1), constant(5, 1), constant(1, 1)
-	err = cmp.Or(pushPull(store, 0, weights).wait(), allReduceNamed(store, "count", sum).wait(),
+	weights, mean, sum := filled(floats(3*chunk), 1), filled(floats(5), 1), filled(floats(1), 1)
+	err = cmp.Or(pushPull(store, 0, weights).wait(), allReduce(store, "count", sum).wait(),
 		began(store.Collective(&collective.Call{Kind: collective.AllReduce, Op: reduce.Mean, Inputs: list(mean), Outputs: list(mean)})).wait())
-	if err == nil && (!slices.Equal(weights.Data, constant(3*chunk, float32(-step-1)).Data) || !slices.Equal(mean.Data, constant(5, 1).Data)) {
+	if err == nil && (!slices.Equal(weights.Data, filled(floats(3*chunk), float32(-step-1)).Data) || !slices.Equal(mean.Data, filled(floats(5), 1).Data)) {
 		err = fmt.Errorf("step %d gave the wrong values", step)
 	}
 	return tensor.View[float32](sum.Data)[0], cmp.Or(err, finished(store.Save(folder)), began(store.SendBarrier()).wait())
@@ -86,7 +82,7 @@ func TestAnElasticStoreLosesAndRegainsAnyWorker(t *testing.T) {
 			})
 		}
 		train(stores, 0)
-		push(stores[victim], 0, constant(3*chunk, 1))
+		push(stores[victim], 0, filled(floats(3*chunk), 1))
 		stores[victim].Node.Done.Cancel()
 		survivors := slices.Delete(slices.Clone(stores), victim, victim+1)
 		train(survivors, 1)

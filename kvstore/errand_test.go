@@ -2,7 +2,6 @@ package kvstore_test
 
 import (
 	"cmp"
-	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -12,16 +11,6 @@ import (
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/kvstore"
 )
-
-func finished(task *core.Task, refusal error) error {
-	if refusal != nil {
-		return refusal
-	}
-	if !task.Wait(patience) {
-		return fmt.Errorf("a task hung for %v", patience)
-	}
-	return task.Result()
-}
 
 func TestASaveOrLoadThatReportsAnEarlierMismatchDoesNothing(t *testing.T) {
 	onLayouts(t, pairs, func(t *testing.T, j *job) {

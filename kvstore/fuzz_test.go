@@ -71,7 +71,7 @@ func (b *bench) openBusyStores() []*kvstore.Store {
 	check(b, pushPull(stores[0], 0, zeros(fuzzedSpec)).refusal)
 	check(b, began(stores[0].PushRows(keys(1), ids, rows, 0)).wait())
 	check(b, began(stores[0].PullRows(keys(1), ids, rows, 0)).refusal)
-	check(b, startAllReduce(stores[0], "").refusal)
+	check(b, allReduce(stores[0], "", zeros(fuzzedSpec)).refusal)
 	return stores
 }
 

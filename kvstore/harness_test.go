@@ -200,6 +200,16 @@ func waitAll(calls ...pending) (failure error) {
 	return failure
 }
 
+func finished(task *core.Task, refusal error) error {
+	if refusal != nil {
+		return refusal
+	}
+	if !task.Wait(patience) {
+		return fmt.Errorf("a task hung for %v", patience)
+	}
+	return task.Result()
+}
+
 func closeStore(store *kvstore.Store) error { return began(store.Close(), nil).wait() }
 
 func check(t reporter, err error) {

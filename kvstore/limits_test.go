@@ -13,11 +13,6 @@ import (
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
-func startAllReduce(store *kvstore.Store, name string) pending {
-	value := list(zeros(fuzzedSpec))
-	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: value, Outputs: value}))
-}
-
 func TestAKeyMayBeAsLongAsTheLimitAndNoLonger(t *testing.T) {
 	store := startJob(t, layout{1, 1, "tcp"}).open()[0]
 	// Each of these bytes is escaped to four in the name that servers see.
@@ -49,7 +44,7 @@ func TestWhatIsHeldForAnEarlyMemberIsBounded(t *testing.T) {
 		}
 		return began(&message.Request, nil)
 	}
-	offer := func(store *kvstore.Store) pending { return startAllReduce(store, "") }
+	offer := func(store *kvstore.Store) pending { return allReduce(store, "", zeros(fuzzedSpec)) }
 	for name, start := range map[string]func(*kvstore.Store) pending{"offers": offer, "letters": send} {
 		t.Run(name, func(t *testing.T) {
 			stores := startJob(t, layout{2, 0, "auto"}).open()

@@ -20,14 +20,7 @@ import (
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/kvstore"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
-	"github.com/gradwire/gradwire/kvstore/compress"
 )
-
-type parameters = map[string]string
-
-func vector(values ...float32) tensor.Tensor {
-	return tensor.Tensor{Spec: floats(len(values)), Data: tensor.BytesOf(values)}
-}
 
 func noise(count, step, rank int) tensor.Tensor {
 	random, values := rand.New(rand.NewPCG(uint64(step), uint64(rank))), make([]float32, count)
@@ -35,11 +28,6 @@ func noise(count, step, rank int) tensor.Tensor {
 		values[i] = random.Float32() - 0.5
 	}
 	return vector(values...)
-}
-
-func setCodecOf(store *kvstore.Store, key kvstore.Key, given parameters) error {
-	codec, err := compress.New(given)
-	return cmp.Or(err, store.SetCompression(codec, []kvstore.Key{key}))
 }
 
 func opened(t *testing.T, directory string) *checkpoint.Reader {
@@ -66,9 +54,9 @@ const lossyElements = 2*chunk + 9
 func setUpLossyKeys(_ int, store *kvstore.Store) error {
 	err := setCodec(store, parameters{"type": "randomk", "k": "0.2", "seed": "5"})
 	for key, given := range lossyKeys {
-		err = cmp.Or(err, initKey(store, key, zeros(floats(lossyElements))).wait(), setCodecOf(store, keys(key)[0], given))
+		err = cmp.Or(err, initKey(store, key, zeros(floats(lossyElements))).wait(), setCodec(store, given, keys(key)[0]))
 	}
-	return cmp.Or(err, setCodecOf(store, keyNamed("g"), lossyKeys[len(lossyKeys)-1]))
+	return cmp.Or(err, setCodec(store, lossyKeys[len(lossyKeys)-1], keyNamed("g")))
 }
 
 // trainLossily returns every result of every worker. The rate changes in odd steps. In step 1 an infinity makes one
@@ -79,7 +67,7 @@ func trainLossily(t *testing.T, stores []*kvstore.Store, first, end int) [][]byt
 		for step := first; step < end; step++ {
 			if step%2 == 1 {
 				slower := parameters{"type": "onebit", "momentum": "0.5", "lr": fmt.Sprint(0.3 / float64(step))}
-				err = cmp.Or(err, setCodecOf(store, keys(len(lossyKeys) - 1)[0], slower), setCodecOf(store, keyNamed("g"), slower))
+				err = cmp.Or(err, setCodec(store, slower, keys(len(lossyKeys) - 1)[0]), setCodec(store, slower, keyNamed("g")))
 			}
 			record := func(value tensor.Tensor, send func(tensor.Tensor) pending) {
 				if step == 1 && rank == 1 && value.Elements() > chunk {
@@ -92,9 +80,9 @@ func trainLossily(t *testing.T, stores []*kvstore.Store, first, end int) [][]byt
 				record(noise(lossyElements, step, rank), func(value tensor.Tensor) pending { return pushPull(store, key, value) })
 			}
 			for _, value := range []tensor.Tensor{noise(lossyElements, step, rank), noise(0, 0, 0), summed(spec(tensor.BFloat16, 5, 7), step+rank)} {
-				record(value, func(value tensor.Tensor) pending { return allReduceNamed(store, "g", value) })
+				record(value, func(value tensor.Tensor) pending { return allReduce(store, "g", value) })
 			}
-			record(noise(100, step, rank), func(value tensor.Tensor) pending { return allReduceNamed(store, "h", value) })
+			record(noise(100, step, rank), func(value tensor.Tensor) pending { return allReduce(store, "h", value) })
 		}
 		return err
 	})
@@ -216,7 +204,7 @@ func TestACheckpointWithoutCompressionDropsResidualsAndKeepsCodecs(t *testing.T)
 	round := func(rank int, store *kvstore.Store) error {
 		pushed := vector(5*float32(1-rank), 4*float32(rank), 3)
 		reduced := vector(slices.Clone(tensor.View[float32](pushed.Data))...)
-		err := waitAll(pushPull(store, 0, pushed), allReduceNamed(store, "g", reduced))
+		err := waitAll(pushPull(store, 0, pushed), allReduce(store, "g", reduced))
 		if want := vector(5, 0, 0).Data; !bytes.Equal(pushed.Data, want) || !bytes.Equal(reduced.Data, want) {
 			return cmp.Or(err, fmt.Errorf("the sums are %v and %v", tensor.View[float32](pushed.Data), tensor.View[float32](reduced.Data)))
 		}
@@ -271,10 +259,10 @@ func TestTheFirstFormatOfResidualsOpensForEver(t *testing.T) {
 		err := cmp.Or(
 			pushPull(store, 0, quantized).wait(),
 			began(store.PushPull([]kvstore.Key{keyNamed("m")}, list(coasting), list(coasting), 0)).wait(),
-			allReduceNamed(store, "g", first).wait(),
-			setCodecOf(store, keyNamed("g"), parameters{"type": "topk", "k": "1", "lr": "0.5"}),
-			allReduceNamed(store, "g", second).wait(),
-			allReduceNamed(store, "any other", rounded).wait())
+			allReduce(store, "g", first).wait(),
+			setCodec(store, parameters{"type": "topk", "k": "1", "lr": "0.5"}, keyNamed("g")),
+			allReduce(store, "g", second).wait(),
+			allReduce(store, "any other", rounded).wait())
 		got := tensor.View[float32](slices.Concat(quantized.Data, coasting.Data, first.Data, second.Data, rounded.Data))
 		if want := []float32{1, -1, 1, 0, 0, 0, 6, 0, 8, 0, 4096}; err == nil && !slices.Equal(got, want) {
 			err = fmt.Errorf("the next sums are %v, want %v", got, want)

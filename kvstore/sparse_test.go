@@ -16,14 +16,6 @@ import (
 	"github.com/gradwire/gradwire/kvstore/table"
 )
 
-func idList(ids []int64) []tensor.Tensor {
-	return list(tensor.Tensor{Spec: spec(tensor.Int64, int64(len(ids))), Data: tensor.BytesOf(ids)})
-}
-
-func matrix(values []float32, width int) tensor.Tensor {
-	return tensor.Tensor{Spec: spec(tensor.Float32, int64(len(values)/width), int64(width)), Data: tensor.BytesOf(values)}
-}
-
 // rowCall is a push or a pull, of whole values if ids is nil.
 type rowCall struct {
 	push       bool

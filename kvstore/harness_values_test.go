@@ -5,10 +5,13 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"slices"
 
+	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/compress"
 )
 
 // chunk is the number of float32 elements in a chunk.
@@ -26,6 +29,24 @@ func floats(count int) tensor.Spec { return spec(tensor.Float32, int64(count)) }
 func zeros(of tensor.Spec) tensor.Tensor {
 	return tensor.Tensor{Spec: of, Data: tensor.BytesOf(make([]uint64, of.Bytes()/8+1))[:of.Bytes()]}
 }
+
+func vector(values ...float32) tensor.Tensor {
+	return tensor.Tensor{Spec: floats(len(values)), Data: tensor.BytesOf(values)}
+}
+
+func filled(of tensor.Spec, value float32) tensor.Tensor {
+	return tensor.Tensor{Spec: of, Data: tensor.BytesOf(slices.Repeat([]float32{value}, of.Bytes()/4))}
+}
+
+func matrix(values []float32, width int) tensor.Tensor {
+	return tensor.Tensor{Spec: spec(tensor.Float32, int64(len(values)/width), int64(width)), Data: tensor.BytesOf(values)}
+}
+
+func idList(ids []int64) []tensor.Tensor {
+	return list(tensor.Tensor{Spec: spec(tensor.Int64, int64(len(ids))), Data: tensor.BytesOf(ids)})
+}
+
+func keyNamed(text string) kvstore.Key { return kvstore.Key{Named: true, Name: text} }
 
 // encode is exact for whole numbers from 0 to 127, and shares no code with the kernels.
 func encode(dtype tensor.DType, number int) []byte {
@@ -99,6 +120,21 @@ func pull(store *kvstore.Store, key int, out tensor.Tensor) pending {
 
 func pushPull(store *kvstore.Store, key int, value tensor.Tensor) pending {
 	return began(store.PushPull(keys(key), list(value), list(value), 0))
+}
+
+func allReduce(store *kvstore.Store, name string, value tensor.Tensor) pending {
+	return began(store.Collective(&collective.Call{Kind: collective.AllReduce, Name: name, Inputs: list(value), Outputs: list(value)}))
+}
+
+type parameters = map[string]string
+
+// setCodec applies to the whole store if no key is given.
+func setCodec(store *kvstore.Store, given parameters, only ...kvstore.Key) error {
+	codec, err := compress.New(given)
+	if err != nil {
+		return err
+	}
+	return store.SetCompression(codec, only)
 }
 
 // pulls is nil if the key holds the sum of the seeds' patterns.
