@@ -21,21 +21,29 @@ var (
 
 func within(name, root string) bool { return name == root || strings.HasPrefix(name, root+"/") }
 
-// layer is higher for a package that may import more.
+// layers go from the bottom up. A package may import only those of lower layers.
+var layers = [][]string{
+	{"core/status", "core/fifo", "core/forkguard"},
+	{"core/tensor", "core/buffer", "core/host", "core/cluster", "core/trace"},
+	{"core/wire", "core/reduce", "core/config"},
+	{"core/transport"},
+	{"core/transport/handshake", "core/transport/loopback", "core/transport/shm", "core/transport/tcp", "core/transport/rdma",
+		"core/engine", "core/metrics"},
+	{"core/mesh", "core/control"},
+	{"core/survey"},
+	{"core"},
+	{"core/collective"},
+	{"kvstore/placement", "kvstore/round", "kvstore/rows", "kvstore/optim", "kvstore/compress"},
+	{"kvstore/table", "kvstore/feedback"},
+	{"kvstore/protocol", "kvstore/checkpoint"},
+	{"kvstore/server"},
+	{"kvstore"},
+	{"capi", "core/generate"},
+}
+
+// layer is -1 for a package that has none.
 func layer(name string) int {
-	switch {
-	case name == "capi":
-		return 5
-	case name == "kvstore":
-		return 4
-	case within(name, "kvstore"):
-		return 3
-	case name == "core/collective":
-		return 2
-	case name == "core":
-		return 1
-	}
-	return 0
+	return slices.IndexFunc(layers, func(packages []string) bool { return slices.Contains(packages, name) })
 }
 
 // importsByPackage reads the files of every architecture, and leaves out tests.
@@ -50,9 +58,11 @@ func importsByPackage(t *testing.T) map[string][]string {
 			if err != nil {
 				return err
 			}
+			list := imports[path.Dir(name)]
 			for _, imported := range file.Imports {
-				imports[path.Dir(name)] = append(imports[path.Dir(name)], strings.Trim(imported.Path.Value, `"`))
+				list = append(list, strings.Trim(imported.Path.Value, `"`))
 			}
+			imports[path.Dir(name)] = list
 			return nil
 		})
 		if err != nil {
@@ -63,10 +73,20 @@ func importsByPackage(t *testing.T) map[string][]string {
 }
 
 func TestImportsPointOneWay(t *testing.T) {
-	for name, imports := range importsByPackage(t) {
+	packages := importsByPackage(t)
+	for _, name := range slices.Concat(layers...) {
+		if _, found := packages[name]; !found {
+			t.Errorf("%s has a layer, but was not found", name)
+		}
+	}
+	for name, imports := range packages {
+		if layer(name) < 0 {
+			t.Errorf("%s has no layer; give it the lowest that is above its imports", name)
+			continue
+		}
 		for _, imported := range imports {
-			if own, ours := strings.CutPrefix(imported, module); ours && layer(own) > layer(name) {
-				t.Errorf("%s imports %s, which is above it", name, own)
+			if own, ours := strings.CutPrefix(imported, module); ours && (layer(own) < 0 || layer(own) >= layer(name)) {
+				t.Errorf("%s imports %s, which is not below it", name, own)
 			}
 		}
 	}
