@@ -14,7 +14,7 @@ from gradwire.bench import QUICK_SIZES, SIZES, Timing, calls_per_batch, format_s
 
 FLOOR = "memory copy"
 # Slow work gets fewer rounds: none starts after this many seconds, once the fewest are done.
-_BUDGET_SECONDS, _FEWEST_ROUNDS = 25, 4
+_BUDGET_SECONDS, _FEWEST_ROUNDS = 18, 3
 
 # Makes that many calls back to back, and returns the mean seconds of one.
 Contender = Callable[[int], float]
