@@ -12,7 +12,8 @@ from test_launch import python, read_until
 
 # Steps until the file "finish" exists, and says who took part whenever that changes. Each line is one write.
 WORKER = """
-import numpy as np, gradwire as gw
+import signal, numpy as np, gradwire as gw
+signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
 count = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 def say(text): os.write(1, f"{text}\\n".encode())
 say(f"start {count} of {os.environ['TORCHELASTIC_MAX_RESTARTS']} pid {os.getpid()}")
@@ -101,6 +102,17 @@ def test_a_frozen_worker_is_killed_and_a_late_replacement_is_no_failure(start, t
     assert "killing worker 1, which the job has dropped" in job.errors
     assert "worker 1 was killed; replacing it" in job.errors
     assert (job.starts(0), job.starts(1), job.output.count(b"done")) == (1, 2, 1)
+
+
+def test_losing_the_last_worker_at_work_is_a_failure(start):
+    job = start("-n 2 -s 1 --elastic --max-restarts 1")
+    job.expect("roll [1, 1]", 2)
+    job.signal("worker", 1)
+    job.expect("roll [1, 2]", 2)
+    job.signal("worker", 0, signal.SIGUSR1)
+    job.expect("[worker 1] roll [0, 2]")
+    job.signal("worker", 1)
+    assert job.wait() == 128 + signal.SIGKILL, job.errors
 
 
 def test_the_job_starts_again_without_its_server_its_scheduler_or_its_workers(start, tmp_path):

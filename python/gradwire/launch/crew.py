@@ -23,7 +23,8 @@ class _Seat:
     process: Process
     arriving: bool = False
     """Whether that is a replacement that the job has not been seen to have."""
-    replaced: bool = False
+    accompanied: bool = True
+    """Whether another worker was at work when this one last answered."""
     outlived: bool | None = None
     """Once it has failed, whether another worker was still at work then."""
     excused: bool = False
@@ -57,10 +58,12 @@ class Crew:
             seat.arriving = seat.arriving and seat.process.slot.rank not in view.present
         for seat in self._seats:
             if seat.process.status is None:
+                if seat.process.slot.rank in view.present and seat.process.slot.rank not in view.silent:
+                    seat.accompanied = any(_at_work(other) for other in self._seats if other is not seat)
                 self._end_if_dropped(seat, view)
             elif seat.process in failed:
                 if seat.outlived is None:
-                    seat.outlived = seat.killed or any(map(_at_work, self._seats))
+                    seat.outlived = (seat.killed and seat.accompanied) or any(map(_at_work, self._seats))
                 if view.elastic and self._settle(seat, view):
                     failed.remove(seat.process if seat.excused else self._replace(seat))
 
@@ -103,7 +106,7 @@ class Crew:
         process.stop(signal.SIGKILL)
         others = [other for other in self._seats if other is not seat and _at_work(other)]
         if self._some_finished() and (self._scheduler.status == 0 or not others):
-            return (seat.outlived or seat.replaced) and self._excuse(seat, "the job has finished without it")
+            return (seat.outlived or seat.arriving) and self._excuse(seat, "the job has finished without it")
         # Workers also fail when a server does, so the job itself must say that it has only lost this one.
         carries_on = any(other.process.slot.rank in view.present for other in others) and not view.broken
         if not (carries_on and process.gone and process.slot.rank not in view.present):
@@ -121,7 +124,7 @@ class Crew:
         """Returns the process that had the seat."""
         lost = seat.process
         self._console.say(f"{lost.slot} {_ending(seat)}; replacing it ({self._restarts})")
-        self._seats[self._seats.index(seat)] = _Seat(self._start_again(lost), arriving=True, replaced=True)
+        self._seats[self._seats.index(seat)] = _Seat(self._start_again(lost), arriving=True)
         return lost
 
 
