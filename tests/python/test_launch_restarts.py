@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from test_launch import python, read_until
 # Steps until the file "finish" exists, and says who took part whenever that changes. Each line is one write.
 WORKER = """
 import signal, numpy as np, gradwire as gw
-signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+leaving = []
+signal.signal(signal.SIGUSR1, lambda *_: leaving.append(True))
 count = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 def say(text): os.write(1, f"{text}\\n".encode())
 say(f"start {count} of {os.environ['TORCHELASTIC_MAX_RESTARTS']} pid {os.getpid()}")
@@ -21,7 +23,7 @@ while count and os.path.exists("hold"): time.sleep(0.05)
 kv = gw.create("dist_sync", elastic={elastic})
 kv.join()
 before = None
-while True:
+while not leaving:
     roll = np.zeros(kv.num_workers + 1, np.int32)
     roll[rank], roll[-1] = 1 + count, os.path.exists("finish")
     *counts, finish = kv.allreduce(roll, "max").tolist()
@@ -109,8 +111,11 @@ def test_losing_the_last_worker_at_work_is_a_failure(start):
     job.expect("roll [1, 1]", 2)
     job.signal("worker", 1)
     job.expect("roll [1, 2]", 2)
-    job.signal("worker", 0, signal.SIGUSR1)
+    leaver = job.pid_of("worker", 0)
+    os.kill(leaver, signal.SIGUSR1)
     job.expect("[worker 1] roll [0, 2]")
+    while Path(f"/proc/{leaver}").exists():
+        time.sleep(0.05)
     job.signal("worker", 1)
     assert job.wait() == 128 + signal.SIGKILL, job.errors
 
