@@ -28,6 +28,7 @@ MAX_ROW_ELEMENTS = 16384
 MAX_COMMAND_BYTES = 262144
 EVENT_UPDATE = 1
 EVENT_COMMAND = 2
+INT32 = range(-(2**31), 2**31)
 
 ERRORS: dict[int, type[errors.Error]] = {
     2: errors.ArgumentError,
@@ -236,12 +237,15 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gw_quiesce": (c_int32,),
 }
 
+# These return at once. Giving up the GIL for them would cost two thread switches whenever another thread wants it.
+_BRIEF = ("gw_test", "gw_release", "gw_queue_watch")
+
 _library: ctypes.CDLL | None = None
 _forked = False
 
 
 def library() -> ctypes.CDLL:
-    """Returns the library, whose calls release the GIL.
+    """Returns the library, whose calls release the GIL unless they are brief.
 
     Call this before taking any lock: it raises in a forked child, where a lock's owner may no longer exist.
     """
@@ -268,6 +272,8 @@ def _load() -> ctypes.CDLL:
         loaded = _open_library()
         for name, parameters in SIGNATURES.items():
             getattr(loaded, name).argtypes = parameters
+        for name in _BRIEF:
+            setattr(loaded, name, keeping_gil(loaded, name))
     except (OSError, AttributeError) as cause:
         raise errors.ConfigError(
             f"cannot load gradwire's library: {cause}; reinstall gradwire, or run `make lib` in a source checkout"
@@ -275,6 +281,11 @@ def _load() -> ctypes.CDLL:
     loaded.gw_last_error.restype = c_char_p
     _library = loaded
     return loaded
+
+
+def keeping_gil(loaded: ctypes.CDLL, name: str) -> Callable[..., int]:
+    """A function of the library, for calls that will not wait."""
+    return ctypes.PYFUNCTYPE(c_int32, *SIGNATURES[name])((name, loaded))
 
 
 def _open_library() -> ctypes.CDLL:
@@ -328,6 +339,10 @@ def c_integer(number: Any, what: str, allowed: range, refusal: type[errors.Error
     if number not in allowed:
         raise refusal(f"{what} must be from {allowed[0]} to {allowed[-1]}, not {number}")
     return int(number)
+
+
+def c_priority(priority: int) -> int:
+    return c_integer(priority, "priority", INT32)
 
 
 def c_path(path: str | os.PathLike[str]) -> bytes:

@@ -16,8 +16,9 @@ from gradwire.errors import ArgumentError
 Key = int | str
 
 LISTS = (list, tuple)
-_KEY_LISTS = (list, tuple, range)
+KEY_LISTS = (list, tuple, range)
 _KEY_NUMBERS = range(-(2**63), 2**63)
+_FIRST = operator.itemgetter(0)
 
 
 # Typed, or True would find the entry of 1.
@@ -37,13 +38,13 @@ class Batch:
     __slots__ = ("_keys", "_many", "_packed", "loan")
 
     def __init__(self, key: Any) -> None:
-        self._many = isinstance(key, _KEY_LISTS)
+        self._many = isinstance(key, KEY_LISTS)
         self._keys: Sequence[Key] = key if self._many else (key,)
         try:
             entries = list(map(_pack_key, self._keys))
         except TypeError as cause:
             raise ArgumentError(f"a key must be an int or a str: {cause}") from None
-        self._packed = [entry[0] for entry in entries]
+        self._packed = list(map(_FIRST, entries))
         self.loan = Loan()
         self.loan.keep(entries)
 

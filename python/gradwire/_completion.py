@@ -59,7 +59,9 @@ def _release_wakeup(ours: int) -> None:
 
 class Completions:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        # Taken directly, since entering a Condition runs Python code.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._watched: dict[int, tuple[Request, list[Callable[[], None]]]] = {}
         self._deadlines: dict[Request, float] = {}
         self._interrupts = _Interrupts()
@@ -68,7 +70,7 @@ class Completions:
         self._stopping = False
 
     def on_own_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        return self._thread is not None and self._thread.ident == threading.get_ident()
 
     def listen(self) -> None:
         """Starts to notice Ctrl-C, if this is the main thread. For callers that will watch from other threads."""
@@ -83,7 +85,7 @@ class Completions:
             # Until its CUDA inputs have reached the host, a request has no handle to watch.
             if request.when_started(lambda: self.watch(request, callback, deadline)):
                 return
-            with self._changed:
+            with self._lock:
                 if not self._stopping:
                     if self._thread is None:
                         self._queue = _abi.read_number(library.gw_queue_create, c_uint64)
@@ -108,16 +110,17 @@ class Completions:
             return True
         if not self._watched:
             self._interrupts.take()  # Python has already dealt with these.
+            self._changed.notify()
         if not request.watch(self._queue):
             return False
         self._watched[request.handle.value] = request, [callback]
-        self._changed.notify()
         return True
 
     def _run(self) -> None:
         library, handle = _abi.library(), c_uint64()
-        while self._await_work():
-            if library.gw_queue_next(self._queue, SLICE_SECONDS, handle) == _abi.OK:
+        poll, wait = _abi.keeping_gil(library, "gw_queue_next"), library.gw_queue_next
+        while self._watched or self._await_work():
+            if poll(self._queue, 0, handle) == _abi.OK or wait(self._queue, SLICE_SECONDS, handle) == _abi.OK:
                 self._complete(handle.value)
             else:
                 self._cancel_if_interrupted()
@@ -125,12 +128,12 @@ class Completions:
                 self._cancel_overdue()
 
     def _await_work(self) -> bool:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._watched or self._stopping)
             return bool(self._watched)
 
     def _complete(self, handle: int) -> None:
-        with self._changed:
+        with self._lock:
             request, callbacks = self._watched.pop(handle)
             self._deadlines.pop(request, None)
         request.poll()
@@ -139,13 +142,13 @@ class Completions:
 
     def _cancel_overdue(self) -> None:
         now = time.monotonic()
-        with self._changed:
+        with self._lock:
             for request, deadline in self._deadlines.items():
                 if now >= deadline:
                     request.cancel()
 
     def _cancel_if_interrupted(self) -> bool:
-        with self._changed:
+        with self._lock:
             if not (self._interrupts.take() or self._stopping):
                 return False
             for request, _ in self._watched.values():
@@ -156,7 +159,7 @@ class Completions:
         """Ends the thread before the interpreter does: killing it inside torch's C++ would abort the process."""
         if not _abi.in_use() or self._thread is None:
             return
-        with self._changed:
+        with self._lock:
             self._stopping = True
             self._changed.notify()
         self._thread.join()

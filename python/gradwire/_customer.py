@@ -117,16 +117,20 @@ def shutdown() -> None:
         raise failures[0]
 
 
+def program_failed() -> bool:
+    """For exit hooks: whether an uncaught exception is ending a program that is not interactive."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 # Registered at import, so that it runs after the hooks of whoever uses gradwire.
 @atexit.register
 def _quiesce() -> None:
     """Takes Python's memory back from the library before the interpreter frees it."""
     if not _abi.in_use():
         return
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     try:
         # Closed one by one, since Ctrl-C cannot reach a wait inside gw_quiesce.
-        for customer in [] if crashed else list(_open):
+        for customer in [] if program_failed() else list(_open):
             customer.close_or_warn()
     finally:
         for customer in list(_open):

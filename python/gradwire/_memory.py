@@ -52,6 +52,17 @@ class Layout:
 View = tuple[int, Layout]
 
 
+class Region:
+    """Contiguous, aligned, writable memory that its maker keeps alive. It is cheaper to make than an array over it."""
+
+    __slots__ = ("address", "dtype", "shape")
+
+    def __init__(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.address = address
+        self.dtype = dtype
+        self.shape = shape
+
+
 @functools.lru_cache(maxsize=4096)
 def _numpy_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Layout:
     return Layout(dtype.name, dtype.itemsize, shape)
@@ -78,6 +89,8 @@ class Loan:
     def view(self, value: Any, access: int) -> View:
         if type(value) is np.ndarray:
             return self._view_array(value, access)
+        if type(value) is Region:
+            return value.address, _numpy_layout(value.dtype, value.shape)
         # Whoever has a tensor has imported torch.
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
@@ -167,6 +180,9 @@ class Loan:
         """An array of gw_tensor. It points into the views' layouts, so the loan keeps them."""
         self._owners.append(views)
         pack, size = _abi.TENSOR.pack, _abi.TENSOR.size
+        if len(views) == 1:
+            data, form = views[0]
+            return pack(size, data, form.shape_address, form.ndim, form.code)
         return b"".join([pack(size, data, form.shape_address, form.ndim, form.code) for data, form in views])
 
     def keep(self, owner: object) -> None:

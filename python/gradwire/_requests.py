@@ -98,7 +98,7 @@ class Request:
     def wait(self, timeout: float | None = None) -> None:
         """Raises the request's failure. A timeout or an interrupt leaves the request running."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.poll(min(SLICE_SECONDS, deadline - time.monotonic())):
+        while not self.poll(SLICE_SECONDS if timeout is None else min(SLICE_SECONDS, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
                 raise errors.TimeoutError(f"the request is still running after {timeout:g} s; it can be awaited again")
         if self.error is not None:

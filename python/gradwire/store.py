@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
 from gradwire import _abi, _compression, _requests, _rows, _state, optim
+from gradwire._abi import c_priority
 from gradwire._batch import Batch, Key
 from gradwire._customer import Customer
 from gradwire._memory import UPDATE, Loan
@@ -28,8 +29,6 @@ T = TypeVar("T")
 
 # What a call lends, then the function that starts it and that function's arguments.
 _Call = tuple[Any, ...]
-
-_INT32 = range(-(2**31), 2**31)
 
 
 def create(
@@ -336,7 +335,7 @@ class Store:
 
     def send_command(self, head: int, body: bytes = b"", server: int | None = None) -> bytes | list[bytes]:
         """Returns the replies of every dedicated server's command handler in rank order, or that of one."""
-        head, body = _abi.c_integer(head, "a command's head", _INT32), _abi.command_bytes(body, "a command's body")
+        head, body = _abi.c_integer(head, "a command's head", _abi.INT32), _abi.command_bytes(body, "a command's body")
         target = _abi.ALL_SERVERS if server is None else _abi.c_integer(server, "server", range(2**31))
         replies: list[bytes] = []
 
@@ -406,26 +405,26 @@ class Store:
 
     def _push(self, key: Keys, value: Any, priority: int) -> _Call:
         batch = Batch(key)
-        return batch.loan, _abi.library().gw_push, self._member_handle(), *batch.values(value), _priority(priority)
+        return batch.loan, _abi.library().gw_push, self._member_handle(), *batch.values(value), c_priority(priority)
 
     def _pull(self, key: Keys, out: Any, priority: int) -> tuple[_Call, Any]:
         start, handle, batch = _abi.library().gw_pull, self._customer.handle, Batch(key)
         if out is None:
             out = batch.new_outs(handle)
-        return (batch.loan, start, handle, *batch.outs(out), _priority(priority)), out
+        return (batch.loan, start, handle, *batch.outs(out), c_priority(priority)), out
 
     def _pushpull(self, key: Keys, value: Any, out: Any, priority: int) -> _Call:
         start, handle, batch = _abi.library().gw_pushpull, self._member_handle(), Batch(key)
-        return batch.loan, start, handle, *batch.values_and_outs(value, out), _priority(priority)
+        return batch.loan, start, handle, *batch.values_and_outs(value, out), c_priority(priority)
 
     def _push_rows(self, key: Keys, row_ids: Any, rows: Any, priority: int) -> _Call:
         start, handle, batch = _abi.library().gw_row_sparse_push, self._member_handle(), RowBatch(key)
-        return batch.loan, start, handle, *batch.pushed(handle, row_ids, rows), _priority(priority)
+        return batch.loan, start, handle, *batch.pushed(handle, row_ids, rows), c_priority(priority)
 
     def _pull_rows(self, key: Keys, row_ids: Any, out: Any, priority: int) -> tuple[_Call, Any]:
         start, handle, batch = _abi.library().gw_row_sparse_pull, self._customer.handle, RowBatch(key)
         arguments, out = batch.pulled(handle, row_ids, out)
-        return (batch.loan, start, handle, *arguments, _priority(priority)), out
+        return (batch.loan, start, handle, *arguments, c_priority(priority)), out
 
     def _allreduce(self, value: Any, op: str, name: str | None, priority: int) -> _Call:
         start, handle, loan = _abi.library().gw_collective, self._member_handle(), Loan()
@@ -441,9 +440,5 @@ class Store:
             loan,
             start,
             handle,
-            _abi.collective_args(kind, tensor, tensor, _abi.OPS[op], 0, _priority(priority), encoded_name),
+            _abi.collective_args(kind, tensor, tensor, _abi.OPS[op], 0, c_priority(priority), encoded_name),
         )
-
-
-def _priority(priority: int) -> int:
-    return _abi.c_integer(priority, "priority", _INT32)

@@ -10,22 +10,21 @@ import contextlib
 import copy
 import itertools
 import os
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
-from numpy.typing import NDArray
+from mxnet.ndarray.sparse import BaseSparseNDArray, RowSparseNDArray
 
 from gradwire import _abi
 from gradwire._completion import completions
+from gradwire._customer import program_failed
+from gradwire._memory import Region
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _native
 from gradwire.store import Handle, Store
-
-_INT32 = range(-(2**31), 2**31)
 
 
 def unsupported(what: str, instead: str) -> ArgumentError:
@@ -43,30 +42,32 @@ class Form(NamedTuple):
 class Operand:
     """An array that has been checked. One that is row_sparse, or on a GPU, goes through a dense copy in host memory."""
 
-    __slots__ = ("array", "form", "host", "sparse")
+    __slots__ = ("array", "form", "host", "on_gpu", "sparse")
 
     def __init__(self, array: Any, what: str) -> None:
         if not isinstance(array, mx.nd.NDArray):
             raise ArgumentError(f"{what} is of type {type(array).__name__}; pass an MXNet NDArray")
-        if isinstance(array, mx.nd.sparse.CSRNDArray):
+        self.sparse = isinstance(array, BaseSparseNDArray)
+        if self.sparse and not isinstance(array, RowSparseNDArray):
             raise ArgumentError(f"{what} is a csr array; convert it with tostype('default')")
-        self.sparse = isinstance(array, mx.nd.sparse.RowSparseNDArray)
         self.array = self.host = array
-        self.form = Form(array.shape, np.dtype(array.dtype))
-        if self.form.dtype.names:
+        shape, dtype, self.on_gpu = _native.describe(array)
+        self.form = Form(shape, dtype)
+        if dtype.names:
             raise unsupported(f"{what} is bfloat16, which is", "convert it to float32 or float16")
 
     def stage(self) -> None:
         if self.sparse:
             with mx.autograd.pause():
                 self.host = self.array.as_in_context(mx.cpu()).tostype("default")
-        elif self.array.context.device_type == "gpu":
+        elif self.on_gpu:
             self.host = self.array.copyto(mx.cpu_pinned())
         elif len(self.form.shape) > 1:
             _native.make_row_major(self.array)
 
-    def view(self) -> NDArray[Any]:
-        return _native.view(self.host, *self.form)
+    def view(self) -> Region:
+        shape, dtype = self.form
+        return Region(0 if 0 in shape else _native.address(self.host), dtype, shape)
 
     def assign(self, source: Any) -> None:
         """Queues a copy into the array."""
@@ -108,15 +109,18 @@ class Lane:
         turns: Sequence[Any],
         priority: int,
     ) -> None:
-        """`begin` starts the request on another thread, where it may take the operands' views."""
-        operands = list(dict.fromkeys((*reads, *writes)))
+        """`begin` starts the request on another thread, where it may take the operands' views.
+
+        An operand that is both read and written belongs in `writes` alone.
+        """
+        operands = (*reads, *writes)
         for operand in operands:
             operand.stage()
         completions.listen()  # Ctrl-C must end a wait inside MXNet, such as asnumpy.
         ticket = next(_tickets)
         _pushing.add(ticket)
         _pending[ticket] = _Operation(self, begin, turns, operands)
-        _pusher.push(ticket, [one.host for one in reads], [*turns, *(one.host for one in writes)], priority)
+        _pusher.push(ticket, [one.host for one in reads], [*turns, *[one.host for one in writes]], priority)
         _pushing.remove(ticket)
         for operand in writes:
             if operand.host is not operand.array:
@@ -135,7 +139,7 @@ class Lane:
                         turn.wait_to_read()
             self.store._ledger.take_failure()  # Or the next barrier would report them again.
             raise copy.copy(failures[0][0])
-        return _abi.c_integer(priority, "priority", _INT32)
+        return _abi.c_priority(priority)
 
     def flush(self) -> None:
         """Waits for every operation so far."""
@@ -184,7 +188,7 @@ def _drain_quietly() -> None:
 # Registered after the hooks of MXNet and of gradwire, so it runs before them, while operations can still complete.
 @atexit.register
 def _finish_at_exit() -> None:
-    if _abi.in_use() and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+    if _abi.in_use() and program_failed():
         for lane in list(_lanes):
             lane.store._customer.abort("its program failed")
     _drain_quietly()

@@ -9,7 +9,8 @@ from typing import Any
 
 import mxnet as mx
 
-from gradwire._batch import Batch, Key
+from gradwire._batch import KEY_LISTS, LISTS, Batch, Key
+from gradwire._memory import Region
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _optimizers
 from gradwire.mxnet._engine import Form, Lane, Operand, new_turn
@@ -57,32 +58,41 @@ class Entry:
             store.set_gradient_compression(compression, [self.key])
             self.applied_compression = compression
 
-    def view(self, operand: Operand) -> Any:
+    def views(self, group: list[Operand]) -> Region | list[Region]:
+        return self._view(group[0]) if len(group) == 1 else list(map(self._view, group))
+
+    def _view(self, operand: Operand) -> Region:
         view = operand.view()
-        return view.reshape(self.stored_shape) if self.sparse and operand.form == self.form else view
+        if self.sparse and operand.form == self.form:
+            view.shape = self.stored_shape
+        return view
 
 
 def parse_keys(key: Any) -> list[Key]:
     Batch(key)  # Refuses what is not a key.
-    keys = key if isinstance(key, list | tuple | range) else [key]
+    keys = key if isinstance(key, KEY_LISTS) else [key]
     return [one if isinstance(one, str) else int(one) for one in keys]
 
 
 def parse_arrays(key: Any, given: Any, role: str) -> Groups:
-    if not isinstance(key, list | tuple | range):
+    if not isinstance(key, KEY_LISTS):
         key, given = [key], [given]
-    elif not isinstance(given, list | tuple) or len(given) != len(key):
+    elif not isinstance(given, LISTS) or len(given) != len(key):
         raise ArgumentError(f"{len(key)} keys need a list of as many, as {role}")
     groups = []
     for one, arrays in zip(key, given, strict=True):
         what = f"the {role} of key {one!r}"
-        group = [Operand(array, what) for array in (arrays if isinstance(arrays, list | tuple) else [arrays])]
-        if not group:
-            raise ArgumentError(f"{what} is an empty list; pass at least one array")
-        if len(forms := {operand.form for operand in group}) > 1:
-            raise ArgumentError(f"{what} is a list of {', '.join(sorted(map(str, forms)))}; make them alike")
-        groups.append(group)
+        groups.append(_parse_list(arrays, what) if isinstance(arrays, LISTS) else [Operand(arrays, what)])
     return groups
+
+
+def _parse_list(arrays: Sequence[Any], what: str) -> list[Operand]:
+    group = [Operand(array, what) for array in arrays]
+    if not group:
+        raise ArgumentError(f"{what} is an empty list; pass at least one array")
+    if len(group) > 1 and len(forms := {operand.form for operand in group}) > 1:
+        raise ArgumentError(f"{what} is a list of {', '.join(sorted(map(str, forms)))}; make them alike")
+    return group
 
 
 def check_outs(entries: Sequence[Entry], outs: Groups, values: Groups | None = None) -> None:
@@ -94,24 +104,28 @@ def check_outs(entries: Sequence[Entry], outs: Groups, values: Groups | None = N
 
 def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: Groups | None, priority: int) -> None:
     """Queues one request for whole values: a push, a pull or both. A push names the entries' present settings."""
-    store, keys = lane.store, [entry.key for entry in entries]
-    settings = [(entry.settings, entry.compression) for entry in entries]
+    if not entries:
+        return
+    store, keys, turns, settings = lane.store, [], [], []
+    for entry in entries:
+        keys.append(entry.key)
+        turns.append(entry.turn)
+        settings.append((entry, entry.settings, entry.compression))
 
-    def views(groups: Groups | None) -> list[list[Any]]:
-        return [list(map(entry.view, group)) for entry, group in zip(entries, groups or (), strict=True)]
+    def views(groups: Groups | None) -> list[Region | list[Region]]:
+        return list(map(Entry.views, entries, groups or ()))
 
     def begin() -> Handle[Any]:
         if values is None:
             return store.pull_async(keys, views(outs), priority)
-        for entry, (optimizer, compression) in zip(entries, settings, strict=True):
+        for entry, optimizer, compression in settings:
             entry.apply(store, optimizer)
             entry.apply_compression(store, compression)
         if outs is None:
             return store.push_async(keys, views(values), priority)
         return store.pushpull_async(keys, views(values), None if outs is values else views(outs), priority)
 
-    if entries:
-        lane.submit(begin, _flatten(values), _flatten(outs), [entry.turn for entry in entries], priority)
+    lane.submit(begin, () if outs is values else _flatten(values), _flatten(outs), turns, priority)
 
 
 def _flatten(groups: Groups | None) -> list[Operand]:

@@ -2,19 +2,25 @@
 
 The C API can push an operation but not end it, tell whether two arrays share memory, leave oneDNN's layouts, or reach a
 sparse array's indices without waiting. Those use the C++ ABI of MXNet 1.9, which is its last release line.
+
+Calls that cannot wait keep the GIL. The caller, the engine's threads and the completion thread all want it, so each
+release would cost two thread switches.
 """
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+import os
+import struct
+from collections.abc import Callable, Collection, Sequence
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, check_call
+from mxnet.ndarray.ndarray import _DTYPE_MX_TO_NP
 from numpy.typing import NDArray
 
 if not mx.__version__.startswith("1.9."):
@@ -22,20 +28,24 @@ if not mx.__version__.startswith("1.9."):
 
 _CPU_CONTEXT = (c_int * 2)(1, 0)
 # FnProperty::kCPUPrioritized: these run on threads of their own, so they never queue behind a backward pass.
-_PRIORITIZED = c_int(3)
+_PRIORITIZED = byref(c_int(3))
 _RUNTIME_ERROR_BYTES = 64
+_GPU = 2
+_DTYPES = {code: np.dtype(kind) for code, kind in _DTYPE_MX_TO_NP.items() if kind is not None}
 
 _Start = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
-_Method = CFUNCTYPE(None, c_void_p)
-_push = CFUNCTYPE(
+_Method = PYFUNCTYPE(None, c_void_p)
+# The naive engine runs an operation to its end inside the push, which takes the completion thread.
+_push = (CFUNCTYPE if os.environ.get("MXNET_ENGINE_TYPE", "").startswith("Naive") else PYFUNCTYPE)(
     c_int, _Start, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_char_p, c_bool
 )(("MXEnginePushAsyncND", _LIB))
+_queries = ctypes.PyDLL(_LIB._name, handle=_LIB._handle)
 _construct_error = CFUNCTYPE(None, c_void_p, c_char_p)(("_ZNSt13runtime_errorC1EPKc", _LIB))
 _destroy_error = _Method(("_ZNSt13runtime_errorD1Ev", _LIB))
 _REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"
 _reorder = _Method((_REORDER, _LIB)) if hasattr(_LIB, _REORDER) else None
 # A method that returns an object takes its address first.
-_aux_data = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("_ZNK5mxnet7NDArray8aux_dataEm", _LIB))
+_aux_data = PYFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("_ZNK5mxnet7NDArray8aux_dataEm", _LIB))
 _ALLOCATE = "_ZNK5mxnet7NDArray13CheckAndAllocERKSt6vectorINS_6TShapeESaIS2_EE"
 _allocate = CFUNCTYPE(None, c_void_p, c_void_p)((_ALLOCATE, _LIB))
 _INT64 = np.dtype(np.int64)
@@ -56,7 +66,7 @@ class _Blob(ctypes.Structure):
 class Completion(ctypes.Structure):
     """engine::CallbackOnComplete. Calling it, exactly once, ends the operation."""
 
-    _fields_ = (("callback", CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)), ("engine", c_void_p), ("block", c_void_p))
+    _fields_ = (("callback", PYFUNCTYPE(None, c_void_p, c_void_p, c_void_p)), ("engine", c_void_p), ("block", c_void_p))
 
     def __call__(self, failure: str | None) -> None:
         if failure is None:
@@ -74,23 +84,36 @@ class Pusher:
 
     def __init__(self, start: Callable[[int, Completion], None]) -> None:
         def enter(_context: int, completion: int, ticket: int) -> None:
-            start(ticket, Completion.from_buffer_copy(ctypes.string_at(completion, ctypes.sizeof(Completion))))
+            start(ticket, Completion.from_buffer_copy(Completion.from_address(completion)))
 
         self._enter = _Start(enter)
 
     def push(self, ticket: int, reads: Sequence[Any], writes: Sequence[Any], priority: int) -> None:
         # An operation that names a variable twice waits for itself.
         written = _by_variable(writes)
-        read = [handle for variable, handle in _by_variable(reads).items() if variable not in written]
-        arrays = (c_void_p * len(read))(*read), len(read), (c_void_p * len(written))(*written.values()), len(written)
-        check_call(
-            _push(self._enter, ticket, None, _CPU_CONTEXT, *arrays, byref(_PRIORITIZED), priority, b"gradwire", False)
-        )
+        read = [handle for variable, handle in _by_variable(reads).items() if variable not in written] if reads else []
+        arrays = _pointers(read), len(read), _pointers(written.values()), len(written)
+        check_call(_push(self._enter, ticket, None, _CPU_CONTEXT, *arrays, _PRIORITIZED, priority, b"gradwire", False))
+
+
+def _pointers(addresses: Collection[int]) -> bytes:
+    return struct.pack(f"{len(addresses)}P", *addresses)
 
 
 def _by_variable(arrays: Sequence[Any]) -> dict[int | None, int]:
     """An NDArray begins with a pointer to its storage, which its views share and which has one engine variable."""
     return {c_void_p.from_address(array.handle.value).value: array.handle.value for array in arrays}
+
+
+def describe(array: Any) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
+    """The shape, the dtype, and whether it is on a GPU."""
+    handle, ndim, sizes, dtype, device, index = array.handle, c_int(), POINTER(c_int64)(), c_int(), c_int(), c_int()
+    check_call(
+        _queries.MXNDArrayGetDType(handle, byref(dtype))
+        or _queries.MXNDArrayGetContext(handle, byref(device), byref(index))
+        or _queries.MXNDArrayGetShapeEx64(handle, byref(ndim), byref(sizes))
+    )
+    return tuple(sizes[: ndim.value]), _DTYPES[dtype.value], device.value == _GPU
 
 
 def make_row_major(array: Any) -> None:
@@ -99,12 +122,16 @@ def make_row_major(array: Any) -> None:
         _reorder(array.handle)
 
 
-def view(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def address(array: Any) -> int:
     """The array's own memory. Valid only inside an operation that names it and that follows make_row_major."""
-    address = c_void_p()
-    if math.prod(shape):
-        check_call(_LIB.MXNDArrayGetData(array.handle, byref(address)))
-    return _memory_at(address.value, shape, dtype)
+    found = c_void_p()
+    check_call(_queries.MXNDArrayGetData(array.handle, byref(found)))
+    return found.value or 0
+
+
+def view(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Like address, as an array."""
+    return _memory_at(address(array) if math.prod(shape) else None, shape, dtype)
 
 
 def row_ids(array: Any) -> NDArray[np.int64]:

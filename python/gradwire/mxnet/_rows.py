@@ -30,10 +30,10 @@ class Rows(Operand):
 
     def __init__(self, operand: Operand) -> None:
         self.array = self.host = operand.array
-        self.form, self.sparse = operand.form, True
+        self.form, self.on_gpu, self.sparse = operand.form, operand.on_gpu, True
 
     def stage(self) -> None:
-        if self.array.context.device_type == "gpu":
+        if self.on_gpu:
             with mx.autograd.pause():
                 self.host = self.array.copyto(mx.cpu_pinned())
 
@@ -100,8 +100,10 @@ def _sorted_distinct(ids: Ids) -> Ids:
     """np.unique, several times as fast for a batch: NumPy sorts 16-bit numbers by radix, and others by comparing."""
     if not len(ids) or ids.min() < 0 or len(ids) > _RADIX_IDS:
         return np.unique(ids)
-    for shift in range(0, int(ids.max()).bit_length(), 16):
-        ids = ids[np.argsort((ids >> shift).astype(np.uint16), kind="stable")]
+    bits = int(ids.max()).bit_length()
+    for shift in range(0, bits, 16):
+        digits = (ids >> shift).astype(np.uint16 if bits - shift > 8 else np.uint8)
+        ids = ids.take(digits.argsort(kind="stable"))
     distinct: Ids = ids[np.concatenate(([True], ids[1:] != ids[:-1]))]
     return distinct
 

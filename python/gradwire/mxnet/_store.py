@@ -102,8 +102,10 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         priority, entries, values = self._lane.admit(priority), self._find(key), parse_arrays(key, value, "value")
-        outs = values if out is None or out is value else parse_arrays(key, out, "out")
-        check_outs(entries, outs, values)
+        outs = values
+        if out is not None and out is not value:
+            outs = parse_arrays(key, out, "out")
+            check_outs(entries, outs, values)
         self._push(entries, values, outs, priority)
 
     def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> None:
@@ -189,6 +191,9 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
 
     def _find(self, key: Any) -> list[Entry]:
         try:
+            # Exact types only, since True and 1.0 would find the entry of 1.
+            if type(key) in (int, str) and key in self._entries:
+                return [self._entries[key]]
             return [self._entries[one] for one in parse_keys(key)]
         except KeyError as missing:
             raise ArgumentError(f"key {missing} has no value in this store; call init or broadcast first") from None
@@ -210,7 +215,8 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
     def _push(self, entries: Sequence[Entry], values: Groups, outs: Groups | None, priority: int) -> None:
         by_rows = self._lazy_gradients(entries, values)
         on_workers = self._updater is not None and not self._on_servers
-        self._check_compressible([entry for entry in entries if entry not in by_rows])
+        if self._compression:
+            _check_compressible([entry for entry in entries if entry not in by_rows])
         for entry in dict.fromkeys(entries):
             entry.compression = self._compression
             if on_workers:
@@ -231,15 +237,6 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
                 _rows.push_rows(self._lane, entry, group, priority)
         if outs is not None:
             self._pull(entries, outs, priority)
-
-    def _check_compressible(self, entries: Sequence[Entry]) -> None:
-        """Refuses in the caller, before an operation would."""
-        for entry in entries if self._compression else ():
-            if entry.form.dtype not in (np.float32, np.float16):
-                raise ArgumentError(
-                    f"key {entry.key!r} holds {entry.form.dtype}, and only float32 and float16 can be compressed; "
-                    "give it a store without compression"
-                )
 
     def _lazy_gradients(self, entries: Sequence[Entry], values: Groups) -> dict[Entry, list[Operand]]:
         """The values that travel as rows. Other row_sparse ones are made dense, since MXNet would change every row."""
@@ -327,6 +324,16 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
 
 def _new_entries(keys: Sequence[Key], values: Groups) -> list[Entry]:
     return [Entry(key, first.form, first.sparse) for key, (first, *_) in zip(keys, values, strict=True)]
+
+
+def _check_compressible(entries: Sequence[Entry]) -> None:
+    """Refuses in the caller, before an operation would."""
+    for entry in entries:
+        if entry.form.dtype not in (np.float32, np.float16):
+            raise ArgumentError(
+                f"key {entry.key!r} holds {entry.form.dtype}, and only float32 and float16 can be compressed; "
+                "give it a store without compression"
+            )
 
 
 def _copy_replicas(entries: Sequence[Entry], outs: Groups) -> None:

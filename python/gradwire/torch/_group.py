@@ -291,7 +291,7 @@ def _is_async(opts: Any) -> bool:
 
 
 def _tag_name(tag: int) -> bytes:
-    return b"%d" % _abi.c_integer(tag, "a tag", range(-(2**31), 2**31))
+    return b"%d" % _abi.c_integer(tag, "a tag", _abi.INT32)
 
 
 def _single(items: torch.Tensor | Sequence[Any]) -> Any:

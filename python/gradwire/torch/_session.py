@@ -22,8 +22,6 @@ from gradwire._requests import Request
 from gradwire.errors import ArgumentError
 from gradwire.torch._companion import Group
 
-_PRIORITIES = range(-(2**31), 2**31)
-
 
 class _EveryRank:
     """Horovod's global process set, which is the only one here."""
@@ -72,7 +70,7 @@ class Channel:
                 raise ArgumentError(f"the tensor of {kind.name.lower()}{called} {refusal}") from None
 
         encoded = None if name is None else _abi.c_string(name, "a tensor's name")
-        priority = _abi.c_integer(priority, "priority", _PRIORITIES)
+        priority = _abi.c_priority(priority)
         sources = lend(inputs, UPDATE if outputs is inputs else READ)
         targets = sources if outputs is inputs else lend(outputs, WRITE)
         arguments = _abi.collective_args(kind, sources, targets, op, root, priority, encoded)
