@@ -79,12 +79,6 @@ def run_threads(tmp_path):
     return run
 
 
-@pytest.fixture
-def run_job(run_threads):
-    """Another name for run_threads."""
-    return run_threads
-
-
 @pytest.fixture(params=["shm", "tcp"])
 def transport(request, monkeypatch):
     monkeypatch.setenv("GRADWIRE_TRANSPORT", {"shm": "auto", "tcp": "tcp"}[request.param])

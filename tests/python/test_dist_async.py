@@ -33,7 +33,7 @@ def test_no_update_is_lost(run_workers):
 
 
 @pytest.mark.parametrize("servers", [0, 2])
-def test_a_worker_reads_its_own_pushes_and_no_torn_chunk(run_job, transport, servers):
+def test_a_worker_reads_its_own_pushes_and_no_torn_chunk(run_threads, transport, servers):
     def work(create):
         kv = create("dist_async")
         mine = np.full(50_000, 1000**kv.rank, np.int32)  # One chunk, in which each worker counts in its own digits.
@@ -46,10 +46,10 @@ def test_a_worker_reads_its_own_pushes_and_no_torn_chunk(run_job, transport, ser
         kv.barrier()
         return kv.pull("k")[0]
 
-    assert run_job(work, workers=3, servers=servers) == [100_100_100] * 3
+    assert run_threads(work, workers=3, servers=servers) == [100_100_100] * 3
 
 
-def test_unbounded_staleness_waits_for_nobody(run_job):
+def test_unbounded_staleness_waits_for_nobody(run_threads):
     def work(create):
         kv = create("dist_async")
         kv.init("k", 0 * ONES)
@@ -58,11 +58,11 @@ def test_unbounded_staleness_waits_for_nobody(run_job):
                 assert_array_equal(kv.pushpull("k", ONES.copy()), count * ONES)
         kv.barrier()
 
-    run_job(work)
+    run_threads(work)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
-def test_a_pull_waits_for_the_slowest_open_worker(run_job, staleness):
+def test_a_pull_waits_for_the_slowest_open_worker(run_threads, staleness):
     def work(create):
         kv = create("dist_async", staleness=staleness)
         kv.init(["k", "other"], [0 * ONES] * 2)
@@ -83,7 +83,7 @@ def test_a_pull_waits_for_the_slowest_open_worker(run_job, staleness):
         assert_array_equal(pull.wait(), (staleness + 102) * ONES)
 
     stores, ready = {}, threading.Barrier(2)
-    run_job(work, servers=2)
+    run_threads(work, servers=2)
 
 
 def test_staleness_is_for_async_stores_only():
@@ -92,7 +92,7 @@ def test_staleness_is_for_async_stores_only():
 
 
 @pytest.mark.parametrize("servers", [0, 2])
-def test_customers_of_any_mode_open_and_close_in_any_order_on_any_thread(run_job, servers):
+def test_customers_of_any_mode_open_and_close_in_any_order_on_any_thread(run_threads, servers):
     # The type, the optimizer, and what two workers' pushes of 1 make of a 10.
     modes = [
         ("dist_sync", None, 2),
@@ -120,4 +120,4 @@ def test_customers_of_any_mode_open_and_close_in_any_order_on_any_thread(run_job
                 in_thread(stores[index].close).result(60)
         return anchor.allreduce(np.ones(1))[0]
 
-    assert run_job(work, servers=servers) == [2, 2]
+    assert run_threads(work, servers=servers) == [2, 2]

@@ -77,7 +77,7 @@ def assert_trained(results, expected):
 
 
 @pytest.mark.parametrize(("name", "settings"), VARIANTS, ids=[f"{name}-{'-'.join(given)}" for name, given in VARIANTS])
-def test_matches_torch(run_job, name, settings):
+def test_matches_torch(run_threads, name, settings):
     def work(create):
         kv = create()
         kv.init("w", START)
@@ -86,11 +86,11 @@ def test_matches_torch(run_job, name, settings):
         assert 0 < kv.stats()["stored_bytes"] < START.nbytes
         return weights
 
-    assert_trained(run_job(work), Reference(name, **settings).run(range(STEPS)))
+    assert_trained(run_threads(work), Reference(name, **settings).run(range(STEPS)))
 
 
 @pytest.mark.parametrize("settings", [{}, {"lr": 0.5, "beta": 0.3, "l1": 6.0, "l2": 0.7}], ids=["plain", "sparse"])
-def test_ftrl_matches_its_paper(run_job, settings):
+def test_ftrl_matches_its_paper(run_threads, settings):
     """Algorithm 1 of McMahan et al., "Ad Click Prediction: a View from the Trenches"."""
     ftrl = gw.optim.FTRL(**settings)
     w, z, n = np.zeros((3, SIZE))
@@ -106,12 +106,12 @@ def test_ftrl_matches_its_paper(run_job, settings):
         kv.set_optimizer(ftrl)
         return train(kv, range(STEPS))
 
-    results = run_job(work, servers=2)
+    results = run_threads(work, servers=2)
     assert_trained(results, w)
     assert not results[0][abs(z) < ftrl.l1 - 1e-3].any()
 
 
-def test_rescale_average_and_float64(run_job):
+def test_rescale_average_and_float64(run_threads):
     def work(create):
         kv = create()
         kv.set_optimizer(gw.optim.Adam(0.01, eps=1.0, rescale_grad=0.25, average=True))
@@ -122,12 +122,12 @@ def test_rescale_average_and_float64(run_job):
 
     reference = Reference("Adam", START.astype(float), lr=0.01, eps=1.0)
     expected = reference.run(range(20), lambda step: (gradient(step, 0).astype(float) + gradient(step, 1)) / 8)
-    assert_allclose(run_job(work), [expected] * 2, rtol=1e-12, atol=1e-12)
+    assert_allclose(run_threads(work), [expected] * 2, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("store_type", ["dist_sync", "dist_async"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_keys_have_float32_masters(run_job, store_type, dtype):
+def test_16_bit_keys_have_float32_masters(run_threads, store_type, dtype):
     lr = 2.0**-14  # One step is too small to move a 16-bit 1.
 
     def work(create):
@@ -139,12 +139,12 @@ def test_16_bit_keys_have_float32_masters(run_job, store_type, dtype):
         kv.barrier()
         return kv.pull("w", torch.empty_like(ones))
 
-    for weights in run_job(work):
+    for weights in run_threads(work):
         assert torch.equal(weights, torch.full((SIZE,), 1 - 2 * STEPS * lr).to(dtype))
         assert weights[0] < 1
 
 
-def test_key_groups_and_later_keys(run_job):
+def test_key_groups_and_later_keys(run_threads):
     def work(create):
         kv = create()
         kv.init(["w", "bias", 3], [START] * 3)
@@ -158,10 +158,10 @@ def test_key_groups_and_later_keys(run_job):
         return [train(kv, range(5), key) for key in ("w", "late", "bias", 3)]
 
     adam, sgd = Reference("Adam", lr=0.01).run(range(5)), Reference("SGD", lr=0.1, momentum=0.5).run(range(5))
-    assert_trained(run_job(work, servers=2), [adam, adam, sgd, total(4)])
+    assert_trained(run_threads(work, servers=2), [adam, adam, sgd, total(4)])
 
 
-def test_new_settings_keep_state_and_a_new_class_resets_it(run_job):
+def test_new_settings_keep_state_and_a_new_class_resets_it(run_threads):
     def work(create):
         kv = create()
         kv.init("w", START)
@@ -175,10 +175,10 @@ def test_new_settings_keep_state_and_a_new_class_resets_it(run_job):
     adam.run(range(5))
     adam.settings.update(lr=0.03, betas=(0.7, 0.9))
     expected = Reference("AdamW", adam.run(range(5, 10)), lr=0.01).run(range(10, 15))
-    assert_trained(run_job(work), Reference("Adam", expected, lr=0.01).run(range(15, 20)))
+    assert_trained(run_threads(work), Reference("Adam", expected, lr=0.01).run(range(15, 20)))
 
 
-def test_a_zero_learning_rate_freezes_weights_at_exactly_that_step(run_job):
+def test_a_zero_learning_rate_freezes_weights_at_exactly_that_step(run_threads):
     def work(create):
         kv = create()
         kv.init("w", START)
@@ -190,12 +190,12 @@ def test_a_zero_learning_rate_freezes_weights_at_exactly_that_step(run_job):
             pulls.append(kv.pushpull_async("w", gradient(step, kv.rank), np.empty_like(START)))
         return [pull.wait() for pull in pulls]
 
-    results, reference = run_job(work, servers=2), Reference("Adam", lr=0.01)
+    results, reference = run_threads(work, servers=2), Reference("Adam", lr=0.01)
     assert_trained([history[:5] for history in results], [reference.run([step]) for step in range(5)])
     assert_array_equal(results[0][5:], [results[0][4]] * 5)
 
 
-def test_a_cosine_schedule_with_two_groups(run_job):
+def test_a_cosine_schedule_with_two_groups(run_threads):
     peaks, steps = {"body": 0.1, "head": 0.01}, 30
 
     def work(create):
@@ -217,10 +217,10 @@ def test_a_cosine_schedule_with_two_groups(run_job):
             weight.grad = torch.tensor(total(step))
         optimizer.step()
         schedule.step()
-    assert_trained(run_job(work, servers=2), torch.stack(weights).numpy())
+    assert_trained(run_threads(work, servers=2), torch.stack(weights).numpy())
 
 
-def test_async_sgd_with_one_worker_is_local_sgd(run_job):
+def test_async_sgd_with_one_worker_is_local_sgd(run_threads):
     def work(create):
         kv = create("dist_async")
         kv.init("w", START)
@@ -228,11 +228,11 @@ def test_async_sgd_with_one_worker_is_local_sgd(run_job):
         return train(kv, range(STEPS))
 
     expected = Reference("SGD", lr=0.01, momentum=0.9).run(range(STEPS), lambda step: gradient(step, 0))
-    assert_trained(run_job(work, workers=1, servers=2), expected)
+    assert_trained(run_threads(work, workers=1, servers=2), expected)
 
 
 @pytest.mark.parametrize("other", [gw.optim.Adam(0.02), gw.optim.SGD(0.01), None], ids=["setting", "class", "none"])
-def test_disagreeing_settings_fail_everyone_and_change_nothing(run_job, other):
+def test_disagreeing_settings_fail_everyone_and_change_nothing(run_threads, other):
     def work(create):
         kv, agreed = create(), gw.optim.Adam(0.01)
         kv.init("w", START)
@@ -245,7 +245,7 @@ def test_disagreeing_settings_fail_everyone_and_change_nothing(run_job, other):
         kv.set_optimizer(agreed)
         return train(kv, range(3, 6))
 
-    assert_trained(run_job(work, servers=2), Reference("Adam", lr=0.01).run(range(6)))
+    assert_trained(run_threads(work, servers=2), Reference("Adam", lr=0.01).run(range(6)))
 
 
 @pytest.mark.parametrize("name", [*TORCH_CLASSES, "SparseAdam"])
@@ -303,7 +303,7 @@ def test_bad_optimizers_are_refused_at_once_and_change_nothing(local):
     assert_array_equal(local.pushpull("w", np.ones(3, np.float32)), [0.5] * 3)
 
 
-def test_clipping_by_global_norm_is_refused_and_its_alternative_works(run_job):
+def test_clipping_by_global_norm_is_refused_and_its_alternative_works(run_threads):
     for keyword in ("max_grad_norm", "clip_global_norm", "global_clipnorm"):
         with pytest.raises(gw.ArgumentError, match=f"{keyword}.*global norm.*allreduce"):
             gw.optim.SGD(0.1, **{keyword: 1.0})
@@ -320,4 +320,4 @@ def test_clipping_by_global_norm_is_refused_and_its_alternative_works(run_job):
         kv.set_optimizer(gw.optim.SGD(1.0, average=True))
         return kv.pushpull("w", clipped(kv.allreduce(gradient(0, kv.rank).copy(), "mean")))
 
-    assert_trained(run_job(work, servers=2), START - clipped(total(0) / 2))
+    assert_trained(run_threads(work, servers=2), START - clipped(total(0) / 2))

@@ -22,7 +22,7 @@ def add(key, offset, gradient, value):
 
 
 @pytest.mark.parametrize(("store_type", "pushes"), [("dist_sync", 1), ("dist_async", 2)])
-def test_an_updater_sees_slices_and_may_keep_them(run_job, store_type, pushes):
+def test_an_updater_sees_slices_and_may_keep_them(run_threads, store_type, pushes):
     kept = []
 
     def updater(key, offset, gradient, value):
@@ -37,7 +37,7 @@ def test_an_updater_sees_slices_and_may_keep_them(run_job, store_type, pushes):
         kv.barrier()
         assert_array_equal(kv.pull(["größe", 7, "own"]), [-3 * grid, -3 * grid, -grid])
 
-    run_job(work, servers=2, updater=updater, threads=2)
+    run_threads(work, servers=2, updater=updater, threads=2)
     # The servers have closed, and unmapped their memory.
     assert {key for key, *_ in kept} == {"größe", 7}
     assert sum(gradient.size for _, _, gradient, _ in kept) == 2 * pushes * RAMP.size
@@ -47,7 +47,7 @@ def test_an_updater_sees_slices_and_may_keep_them(run_job, store_type, pushes):
         assert np.array_equal(value, -3 * ramp[1:]) or np.array_equal(value, -ramp[1:])
 
 
-def test_an_updater_gets_float32_masters_and_other_dtypes_as_they_are(run_job):
+def test_an_updater_gets_float32_masters_and_other_dtypes_as_they_are(run_threads):
     seen = {}
 
     def updater(key, offset, gradient, value):
@@ -61,11 +61,11 @@ def test_an_updater_gets_float32_masters_and_other_dtypes_as_they_are(run_job):
             kv.push(["half", "long", "empty"], [np.full(3, 0.5, np.float16), np.array(1), np.zeros(0)])
         return [value.tolist() for value in kv.pull(["half", "long", "empty"])]
 
-    assert run_job(work, workers=1, servers=1, updater=updater) == [[[2050] * 3, 2**60 + 4, []]]
+    assert run_threads(work, workers=1, servers=1, updater=updater) == [[[2050] * 3, 2**60 + 4, []]]
     assert (seen["half"], seen["long"]) == (("float32", "float32"), ("int64", "int64"))
 
 
-def test_a_slow_update_stalls_neither_other_keys_nor_heartbeats(run_job, monkeypatch):
+def test_a_slow_update_stalls_neither_other_keys_nor_heartbeats(run_threads, monkeypatch):
     monkeypatch.setenv("GRADWIRE_PEER_TIMEOUT", "2")
     started, others_done, span = threading.Event(), threading.Barrier(3), []
 
@@ -93,7 +93,7 @@ def test_a_slow_update_stalls_neither_other_keys_nor_heartbeats(run_job, monkeyp
         assert (slow.wait(), kv.num_dead_nodes()) == (2, 0)
         return finished
 
-    for finished in run_job(work, servers=1, updater=updater, threads=2):
+    for finished in run_threads(work, servers=1, updater=updater, threads=2):
         assert span[0] < finished < span[1]
 
 
@@ -119,7 +119,7 @@ def test_a_failed_update_fails_every_worker(tmp_path, updater, message):
         role.exception(60)
 
 
-def test_commands_and_replies(run_job):
+def test_commands_and_replies(run_threads):
     largest = bytes(range(256)) * 1024
     replies = {2: None, 3: "text", 4: largest + b"!"}
 
@@ -154,18 +154,18 @@ def test_commands_and_replies(run_job):
         kv.init("k", ONE)
         return kv.pushpull("k", ONE.copy())  # With no updater, the sum replaces the value.
 
-    assert run_job(work, servers=2, command_handler=handler) == [2, 2]
+    assert run_threads(work, servers=2, command_handler=handler) == [2, 2]
 
 
 @pytest.mark.parametrize(("servers", "program"), [(0, {}), (1, {}), (1, {"updater": add})])
-def test_a_command_that_nobody_handles_is_refused(run_job, servers, program):
+def test_a_command_that_nobody_handles_is_refused(run_threads, servers, program):
     def work(create):
         kv = create()
         with pytest.raises(gw.ArgumentError, match="server"):
             kv.send_command(1)
         kv.barrier()
 
-    run_job(work, workers=1, servers=servers, **program)
+    run_threads(work, workers=1, servers=servers, **program)
 
 
 @pytest.mark.parametrize("arguments", [{"updater": 3}, {"command_handler": "f"}, {"updater": add, "threads": 0}])

@@ -15,7 +15,7 @@ ONES = np.ones(70_001, np.float32)
 
 
 @pytest.mark.parametrize("servers", [0, 2])
-def test_a_skipped_round_counts_as_zeros(run_job, servers):
+def test_a_skipped_round_counts_as_zeros(run_threads, servers):
     def work(create):
         kv = create()
         kv.init(["all", "odd", "twice", "never"], [8 * ONES] * 4)
@@ -37,10 +37,10 @@ def test_a_skipped_round_counts_as_zeros(run_job, servers):
                 assert_array_equal(out, expected[key] * ONES, f"{key} at step {step}")
         kv.barrier()
 
-    run_job(work, servers=servers)
+    run_threads(work, servers=servers)
 
 
-def test_send_barrier_waits_for_no_other_worker_but_the_next_pull_does(run_job):
+def test_send_barrier_waits_for_no_other_worker_but_the_next_pull_does(run_threads):
     ended = threading.Event()
 
     def work(create):
@@ -59,10 +59,10 @@ def test_send_barrier_waits_for_no_other_worker_but_the_next_pull_does(run_job):
         assert pull.done()
         return pull.wait()
 
-    assert_array_equal(run_job(work), [5 * ONES] * 2)
+    assert_array_equal(run_threads(work), [5 * ONES] * 2)
 
 
-def test_fetch_barrier_raises_a_dropped_failure_once(run_job):
+def test_fetch_barrier_raises_a_dropped_failure_once(run_threads):
     def work(create):
         kv = create()
         kv.init("k", ONES)
@@ -73,10 +73,10 @@ def test_fetch_barrier_raises_a_dropped_failure_once(run_job):
         kv.fetch_barrier()
         return kv.pull("k")
 
-    assert_array_equal(run_job(work), [ONES] * 2)
+    assert_array_equal(run_threads(work), [ONES] * 2)
 
 
-def test_sending_overlaps_the_backward_pass(run_job):
+def test_sending_overlaps_the_backward_pass(run_threads):
     keys, width, updated_at = 500, 16, {}
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(keys)))
@@ -111,7 +111,7 @@ def test_sending_overlaps_the_backward_pass(run_job):
         kv.fetch_barrier()
         return computed_at, torch.stack(weights).detach()
 
-    results = run_job(work, servers=1, updater=updater)
+    results = run_threads(work, servers=1, updater=updater)
     model(inputs).sum().backward()
     expected = torch.stack([weight - weight.grad for weight in model.parameters()]).detach()
     for computed_at, weights in results:
