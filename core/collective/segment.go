@@ -42,6 +42,7 @@ type child struct {
 	merged  bool
 
 	taken, returned int
+	inPlace         int                        // of those returned, the first so many
 	held            fifo.Queue[*buffer.Buffer] // contributions that wait for another child's
 	results         fifo.Queue[*buffer.Buffer] // on a server, which has no output to send them from
 }
@@ -86,7 +87,7 @@ func (s *segment) contribute(frame *wire.Frame) transport.Lender {
 	frame.Header = s.header(kindContribution, s.sent)
 	s.sent++
 	if s.isLeaf() {
-		frame.Payload = s.slice(s.input, s.sent-1)
+		frame.Payload, frame.Returnable = s.slice(s.input, s.sent-1), s.reduction.members == 2 && s.reduction.returns
 		return s.reduction
 	}
 	return s.lend(s.partials.Pop(), frame)
@@ -152,9 +153,13 @@ func (s *segment) takeContribution(from *route, frame *wire.Frame) error {
 	if size := len(frame.Payload); sender.merged && size != s.wideSize(chunk) || !sender.merged && size != s.size(chunk) {
 		return errOutOfTurn
 	}
+	// An answer in place could overtake one in a frame, so it is never the later.
+	inPlace := frame.Returnable && len(s.children) == 2 && s.parent == nil && s.output != nil && sender.inPlace == chunk
 	sender.taken++
 	var err error
-	if complete {
+	if inPlace {
+		s.foldInPlace(sender, frame)
+	} else if complete {
 		err = s.foldNext(sender, frame.Payload)
 	} else if held, copyErr := s.pool().Copy(frame.Payload); copyErr == nil {
 		sender.held.Push(held)
@@ -165,6 +170,24 @@ func (s *segment) takeContribution(from *route, frame *wire.Frame) error {
 		s.reduction.group.fail(err)
 	}
 	return nil
+}
+
+// foldInPlace is for the owner in a group of two. The result goes back in the memory that the contribution came in.
+func (s *segment) foldInPlace(sender *child, frame *wire.Frame) {
+	r, g := s.reduction, s.reduction.group
+	g.sources = append(g.sources[:0], frame.Payload, frame.Payload)
+	for i := range s.children {
+		if &s.children[i] != sender {
+			g.sources[i] = s.slice(s.input, s.folded)
+		}
+	}
+	reduce.Fold(r.op, r.dtype, frame.Payload, g.sources)
+	copy(s.slice(s.output, s.folded), frame.Payload)
+	clear(g.sources)
+	frame.Kind = kindResult
+	sender.route.peer.Return(frame)
+	s.folded, s.resolved, sender.returned, sender.inPlace = s.folded+1, s.resolved+1, sender.returned+1, sender.inPlace+1
+	r.progress(1)
 }
 
 func (s *segment) pool() *buffer.Pool { return &s.reduction.group.node.Engine.Pool }

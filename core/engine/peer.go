@@ -63,6 +63,12 @@ func (p *Peer) Send(frame *wire.Frame) {
 	p.engine.outgoing = wire.Frame{}
 }
 
+// Return answers the Returnable frame that a handler has been lent, in its own memory.
+func (p *Peer) Return(frame *wire.Frame) {
+	p.engine.BytesSent += uint64(wire.HeaderBytes + len(frame.Meta) + len(frame.Payload))
+	p.link.(transport.Neighbor).Return(frame)
+}
+
 // Connect asks for a link, if there is none yet.
 func (p *Peer) Connect() {
 	if p.link == nil && !p.connecting && p.failure == nil && !p.engine.closed {

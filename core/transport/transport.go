@@ -14,10 +14,14 @@ type Lender interface {
 // NoCore is a Neighbor's core when that is unknown.
 const NoCore = -1
 
-// Neighbor is a Link within a host, whose ends tell each other which core they last polled on.
+// Neighbor is a Link whose ends share memory.
 type Neighbor interface {
+	// The ends tell each other which core they last polled on.
 	SetCore(core int)
 	PeerCore() int
+	// Return sends back the Returnable frame that is on loan, with its Header and the bytes of its Payload as they
+	// are now. It arrives before any frame that is sent after the loan, and may overtake earlier ones.
+	Return(frame *wire.Frame)
 }
 
 // Link carries frames to and from one peer, whole, in order and exactly once.

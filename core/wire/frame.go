@@ -56,6 +56,8 @@ type Frame struct {
 	Header
 	Meta    []byte
 	Payload []byte
+	// Returnable lets the receiver answer in the frame's own memory. Only a link that can do so passes it on.
+	Returnable bool
 }
 
 // Extent locates a frame's parts within its encoding.

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/forkguard"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
@@ -34,6 +35,9 @@ type Link struct {
 	// Private copies of the counters, so that the peer's cache lines are read only when they must be.
 	written, consumed         uint64
 	peerWritten, peerConsumed uint64
+
+	kept          fifo.Queue[kept]
+	lendsReturned bool
 
 	copier    copier
 	lentBytes uint64
@@ -64,16 +68,22 @@ func (l *Link) Ready() bool {
 	if l.written-l.peerConsumed > limit {
 		l.peerConsumed = l.peer.consumed.Load()
 	}
-	return l.written-l.peerConsumed <= limit
+	return l.written-l.reusable() <= limit
 }
 
 // Send implements transport.Link.
 func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
 	extent := wire.Measure(len(frame.Meta), len(frame.Payload), alignment)
 	slot := l.outgoing[l.written&(l.ringBytes-1):]
+	if frame.Sequence = 0; frame.Returnable {
+		frame.Sequence = returnableMark
+		l.kept.Push(kept{l.written, extent})
+		copy(slot[extent.PayloadStart:], frame.Payload)
+	} else {
+		l.copier.copy(slot[extent.PayloadStart:], frame.Payload)
+	}
 	frame.PutHeader(slot)
 	copy(slot[wire.HeaderBytes:], frame.Meta)
-	l.copier.copy(slot[extent.PayloadStart:], frame.Payload)
 	l.written += uint64(extent.End)
 	l.own.written.Store(l.written)
 	l.news |= awaitsFrame
@@ -97,12 +107,15 @@ func (l *Link) Flush() error {
 // Receive implements transport.Link.
 func (l *Link) Receive(frame *wire.Frame) (bool, error) {
 	if l.consumed == l.peerWritten {
-		if l.peerWritten = l.peer.written.Load(); l.consumed == l.peerWritten {
-			if l.hungUp {
-				return false, transport.ErrClosed
-			}
-			return false, nil
-		}
+		l.peerWritten = l.peer.written.Load()
+	}
+	switch {
+	case l.receiveReturned(frame):
+		return true, nil
+	case l.consumed == l.peerWritten && l.hungUp:
+		return false, transport.ErrClosed
+	case l.consumed == l.peerWritten:
+		return false, nil
 	}
 	slot := l.incoming[l.consumed&(l.ringBytes-1):]
 	extent, err := wire.ReadExtent(slot, alignment)
@@ -113,12 +126,17 @@ func (l *Link) Receive(frame *wire.Frame) (bool, error) {
 		return false, wire.Malformed("a frame of %d bytes lies in %d bytes of shared memory", extent.End, unread)
 	}
 	frame.Parse(slot, extent)
-	l.lentBytes = uint64(extent.End)
+	l.lentBytes, frame.Returnable = uint64(extent.End), frame.Sequence == returnableMark
 	return true, nil
 }
 
 // Consume implements transport.Link.
 func (l *Link) Consume() {
+	if l.lendsReturned {
+		l.lendsReturned = false
+		l.kept.Pop()
+		return
+	}
 	l.consumed += l.lentBytes
 	l.own.consumed.Store(l.consumed)
 	l.news |= awaitsRoom
@@ -136,12 +154,12 @@ func (l *Link) Notify() {
 // Arm implements transport.Link.
 func (l *Link) Arm(wantsRoom bool) bool {
 	awaits := uint32(awaitsFrame)
-	if wantsRoom {
+	if wantsRoom || l.kept.Len() > 0 {
 		awaits |= awaitsRoom
 	}
 	l.own.awaits.Store(awaits)
 	l.armed = true
-	return l.peer.written.Load() == l.consumed && !l.hungUp && (!wantsRoom || !l.Ready())
+	return l.peer.written.Load() == l.consumed && !l.hungUp && !l.oldestKeptIsConsumed() && (!wantsRoom || !l.Ready())
 }
 
 // Disarm implements transport.Link.

@@ -1,0 +1,56 @@
+package shm
+
+import (
+	"github.com/gradwire/gradwire/core/wire"
+)
+
+// A frame that is answered where it lies crosses between the cores' caches twice, where a second frame would make
+// that four times. The answer needs no room in any ring, and its sender frees the slot by receiving, so
+// neither end can block the other.
+
+// A ring has no other use for a frame's Sequence.
+const (
+	returnableMark = 1 + iota
+	returnedMark
+)
+
+// kept is a frame in the outgoing ring that may yet come back.
+type kept struct {
+	start  uint64
+	extent wire.Extent
+}
+
+// Return implements transport.Neighbor.
+func (l *Link) Return(frame *wire.Frame) {
+	frame.Sequence = returnedMark
+	frame.PutHeader(l.incoming[l.consumed&(l.ringBytes-1):])
+}
+
+// oldestKeptIsConsumed reads the peer's counter afresh, so that an answer is seen before any frame that was sent after it.
+func (l *Link) oldestKeptIsConsumed() bool {
+	if l.kept.Len() == 0 {
+		return false
+	}
+	l.peerConsumed = l.peer.consumed.Load()
+	return l.peerConsumed > l.kept.At(0).start
+}
+
+func (l *Link) receiveReturned(frame *wire.Frame) bool {
+	for l.oldestKeptIsConsumed() {
+		oldest := l.kept.At(0)
+		if frame.Parse(l.outgoing[oldest.start&(l.ringBytes-1):], oldest.extent); frame.Sequence == returnedMark {
+			l.lendsReturned, frame.Returnable = true, false
+			return true
+		}
+		l.kept.Pop()
+	}
+	return false
+}
+
+// reusable is how much of the outgoing ring has been done with.
+func (l *Link) reusable() uint64 {
+	if l.kept.Len() > 0 {
+		return min(l.peerConsumed, l.kept.At(0).start)
+	}
+	return l.peerConsumed
+}
