@@ -53,6 +53,7 @@ type Request struct {
 	err       error
 	observed  atomic.Bool
 	watchers  []func()
+	batched   bool
 
 	begun          time.Time
 	older, younger *Request // among the customer's pending requests
@@ -70,6 +71,16 @@ func (c *Customer) Begin(request *Request, operation Operation) {
 	}
 	c.youngest = request
 	c.Node.activity.requestBegun(request)
+}
+
+// Small says, within the Do that begins it, that the request moves few bytes. If it is one of
+// a burst that the caller is not waiting for, it may then be sent with the next ones.
+func (r *Request) Small() {
+	const burst = 16
+	if node := r.customer.Node; node.activity.pending >= burst || node.activity.pending > 1 && node.Engine.InBurst() {
+		r.batched = true
+		node.Engine.Batch()
+	}
 }
 
 // AfterEarlier runs next once every request begun before this one has completed. It needs the lock.
@@ -176,8 +187,11 @@ func (r *Request) Watch(completed func()) {
 			completed()
 			return
 		}
-		r.watchers = append(r.watchers, completed)
-		engine.Wake()
+		if r.watchers = append(r.watchers, completed); r.batched {
+			engine.Batch()
+		} else {
+			engine.Wake()
+		}
 	})
 }
 

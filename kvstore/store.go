@@ -158,7 +158,14 @@ func (s *Store) PushPull(keys []Key, values, outs []tensor.Tensor, priority int3
 }
 
 func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*core.Request, error) {
-	start := func() (*core.Request, error) { return s.start(c, keys, values, outs) }
+	start := func() (*core.Request, error) {
+		const smallBytes = 16 << 10
+		request, err := s.start(c, keys, values, outs)
+		if err == nil && len(keys) == 1 && c.accesses[0].spec.Bytes() <= smallBytes && !c.verb.byRows() {
+			request.Small()
+		}
+		return request, err
+	}
 	if c.verb.pushes() {
 		return s.contribute(start)
 	}

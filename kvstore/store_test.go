@@ -214,3 +214,21 @@ func TestClosingReturnsAllPoolMemory(t *testing.T) {
 		}
 	})
 }
+
+func TestABurstOfSmallCallsCompletesThoughNobodyWaits(t *testing.T) {
+	onLayouts(t, pairs, func(t *testing.T, j *job) {
+		const count = 200
+		each(t, j.open(), func(rank int, store *kvstore.Store) error {
+			var calls []pending
+			var values []tensor.Tensor
+			for key := range count {
+				values = append(values, summed(floats(9), 20+rank))
+				calls = append(calls, initKey(store, key, zeros(floats(9))), pushPull(store, key, values[key]))
+			}
+			eventually(t, "the burst completes", func() bool {
+				return !slices.ContainsFunc(calls, func(call pending) bool { return !call.Completed() })
+			})
+			return cmp.Or(waitAll(calls...), holds(values[count-1], 20, 21))
+		})
+	})
+}

@@ -26,6 +26,9 @@ type driving struct {
 	callerDrives bool
 	waits        uint64 // that have driven
 	lastWaitEnd  time.Time
+	batchedAt    time.Time
+	lastBatch    time.Time
+	batching     bool
 	lastMove     time.Time // to another core
 	passengers   int       // callers of Wait that sleep while another thread drives
 	sleepers     int       // threads inside the poller

@@ -98,6 +98,9 @@ func (e *Engine) Do(work func()) {
 		e.runDeferred()
 		return
 	}
+	if e.holdBack() {
+		return
+	}
 	e.guarded(e.send)
 	// A sleeper's links were armed for the state that it left, which work may have changed.
 	if e.sleepers > 0 && !e.arm() {

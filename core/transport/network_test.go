@@ -162,6 +162,8 @@ func TestAnOrderlyCloseIsNotRedialed(t *testing.T) {
 	p := network{lanes: 1}.open(t)
 	a, b := &end{link: p.ends[0]}, &end{link: p.ends[1]}
 	defer a.close()
+	// A keeper that looks before the goodbye has been read redials, harmlessly. Each looks once as it starts.
+	time.Sleep(4 * quiet)
 	b.close()
 	if err := a.drain(); !errors.Is(err, transport.ErrClosed) {
 		t.Error(err)

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -57,8 +58,12 @@ func (g *gauge) resize(leastRoundTrip time.Duration) {
 }
 
 func (l *lane) leastRoundTrip() time.Duration {
-	info, err := unix.GetsockoptTCPInfo(l.socket, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil {
+	// unix.GetsockoptTCPInfo would allocate.
+	var info unix.TCPInfo
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(l.socket), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
 		return 0
 	}
 	return time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
