@@ -63,6 +63,8 @@ type Node struct {
 	generations    map[uint64]uint64 // how often each label has been opened with the same members
 	departures
 
+	smallPending int // requests
+
 	finishing  bool
 	finishSent bool
 	rendezvous config.Rendezvous

@@ -47,13 +47,13 @@ type Request struct {
 	// Span is the request in the node's timeline, from Begin to Complete.
 	Span *trace.Span
 
-	customer  *Customer
-	operation Operation
-	event     engine.Event
-	err       error
-	observed  atomic.Bool
-	watchers  []func()
-	batched   bool
+	customer       *Customer
+	operation      Operation
+	event          engine.Event
+	err            error
+	observed       atomic.Bool
+	watchers       []func()
+	small, batched bool
 
 	begun          time.Time
 	older, younger *Request // among the customer's pending requests
@@ -77,7 +77,12 @@ func (c *Customer) Begin(request *Request, operation Operation) {
 // a burst that the caller is not waiting for, it may then be sent with the next ones.
 func (r *Request) Small() {
 	const burst = 16
-	if node := r.customer.Node; node.activity.pending >= burst || node.activity.pending > 1 && node.Engine.InBurst() {
+	if r.Completed() {
+		return
+	}
+	node := r.customer.Node
+	r.small = true
+	if node.smallPending++; node.smallPending >= burst || node.smallPending > 1 && node.Engine.InBurst() {
 		r.batched = true
 		node.Engine.Batch()
 	}
@@ -114,7 +119,9 @@ func (r *Request) Complete(err error) {
 		c.youngest = r.older
 	}
 	r.older, r.younger, r.err = nil, nil, err
-	c.Node.activity.requestEnded()
+	if c.Node.activity.requestEnded(); r.small {
+		c.Node.smallPending--
+	}
 	if wasFirst {
 		c.promoteOldest()
 	}

@@ -30,8 +30,11 @@ func (e *Engine) holdBack() bool {
 		return true
 	}
 	if e.lastWaitEnd.Sub(e.lastBatch) > batchSpan {
-		e.lastBatch = e.lastWaitEnd
-		e.guarded(e.step)
+		// Large transfers have no other driver during a burst, so they get up to half of its time.
+		for e.guarded(e.step) && time.Since(e.batchedAt) < batchSpan {
+		}
+		e.lastBatch = time.Now()
+		e.lastWaitEnd, e.batchedAt = e.lastBatch, e.lastBatch
 	}
 	return true
 }

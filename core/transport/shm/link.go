@@ -37,6 +37,7 @@ type Link struct {
 	peerWritten, peerConsumed uint64
 
 	kept          fifo.Queue[kept]
+	answered      uint64 // peerConsumed, as of peerWritten
 	lendsReturned bool
 
 	copier    copier
@@ -106,8 +107,11 @@ func (l *Link) Flush() error {
 
 // Receive implements transport.Link.
 func (l *Link) Receive(frame *wire.Frame) (bool, error) {
+	if l.receiveReturned(frame) {
+		return true, nil
+	}
 	if l.consumed == l.peerWritten {
-		l.peerWritten = l.peer.written.Load()
+		l.look()
 	}
 	switch {
 	case l.receiveReturned(frame):
@@ -159,7 +163,7 @@ func (l *Link) Arm(wantsRoom bool) bool {
 	}
 	l.own.awaits.Store(awaits)
 	l.armed = true
-	return l.peer.written.Load() == l.consumed && !l.hungUp && !l.oldestKeptIsConsumed() && (!wantsRoom || !l.Ready())
+	return l.peer.written.Load() == l.consumed && !l.hungUp && !l.mayHaveAnswer() && (!wantsRoom || !l.Ready())
 }
 
 // Disarm implements transport.Link.

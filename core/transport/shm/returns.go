@@ -26,17 +26,21 @@ func (l *Link) Return(frame *wire.Frame) {
 	frame.PutHeader(l.incoming[l.consumed&(l.ringBytes-1):])
 }
 
-// oldestKeptIsConsumed reads the peer's counter afresh, so that an answer is seen before any frame that was sent after it.
-func (l *Link) oldestKeptIsConsumed() bool {
-	if l.kept.Len() == 0 {
-		return false
+// look reads how far the peer has got. This order shows an answer no later than any frame that was sent after it.
+// Receive looks again only when it has lent all that it saw, so that answers cannot starve the other frames.
+func (l *Link) look() {
+	if l.peerWritten = l.peer.written.Load(); l.kept.Len() > 0 {
+		l.peerConsumed = l.peer.consumed.Load()
+		l.answered = l.peerConsumed
 	}
-	l.peerConsumed = l.peer.consumed.Load()
-	return l.peerConsumed > l.kept.At(0).start
+}
+
+func (l *Link) mayHaveAnswer() bool {
+	return l.kept.Len() > 0 && l.peer.consumed.Load() > l.kept.At(0).start
 }
 
 func (l *Link) receiveReturned(frame *wire.Frame) bool {
-	for l.oldestKeptIsConsumed() {
+	for l.kept.Len() > 0 && l.answered > l.kept.At(0).start {
 		oldest := l.kept.At(0)
 		if frame.Parse(l.outgoing[oldest.start&(l.ringBytes-1):], oldest.extent); frame.Sequence == returnedMark {
 			l.lendsReturned, frame.Returnable = true, false
