@@ -9,6 +9,7 @@ import _gradwire_torch_backend
 from gradwire.torch import _unsupported
 from gradwire.torch._compressed import load_residuals, save_residuals
 from gradwire.torch._compression_hook import CompressionState, compression_hook
+from gradwire.torch._elastic_job import ElasticJob
 from gradwire.torch._embedding_optimizer import EmbeddingOptimizer
 from gradwire.torch._group import ProcessGroupGradwire
 from gradwire.torch._hook import HookState, allreduce_hook
@@ -29,7 +30,6 @@ from gradwire.torch._session import (
 from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
 from gradwire.torch.compression import Compression
 from gradwire.torch.cross_barrier import CrossBarrier
-from gradwire.torch.elastic import ElasticJob
 from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
 from gradwire.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch.ops import (

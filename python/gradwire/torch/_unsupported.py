@@ -19,7 +19,7 @@ def _absent(*arguments: object) -> bool:
     return False
 
 
-_RESTART = "restart the job from a checkpoint"
+_ELASTIC_JOB = "use gradwire.torch.ElasticJob, or restart the job from a checkpoint"
 _BACKEND = 'use torch.distributed with the "gradwire" backend'
 
 _ADVICE = {
@@ -27,8 +27,8 @@ _ADVICE = {
     **dict.fromkeys(("grouped_reducescatter", "grouped_reducescatter_async"), _BACKEND),
     **dict.fromkeys(("ProcessSet", "add_process_set", "remove_process_set", "SyncBatchNorm"), _BACKEND),
     **dict.fromkeys(("grouped_allgather", "grouped_allgather_async"), "call allgather_async for each tensor"),
-    **dict.fromkeys(("start_timeline", "stop_timeline"), "use torch.profiler"),
-    **dict.fromkeys(("suspend", "resume"), _RESTART),
+    **dict.fromkeys(("start_timeline", "stop_timeline"), "set GRADWIRE_TRACE, or use torch.profiler"),
+    **dict.fromkeys(("suspend", "resume"), _ELASTIC_JOB),
     "join": "give every rank as many steps, or use DistributedDataParallel.join",
 }
 _LIBRARIES = ("mpi", "gloo", "nccl", "ddl", "ccl", "cuda", "rocm")
@@ -38,5 +38,5 @@ _ELASTIC = ("run", "State", "ObjectState", "TorchState", "ElasticSampler")
 NAMES: dict[str, object] = {
     **{name: _refusal(name, instead) for name, instead in _ADVICE.items()},
     **dict.fromkeys(_QUESTIONS, _absent),
-    "elastic": SimpleNamespace(**{name: _refusal(f"Horovod's elastic.{name}", _RESTART) for name in _ELASTIC}),
+    "elastic": SimpleNamespace(**{name: _refusal(f"Horovod's elastic.{name}", _ELASTIC_JOB) for name in _ELASTIC}),
 }
