@@ -17,7 +17,7 @@ def batch(rank, step):
     return mx.nd.array(random.normal(size=(8, 5))), mx.nd.array(random.normal(size=(8, 3)))
 
 
-def gluon(store, first_key, optimizer, settings, **options):
+def gluon(store, first_key, optimizer, settings, *, alone=False, **options):
     """Native stores share their keys, so unused parameters pad each Trainer's out to new ones."""
     mx.random.seed(store.rank)
     net = mx.gluon.nn.Sequential()
@@ -27,10 +27,12 @@ def gluon(store, first_key, optimizer, settings, **options):
     for parameter in padding:
         parameter.initialize()
     parameters = list(net.collect_params().values())
-    trainer = mx.gluon.Trainer(padding + parameters, optimizer, settings, kvstore=store, **options)
-    trainer._params_to_init = parameters
+    trainer = mx.gluon.Trainer(padding + parameters, optimizer, settings, kvstore=None if alone else store, **options)
+    if not alone:
+        trainer._params_to_init = parameters
     for step in range(6):
-        inputs, targets = batch(store.rank, step)
+        batches = [batch(rank, step) for rank in (range(store.num_workers) if alone else [store.rank])]
+        inputs, targets = (mx.nd.concat(*parts, dim=0) for parts in zip(*batches, strict=True))
         with mx.autograd.record():
             loss = mx.gluon.loss.L2Loss()(net(inputs), targets)
         loss.backward()
@@ -73,7 +75,9 @@ def main():
     elif sys.argv[2] == "sparse":
         results = {"sparse": sparse(store)}
     else:
-        results = {"on the workers": gluon(store, 0, "sgd", {"momentum": 0.9}, update_on_kvstore=False)}
+        # With no optimizer, the native store's sums vary from run to run. So there one process trains on every batch.
+        alone = sys.argv[1] == "native"
+        results = {"on the workers": gluon(store, 0, "sgd", {"momentum": 0.9}, alone=alone, update_on_kvstore=False)}
         for number, name in enumerate(["sgd", "nag", "adam", "adagrad", "rmsprop", "ftrl", "adadelta"], 1):
             settings = {"wd": 0.05, "clip_gradient": 0.2, **({"momentum": 0.9} if name in ("sgd", "nag") else {})}
             if name != "ftrl":
