@@ -17,9 +17,9 @@ def batch(rank, step):
     return mx.nd.array(random.normal(size=(8, 5))), mx.nd.array(random.normal(size=(8, 3)))
 
 
-def gluon(store, first_key, optimizer, settings, *, alone=False, **options):
+def gluon(store, first_key, optimizer, settings, *, seed=None, alone=False, **options):
     """Native stores share their keys, so unused parameters pad each Trainer's out to new ones."""
-    mx.random.seed(store.rank)
+    mx.random.seed(store.rank if seed is None else seed)
     net = mx.gluon.nn.Sequential()
     net.add(mx.gluon.nn.Dense(7, "tanh", in_units=5), mx.gluon.nn.Dense(3, in_units=7))
     net.initialize()
@@ -76,8 +76,9 @@ def main():
         results = {"sparse": sparse(store)}
     else:
         # With no optimizer, the native store's sums vary from run to run. So there one process trains on every batch.
-        alone = sys.argv[1] == "native"
-        results = {"on the workers": gluon(store, 0, "sgd", {"momentum": 0.9}, alone=alone, update_on_kvstore=False)}
+        # The seed is shared, since Trainer broadcasts only after the first backward pass.
+        options = {"seed": 0, "alone": sys.argv[1] == "native", "update_on_kvstore": False}
+        results = {"on the workers": gluon(store, 0, "sgd", {"momentum": 0.9}, **options)}
         for number, name in enumerate(["sgd", "nag", "adam", "adagrad", "rmsprop", "ftrl", "adadelta"], 1):
             settings = {"wd": 0.05, "clip_gradient": 0.2, **({"momentum": 0.9} if name in ("sgd", "nag") else {})}
             if name != "ftrl":
