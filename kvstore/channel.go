@@ -3,6 +3,7 @@ package kvstore
 import (
 	"bytes"
 
+	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/engine"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/reduce"
@@ -207,7 +208,7 @@ func (c *channel) deliver(a *access, payload []byte) bool {
 		return false
 	}
 	for i := 0; i < len(a.outs) && !a.void; i++ {
-		copy(c.chunk(a.outs[i], c.answered), payload)
+		buffer.Copy(c.chunk(a.outs[i], c.answered), payload)
 	}
 	return true
 }

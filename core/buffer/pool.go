@@ -100,7 +100,7 @@ func (p *Pool) Get(size int) (*Buffer, error) {
 func (p *Pool) Copy(data []byte) (*Buffer, error) {
 	taken, err := p.Get(len(data))
 	if err == nil {
-		copy(taken.Data, data)
+		Copy(taken.Data, data)
 	}
 	return taken, err
 }

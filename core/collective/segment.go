@@ -13,8 +13,8 @@ import (
 const (
 	// minWindowChunks keeps a link busy while the answer to one chunk is on its way.
 	minWindowChunks = 2
-	// Between cores that both poll, a result comes soon enough to find the memory that it overwrites still in cache.
-	nearWindowBytes = 256 << 10
+	// Through shared memory, a result comes soon enough to find the memory that it overwrites still in cache.
+	nearWindowBytes = 512 << 10
 	hostWindowBytes = 2 << 20
 )
 
@@ -121,7 +121,7 @@ func (s *segment) takeResult(from *route, frame *wire.Frame) error {
 		if len(frame.Payload) != s.size(s.resolved) {
 			return errOutOfTurn
 		}
-		copy(s.slice(s.output, s.resolved), frame.Payload)
+		buffer.Copy(s.slice(s.output, s.resolved), frame.Payload)
 	}
 	s.resolve()
 	from.stream.Wake()
@@ -175,14 +175,10 @@ func (s *segment) takeContribution(from *route, frame *wire.Frame) error {
 // foldInPlace is for the owner in a group of two. The result goes back in the memory that the contribution came in.
 func (s *segment) foldInPlace(sender *child, frame *wire.Frame) {
 	r, g := s.reduction, s.reduction.group
-	g.sources = append(g.sources[:0], frame.Payload, frame.Payload)
-	for i := range s.children {
-		if &s.children[i] != sender {
-			g.sources[i] = s.slice(s.input, s.folded)
-		}
+	if g.sources = append(g.sources[:0], s.slice(s.input, s.folded), frame.Payload); sender == &s.children[0] {
+		slices.Reverse(g.sources)
 	}
-	reduce.Fold(r.op, r.dtype, frame.Payload, g.sources)
-	copy(s.slice(s.output, s.folded), frame.Payload)
+	reduce.FoldTwice(r.op, r.dtype, frame.Payload, s.slice(s.output, s.folded), (*[2][]byte)(g.sources))
 	clear(g.sources)
 	frame.Kind = kindResult
 	sender.route.peer.Return(frame)

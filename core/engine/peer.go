@@ -190,5 +190,5 @@ func (p *Peer) WindowBytes() int {
 	return p.link.WindowBytes()
 }
 
-// Near reports whether the link is polled, as shared memory is, and each local node has a core to poll with.
-func (p *Peer) Near() bool { return p.link != nil && p.link.Polled() && p.engine.Spin }
+// Near reports whether the link is polled, as shared memory is.
+func (p *Peer) Near() bool { return p.link != nil && p.link.Polled() }

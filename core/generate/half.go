@@ -98,7 +98,11 @@ func float16Codec(set isa) codec {
 	return codec{
 		bytes: set.bytes / 2,
 		load:  func(from operand.Mem) []reg.VecVirtual { return []reg.VecVirtual{widenFloat16(set, from)} },
-		store: func(values []reg.VecVirtual, to operand.Mem) { narrowFloat16(values[0], to) },
+		store: func(values []reg.VecVirtual, places ...operand.Mem) {
+			for _, to := range places {
+				narrowFloat16(values[0], to)
+			}
+		},
 	}
 }
 
@@ -114,12 +118,12 @@ func bfloat16Codec(set isa) codec {
 			set.and(highHalf, odd, odd)
 			return []reg.VecVirtual{even, odd}
 		},
-		store: func(values []reg.VecVirtual, to operand.Mem) {
+		store: func(values []reg.VecVirtual, to ...operand.Mem) {
 			even, odd := round(values[0]), round(values[1])
 			build.VPSRLD(halfBits, even, even)
 			set.and(highHalf, odd, odd)
 			set.or(even, odd, odd)
-			build.VMOVUPS(odd, to)
+			storeAll(odd, to)
 		},
 	}
 }

@@ -34,6 +34,8 @@ func reduceKernels() {
 		for _, format := range floatFormats {
 			pairKernel(set, format, "add", false)
 			pairKernel(set, format, "average", true)
+			stripesKernel(set, format, "addStripes", false)
+			stripesKernel(set, format, "averageStripes", true)
 			foldKernel(set, format, "sum", false)
 			foldKernel(set, format, "mean", true)
 		}

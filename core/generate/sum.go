@@ -51,14 +51,20 @@ func (math arithmetic) fromInteger(set isa, value reg.Register) reg.VecVirtual {
 type codec struct {
 	bytes int
 	load  func(operand.Mem) []reg.VecVirtual
-	store func([]reg.VecVirtual, operand.Mem)
+	store func(values []reg.VecVirtual, to ...operand.Mem)
 }
 
 func plainCodec(set isa) codec {
 	return codec{
 		bytes: set.bytes,
 		load:  func(from operand.Mem) []reg.VecVirtual { return []reg.VecVirtual{set.load(from)} },
-		store: func(values []reg.VecVirtual, to operand.Mem) { build.VMOVUPS(values[0], to) },
+		store: func(values []reg.VecVirtual, to ...operand.Mem) { storeAll(values[0], to) },
+	}
+}
+
+func storeAll(vector reg.VecVirtual, places []operand.Mem) {
+	for _, to := range places {
+		build.VMOVUPS(vector, to)
 	}
 }
 
@@ -84,24 +90,60 @@ func (format floatFormat) addTo(sums, values []reg.VecVirtual) {
 	}
 }
 
-// pairKernel emits the sum, or the mean, of two sources.
-func pairKernel(set isa, format floatFormat, name string, mean bool) {
-	streams := begin(set, name+format.name, binarySignature, format.bytes, format.bytes, format.bytes)
-	codec := format.codec(set)
+// pairAdder returns what emits the sum, or the mean, of two steps. It is called outside the loop.
+func (format floatFormat) pairAdder(set isa, codec codec, mean bool) func(a, b operand.Mem) []reg.VecVirtual {
 	var half reg.VecVirtual
 	if mean {
 		half = format.oneHalf(set)
 	}
-	loop(streams, codec.bytes/format.bytes, func(at []operand.Mem) {
-		sums := codec.load(at[1])
-		format.addTo(sums, codec.load(at[2]))
+	return func(a, b operand.Mem) []reg.VecVirtual {
+		sums := codec.load(a)
+		format.addTo(sums, codec.load(b))
 		if mean {
 			for _, sum := range sums {
 				format.multiply(half, sum, sum)
 			}
 		}
-		codec.store(sums, at[0])
-	})
+		return sums
+	}
+}
+
+// pairKernel emits the sum, or the mean, of two sources.
+func pairKernel(set isa, format floatFormat, name string, mean bool) {
+	streams := begin(set, name+format.name, binarySignature, format.bytes, format.bytes, format.bytes)
+	codec := format.codec(set)
+	add := format.pairAdder(set, codec, mean)
+	loop(streams, codec.bytes/format.bytes, func(at []operand.Mem) { codec.store(add(at[1], at[2]), at[0]) })
+}
+
+// stripesKernel is pairKernel for buffers that are cut as core/buffer says. It writes each result to two outputs.
+func stripesKernel(set isa, format floatFormat, name string, mean bool) {
+	const stripes, stepBytes = 4, 128
+	build.TEXT(name+format.name+set.name, build.NOSPLIT, "func(dst, twin, a, b *byte, stripeBytes int)")
+	build.Pragma("noescape")
+	load := func(name string) reg.Register { return build.Load(build.Param(name), build.GP64()) }
+	dst, twin, a, b, stripeBytes := load("dst"), load("twin"), load("a"), load("b"), load("stripeBytes")
+	codec := format.codec(set)
+	add := format.pairAdder(set, codec, mean)
+	start, offset, left := build.GP64(), build.GP64(), build.GP64()
+	build.XORQ(start, start)
+	build.Label("turn")
+	build.MOVQ(start, offset)
+	build.MOVQ(operand.U32(stripes), left)
+	build.Label("stripe")
+	for done := 0; done < stepBytes; done += codec.bytes {
+		at := func(base reg.Register) operand.Mem {
+			return operand.Mem{Base: base, Index: offset, Scale: 1, Disp: done}
+		}
+		codec.store(add(at(a), at(b)), at(dst), at(twin))
+	}
+	build.ADDQ(stripeBytes, offset)
+	build.DECQ(left)
+	build.JNZ(operand.LabelRef("stripe"))
+	build.ADDQ(operand.U32(stepBytes), start)
+	build.CMPQ(start, stripeBytes)
+	build.JB(operand.LabelRef("turn"))
+	finish()
 }
 
 // foldKernel emits the sum, or the mean, of two or more sources, in their order. It reads every source before it

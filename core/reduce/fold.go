@@ -3,6 +3,7 @@ package reduce
 import (
 	"sync"
 
+	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/tensor"
 )
 
@@ -24,19 +25,50 @@ func (set *kernelSet) fold(op Op, dtype tensor.DType, dst []byte, sources [][]by
 		panic("reduce: nothing to fold")
 	case len(sources) == 1:
 		if !tensor.Same(dst, sources[0]) {
-			copy(dst, sources[0])
+			buffer.Copy(dst, sources[0])
 		}
 	case op == Mean && !dtype.IsFloat():
 		integerMean(dtype, dst, sources)
-	case pair && op == Mean:
-		set.floats[dtype].average(dst, sources[0], sources[1])
-	case pair && (op == Sum || !dtype.IsHalf()):
-		set.combine(op, dtype, dst, sources[0], sources[1])
+	case pair && (op <= Mean || !dtype.IsHalf()):
+		set.foldPair(op, dtype, dst, sources[0], sources[1])
 	case dtype.IsHalf():
 		set.foldHalves(op, dtype, dst, sources, set.foldVectors(op, dtype, dst, sources))
 	default:
 		set.foldBlocks(op, dtype, dst, sources, set.foldVectors(op, dtype, dst, sources))
 	}
+}
+
+func (set *kernelSet) foldTwice(op Op, dtype tensor.DType, dst, twin []byte, pair *[2][]byte) {
+	for _, other := range [...][]byte{twin, pair[0], pair[1]} {
+		requireLength(other, len(dst))
+	}
+	done := set.foldStripes(op, dtype, dst, twin, pair[0], pair[1])
+	if done > 0 {
+		set.foldPair(op, dtype, dst[done:], pair[0][done:], pair[1][done:])
+	} else {
+		set.fold(op, dtype, dst, pair[:])
+	}
+	buffer.Copy(twin[done:], dst[done:])
+}
+
+func (set *kernelSet) foldPair(op Op, dtype tensor.DType, dst, a, b []byte) {
+	done := set.foldStripes(op, dtype, dst, dst, a, b)
+	if op == Mean {
+		set.floats[dtype].average(dst[done:], a[done:], b[done:])
+	} else {
+		set.combine(op, dtype, dst[done:], a[done:], b[done:])
+	}
+}
+
+// foldStripes folds the leading bytes of a large pair, and returns their number.
+func (set *kernelSet) foldStripes(op Op, dtype tensor.DType, dst, twin, a, b []byte) int {
+	switch {
+	case op > Mean || !dtype.IsFloat() || set.floats[dtype].addStripes == nil:
+		return 0
+	case op == Mean:
+		return set.floats[dtype].averageStripes(dst, twin, a, b)
+	}
+	return set.floats[dtype].addStripes(dst, twin, a, b)
 }
 
 // foldVectors folds what one pass through registers can, and returns the bytes that it has done.

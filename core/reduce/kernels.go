@@ -8,6 +8,8 @@ type (
 	convertKernel func(dst, source []byte)
 	// A foldKernel folds as many leading bytes as fill whole vectors, and returns their number.
 	foldKernel func(dst []byte, sources [][]byte) int
+	// A stripesKernel does so for whole stripes, if the buffers are long enough to have any, into dst and twin alike.
+	stripesKernel func(dst, twin, a, b []byte) int
 )
 
 // floatKernels are the operations on one floating-point type that training spends its time in.
@@ -15,8 +17,9 @@ type floatKernels struct {
 	add     binaryKernel // dst = a + b
 	average binaryKernel // dst = (a + b) / 2
 
-	// For three or more sources, whose partial sums stay in registers. Only vector sets have these.
-	sum, mean foldKernel
+	// Only vector sets have these. The second two are for three or more sources, whose partial sums stay in registers.
+	addStripes, averageStripes stripesKernel
+	sum, mean                  foldKernel
 
 	// For 16-bit floats only.
 	accumulate    binaryKernel // dst = a + b, where dst and a are float32

@@ -9,6 +9,12 @@ func addFloat32AVX2(dst *byte, a *byte, b *byte, elements int)
 func averageFloat32AVX2(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
+func addStripesFloat32AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat32AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
 func sumFloat32AVX2(dst *byte, sources [][]byte, bytes int)
 
 //go:noescape
@@ -19,6 +25,12 @@ func addFloat64AVX2(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
 func averageFloat64AVX2(dst *byte, a *byte, b *byte, elements int)
+
+//go:noescape
+func addStripesFloat64AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat64AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
 
 //go:noescape
 func sumFloat64AVX2(dst *byte, sources [][]byte, bytes int)
@@ -33,6 +45,12 @@ func addFloat16AVX2(dst *byte, a *byte, b *byte, elements int)
 func averageFloat16AVX2(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
+func addStripesFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
 func sumFloat16AVX2(dst *byte, sources [][]byte, bytes int)
 
 //go:noescape
@@ -43,6 +61,12 @@ func addBFloat16AVX2(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
 func averageBFloat16AVX2(dst *byte, a *byte, b *byte, elements int)
+
+//go:noescape
+func addStripesBFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesBFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
 
 //go:noescape
 func sumBFloat16AVX2(dst *byte, sources [][]byte, bytes int)
@@ -75,6 +99,12 @@ func addFloat32AVX512(dst *byte, a *byte, b *byte, elements int)
 func averageFloat32AVX512(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
+func addStripesFloat32AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat32AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
 func sumFloat32AVX512(dst *byte, sources [][]byte, bytes int)
 
 //go:noescape
@@ -85,6 +115,12 @@ func addFloat64AVX512(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
 func averageFloat64AVX512(dst *byte, a *byte, b *byte, elements int)
+
+//go:noescape
+func addStripesFloat64AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat64AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
 
 //go:noescape
 func sumFloat64AVX512(dst *byte, sources [][]byte, bytes int)
@@ -99,6 +135,12 @@ func addFloat16AVX512(dst *byte, a *byte, b *byte, elements int)
 func averageFloat16AVX512(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
+func addStripesFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
 func sumFloat16AVX512(dst *byte, sources [][]byte, bytes int)
 
 //go:noescape
@@ -109,6 +151,12 @@ func addBFloat16AVX512(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
 func averageBFloat16AVX512(dst *byte, a *byte, b *byte, elements int)
+
+//go:noescape
+func addStripesBFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+
+//go:noescape
+func averageStripesBFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
 
 //go:noescape
 func sumBFloat16AVX512(dst *byte, sources [][]byte, bytes int)

@@ -119,6 +119,102 @@ done:
 	VZEROUPPER
 	RET
 
+// func addStripesFloat32AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX
+TEXT ·addStripesFloat32AVX2(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y0
+	VMOVUPS (BX)(R8*1), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (AX)(R8*1)
+	VMOVUPS Y0, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y0
+	VMOVUPS 32(BX)(R8*1), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, 32(AX)(R8*1)
+	VMOVUPS Y0, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y0
+	VMOVUPS 64(BX)(R8*1), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, 64(AX)(R8*1)
+	VMOVUPS Y0, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y0
+	VMOVUPS 96(BX)(R8*1), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, 96(AX)(R8*1)
+	VMOVUPS Y0, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat32AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX2
+TEXT ·averageStripesFloat32AVX2(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Y0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y1
+	VMOVUPS (BX)(R8*1), Y2
+	VADDPS  Y2, Y1, Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS Y1, (AX)(R8*1)
+	VMOVUPS Y1, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y1
+	VMOVUPS 32(BX)(R8*1), Y2
+	VADDPS  Y2, Y1, Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS Y1, 32(AX)(R8*1)
+	VMOVUPS Y1, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y1
+	VMOVUPS 64(BX)(R8*1), Y2
+	VADDPS  Y2, Y1, Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS Y1, 64(AX)(R8*1)
+	VMOVUPS Y1, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y1
+	VMOVUPS 96(BX)(R8*1), Y2
+	VADDPS  Y2, Y1, Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS Y1, 96(AX)(R8*1)
+	VMOVUPS Y1, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
 // func sumFloat32AVX2(dst *byte, sources [][]byte, bytes int)
 // Requires: AVX
 TEXT ·sumFloat32AVX2(SB), NOSPLIT, $0-40
@@ -386,6 +482,101 @@ done:
 	VZEROUPPER
 	RET
 
+// func addStripesFloat64AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX
+TEXT ·addStripesFloat64AVX2(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y0
+	VMOVUPS (BX)(R8*1), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (AX)(R8*1)
+	VMOVUPS Y0, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y0
+	VMOVUPS 32(BX)(R8*1), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, 32(AX)(R8*1)
+	VMOVUPS Y0, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y0
+	VMOVUPS 64(BX)(R8*1), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, 64(AX)(R8*1)
+	VMOVUPS Y0, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y0
+	VMOVUPS 96(BX)(R8*1), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, 96(AX)(R8*1)
+	VMOVUPS Y0, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat64AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX2
+TEXT ·averageStripesFloat64AVX2(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VBROADCASTSD X0, Y0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y1
+	VMOVUPS (BX)(R8*1), Y2
+	VADDPD  Y2, Y1, Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS Y1, (AX)(R8*1)
+	VMOVUPS Y1, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y1
+	VMOVUPS 32(BX)(R8*1), Y2
+	VADDPD  Y2, Y1, Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS Y1, 32(AX)(R8*1)
+	VMOVUPS Y1, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y1
+	VMOVUPS 64(BX)(R8*1), Y2
+	VADDPD  Y2, Y1, Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS Y1, 64(AX)(R8*1)
+	VMOVUPS Y1, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y1
+	VMOVUPS 96(BX)(R8*1), Y2
+	VADDPD  Y2, Y1, Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS Y1, 96(AX)(R8*1)
+	VMOVUPS Y1, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
 // func sumFloat64AVX2(dst *byte, sources [][]byte, bytes int)
 // Requires: AVX
 TEXT ·sumFloat64AVX2(SB), NOSPLIT, $0-40
@@ -646,6 +837,146 @@ single:
 	JMP       single
 
 done:
+	VZEROUPPER
+	RET
+
+// func addStripesFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, F16C
+TEXT ·addStripesFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VCVTPH2PS (DX)(R8*1), Y0
+	VCVTPH2PS (BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, (AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, (CX)(R8*1)
+	VCVTPH2PS 16(DX)(R8*1), Y0
+	VCVTPH2PS 16(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 16(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 16(CX)(R8*1)
+	VCVTPH2PS 32(DX)(R8*1), Y0
+	VCVTPH2PS 32(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 32(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 32(CX)(R8*1)
+	VCVTPH2PS 48(DX)(R8*1), Y0
+	VCVTPH2PS 48(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 48(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 48(CX)(R8*1)
+	VCVTPH2PS 64(DX)(R8*1), Y0
+	VCVTPH2PS 64(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 64(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 64(CX)(R8*1)
+	VCVTPH2PS 80(DX)(R8*1), Y0
+	VCVTPH2PS 80(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 80(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 80(CX)(R8*1)
+	VCVTPH2PS 96(DX)(R8*1), Y0
+	VCVTPH2PS 96(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 96(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 96(CX)(R8*1)
+	VCVTPH2PS 112(DX)(R8*1), Y0
+	VCVTPH2PS 112(BX)(R8*1), Y1
+	VADDPS    Y1, Y0, Y0
+	VCVTPS2PH $0x00, Y0, 112(AX)(R8*1)
+	VCVTPS2PH $0x00, Y0, 112(CX)(R8*1)
+	ADDQ      SI, R8
+	DECQ      R9
+	JNZ       stripe
+	ADDQ      $0x00000080, DI
+	CMPQ      DI, SI
+	JB        turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX2, F16C
+TEXT ·averageStripesFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Y0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VCVTPH2PS (DX)(R8*1), Y1
+	VCVTPH2PS (BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, (AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, (CX)(R8*1)
+	VCVTPH2PS 16(DX)(R8*1), Y1
+	VCVTPH2PS 16(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 16(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 16(CX)(R8*1)
+	VCVTPH2PS 32(DX)(R8*1), Y1
+	VCVTPH2PS 32(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 32(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 32(CX)(R8*1)
+	VCVTPH2PS 48(DX)(R8*1), Y1
+	VCVTPH2PS 48(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 48(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 48(CX)(R8*1)
+	VCVTPH2PS 64(DX)(R8*1), Y1
+	VCVTPH2PS 64(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 64(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 64(CX)(R8*1)
+	VCVTPH2PS 80(DX)(R8*1), Y1
+	VCVTPH2PS 80(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 80(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 80(CX)(R8*1)
+	VCVTPH2PS 96(DX)(R8*1), Y1
+	VCVTPH2PS 96(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 96(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 96(CX)(R8*1)
+	VCVTPH2PS 112(DX)(R8*1), Y1
+	VCVTPH2PS 112(BX)(R8*1), Y2
+	VADDPS    Y2, Y1, Y1
+	VMULPS    Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, 112(AX)(R8*1)
+	VCVTPS2PH $0x00, Y1, 112(CX)(R8*1)
+	ADDQ      SI, R8
+	DECQ      R9
+	JNZ       stripe
+	ADDQ      $0x00000080, DI
+	CMPQ      DI, SI
+	JB        turn
 	VZEROUPPER
 	RET
 
@@ -1097,6 +1428,252 @@ single:
 	JMP     single
 
 done:
+	VZEROUPPER
+	RET
+
+// func addStripesBFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX2
+TEXT ·addStripesBFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVL         $0x00000001, DI
+	VMOVD        DI, X0
+	VPBROADCASTD X0, Y0
+	MOVL         $0x00007fff, DI
+	VMOVD        DI, X1
+	VPBROADCASTD X1, Y1
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X2
+	VPBROADCASTD X2, Y2
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y4
+	VPSLLD  $0x10, Y4, Y3
+	VPAND   Y2, Y4, Y4
+	VMOVUPS (BX)(R8*1), Y6
+	VPSLLD  $0x10, Y6, Y5
+	VPAND   Y2, Y6, Y6
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VPSRLD  $0x10, Y3, Y5
+	VPAND   Y0, Y5, Y5
+	VPADDD  Y1, Y5, Y5
+	VPADDD  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y3
+	VPAND   Y0, Y3, Y3
+	VPADDD  Y1, Y3, Y3
+	VPADDD  Y4, Y3, Y3
+	VPSRLD  $0x10, Y5, Y5
+	VPAND   Y2, Y3, Y3
+	VPOR    Y5, Y3, Y3
+	VMOVUPS Y3, (AX)(R8*1)
+	VMOVUPS Y3, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y4
+	VPSLLD  $0x10, Y4, Y3
+	VPAND   Y2, Y4, Y4
+	VMOVUPS 32(BX)(R8*1), Y6
+	VPSLLD  $0x10, Y6, Y5
+	VPAND   Y2, Y6, Y6
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VPSRLD  $0x10, Y3, Y5
+	VPAND   Y0, Y5, Y5
+	VPADDD  Y1, Y5, Y5
+	VPADDD  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y3
+	VPAND   Y0, Y3, Y3
+	VPADDD  Y1, Y3, Y3
+	VPADDD  Y4, Y3, Y3
+	VPSRLD  $0x10, Y5, Y5
+	VPAND   Y2, Y3, Y3
+	VPOR    Y5, Y3, Y3
+	VMOVUPS Y3, 32(AX)(R8*1)
+	VMOVUPS Y3, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y4
+	VPSLLD  $0x10, Y4, Y3
+	VPAND   Y2, Y4, Y4
+	VMOVUPS 64(BX)(R8*1), Y6
+	VPSLLD  $0x10, Y6, Y5
+	VPAND   Y2, Y6, Y6
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VPSRLD  $0x10, Y3, Y5
+	VPAND   Y0, Y5, Y5
+	VPADDD  Y1, Y5, Y5
+	VPADDD  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y3
+	VPAND   Y0, Y3, Y3
+	VPADDD  Y1, Y3, Y3
+	VPADDD  Y4, Y3, Y3
+	VPSRLD  $0x10, Y5, Y5
+	VPAND   Y2, Y3, Y3
+	VPOR    Y5, Y3, Y3
+	VMOVUPS Y3, 64(AX)(R8*1)
+	VMOVUPS Y3, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y4
+	VPSLLD  $0x10, Y4, Y3
+	VPAND   Y2, Y4, Y4
+	VMOVUPS 96(BX)(R8*1), Y6
+	VPSLLD  $0x10, Y6, Y5
+	VPAND   Y2, Y6, Y6
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VPSRLD  $0x10, Y3, Y5
+	VPAND   Y0, Y5, Y5
+	VPADDD  Y1, Y5, Y5
+	VPADDD  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y3
+	VPAND   Y0, Y3, Y3
+	VPADDD  Y1, Y3, Y3
+	VPADDD  Y4, Y3, Y3
+	VPSRLD  $0x10, Y5, Y5
+	VPAND   Y2, Y3, Y3
+	VPOR    Y5, Y3, Y3
+	VMOVUPS Y3, 96(AX)(R8*1)
+	VMOVUPS Y3, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesBFloat16AVX2(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX2
+TEXT ·averageStripesBFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVL         $0x00000001, DI
+	VMOVD        DI, X0
+	VPBROADCASTD X0, Y0
+	MOVL         $0x00007fff, DI
+	VMOVD        DI, X1
+	VPBROADCASTD X1, Y1
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X2
+	VPBROADCASTD X2, Y2
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X3
+	VCVTSD2SS    X3, X3, X3
+	VBROADCASTSS X3, Y3
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Y5
+	VPSLLD  $0x10, Y5, Y4
+	VPAND   Y2, Y5, Y5
+	VMOVUPS (BX)(R8*1), Y7
+	VPSLLD  $0x10, Y7, Y6
+	VPAND   Y2, Y7, Y7
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y7, Y5, Y5
+	VMULPS  Y3, Y4, Y4
+	VMULPS  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y6
+	VPAND   Y0, Y6, Y6
+	VPADDD  Y1, Y6, Y6
+	VPADDD  Y4, Y6, Y6
+	VPSRLD  $0x10, Y5, Y4
+	VPAND   Y0, Y4, Y4
+	VPADDD  Y1, Y4, Y4
+	VPADDD  Y5, Y4, Y4
+	VPSRLD  $0x10, Y6, Y6
+	VPAND   Y2, Y4, Y4
+	VPOR    Y6, Y4, Y4
+	VMOVUPS Y4, (AX)(R8*1)
+	VMOVUPS Y4, (CX)(R8*1)
+	VMOVUPS 32(DX)(R8*1), Y5
+	VPSLLD  $0x10, Y5, Y4
+	VPAND   Y2, Y5, Y5
+	VMOVUPS 32(BX)(R8*1), Y7
+	VPSLLD  $0x10, Y7, Y6
+	VPAND   Y2, Y7, Y7
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y7, Y5, Y5
+	VMULPS  Y3, Y4, Y4
+	VMULPS  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y6
+	VPAND   Y0, Y6, Y6
+	VPADDD  Y1, Y6, Y6
+	VPADDD  Y4, Y6, Y6
+	VPSRLD  $0x10, Y5, Y4
+	VPAND   Y0, Y4, Y4
+	VPADDD  Y1, Y4, Y4
+	VPADDD  Y5, Y4, Y4
+	VPSRLD  $0x10, Y6, Y6
+	VPAND   Y2, Y4, Y4
+	VPOR    Y6, Y4, Y4
+	VMOVUPS Y4, 32(AX)(R8*1)
+	VMOVUPS Y4, 32(CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Y5
+	VPSLLD  $0x10, Y5, Y4
+	VPAND   Y2, Y5, Y5
+	VMOVUPS 64(BX)(R8*1), Y7
+	VPSLLD  $0x10, Y7, Y6
+	VPAND   Y2, Y7, Y7
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y7, Y5, Y5
+	VMULPS  Y3, Y4, Y4
+	VMULPS  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y6
+	VPAND   Y0, Y6, Y6
+	VPADDD  Y1, Y6, Y6
+	VPADDD  Y4, Y6, Y6
+	VPSRLD  $0x10, Y5, Y4
+	VPAND   Y0, Y4, Y4
+	VPADDD  Y1, Y4, Y4
+	VPADDD  Y5, Y4, Y4
+	VPSRLD  $0x10, Y6, Y6
+	VPAND   Y2, Y4, Y4
+	VPOR    Y6, Y4, Y4
+	VMOVUPS Y4, 64(AX)(R8*1)
+	VMOVUPS Y4, 64(CX)(R8*1)
+	VMOVUPS 96(DX)(R8*1), Y5
+	VPSLLD  $0x10, Y5, Y4
+	VPAND   Y2, Y5, Y5
+	VMOVUPS 96(BX)(R8*1), Y7
+	VPSLLD  $0x10, Y7, Y6
+	VPAND   Y2, Y7, Y7
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y7, Y5, Y5
+	VMULPS  Y3, Y4, Y4
+	VMULPS  Y3, Y5, Y5
+	VPSRLD  $0x10, Y4, Y6
+	VPAND   Y0, Y6, Y6
+	VPADDD  Y1, Y6, Y6
+	VPADDD  Y4, Y6, Y6
+	VPSRLD  $0x10, Y5, Y4
+	VPAND   Y0, Y4, Y4
+	VPADDD  Y1, Y4, Y4
+	VPADDD  Y5, Y4, Y4
+	VPSRLD  $0x10, Y6, Y6
+	VPAND   Y2, Y4, Y4
+	VPOR    Y6, Y4, Y4
+	VMOVUPS Y4, 96(AX)(R8*1)
+	VMOVUPS Y4, 96(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
 	VZEROUPPER
 	RET
 
@@ -1878,6 +2455,80 @@ done:
 	VZEROUPPER
 	RET
 
+// func addStripesFloat32AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·addStripesFloat32AVX512(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z0
+	VMOVUPS (BX)(R8*1), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(R8*1)
+	VMOVUPS Z0, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z0
+	VMOVUPS 64(BX)(R8*1), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, 64(AX)(R8*1)
+	VMOVUPS Z0, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat32AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·averageStripesFloat32AVX512(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Z0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z1
+	VMOVUPS (BX)(R8*1), Z2
+	VADDPS  Z2, Z1, Z1
+	VMULPS  Z0, Z1, Z1
+	VMOVUPS Z1, (AX)(R8*1)
+	VMOVUPS Z1, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z1
+	VMOVUPS 64(BX)(R8*1), Z2
+	VADDPS  Z2, Z1, Z1
+	VMULPS  Z0, Z1, Z1
+	VMOVUPS Z1, 64(AX)(R8*1)
+	VMOVUPS Z1, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
 // func sumFloat32AVX512(dst *byte, sources [][]byte, bytes int)
 // Requires: AVX, AVX512F
 TEXT ·sumFloat32AVX512(SB), NOSPLIT, $0-40
@@ -2153,6 +2804,79 @@ done:
 	VZEROUPPER
 	RET
 
+// func addStripesFloat64AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·addStripesFloat64AVX512(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z0
+	VMOVUPS (BX)(R8*1), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(R8*1)
+	VMOVUPS Z0, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z0
+	VMOVUPS 64(BX)(R8*1), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, 64(AX)(R8*1)
+	VMOVUPS Z0, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat64AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·averageStripesFloat64AVX512(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VBROADCASTSD X0, Z0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z1
+	VMOVUPS (BX)(R8*1), Z2
+	VADDPD  Z2, Z1, Z1
+	VMULPD  Z0, Z1, Z1
+	VMOVUPS Z1, (AX)(R8*1)
+	VMOVUPS Z1, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z1
+	VMOVUPS 64(BX)(R8*1), Z2
+	VADDPD  Z2, Z1, Z1
+	VMULPD  Z0, Z1, Z1
+	VMOVUPS Z1, 64(AX)(R8*1)
+	VMOVUPS Z1, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
 // func sumFloat64AVX512(dst *byte, sources [][]byte, bytes int)
 // Requires: AVX, AVX512F
 TEXT ·sumFloat64AVX512(SB), NOSPLIT, $0-40
@@ -2417,6 +3141,102 @@ single:
 	JMP       single
 
 done:
+	VZEROUPPER
+	RET
+
+// func addStripesFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·addStripesFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), AX
+	MOVQ twin+8(FP), CX
+	MOVQ a+16(FP), DX
+	MOVQ b+24(FP), BX
+	MOVQ stripeBytes+32(FP), SI
+	XORQ DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VCVTPH2PS (DX)(R8*1), Z0
+	VCVTPH2PS (BX)(R8*1), Z1
+	VADDPS    Z1, Z0, Z0
+	VCVTPS2PH $0x00, Z0, (AX)(R8*1)
+	VCVTPS2PH $0x00, Z0, (CX)(R8*1)
+	VCVTPH2PS 32(DX)(R8*1), Z0
+	VCVTPH2PS 32(BX)(R8*1), Z1
+	VADDPS    Z1, Z0, Z0
+	VCVTPS2PH $0x00, Z0, 32(AX)(R8*1)
+	VCVTPS2PH $0x00, Z0, 32(CX)(R8*1)
+	VCVTPH2PS 64(DX)(R8*1), Z0
+	VCVTPH2PS 64(BX)(R8*1), Z1
+	VADDPS    Z1, Z0, Z0
+	VCVTPS2PH $0x00, Z0, 64(AX)(R8*1)
+	VCVTPS2PH $0x00, Z0, 64(CX)(R8*1)
+	VCVTPH2PS 96(DX)(R8*1), Z0
+	VCVTPH2PS 96(BX)(R8*1), Z1
+	VADDPS    Z1, Z0, Z0
+	VCVTPS2PH $0x00, Z0, 96(AX)(R8*1)
+	VCVTPS2PH $0x00, Z0, 96(CX)(R8*1)
+	ADDQ      SI, R8
+	DECQ      R9
+	JNZ       stripe
+	ADDQ      $0x00000080, DI
+	CMPQ      DI, SI
+	JB        turn
+	VZEROUPPER
+	RET
+
+// func averageStripesFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·averageStripesFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Z0
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VCVTPH2PS (DX)(R8*1), Z1
+	VCVTPH2PS (BX)(R8*1), Z2
+	VADDPS    Z2, Z1, Z1
+	VMULPS    Z0, Z1, Z1
+	VCVTPS2PH $0x00, Z1, (AX)(R8*1)
+	VCVTPS2PH $0x00, Z1, (CX)(R8*1)
+	VCVTPH2PS 32(DX)(R8*1), Z1
+	VCVTPH2PS 32(BX)(R8*1), Z2
+	VADDPS    Z2, Z1, Z1
+	VMULPS    Z0, Z1, Z1
+	VCVTPS2PH $0x00, Z1, 32(AX)(R8*1)
+	VCVTPS2PH $0x00, Z1, 32(CX)(R8*1)
+	VCVTPH2PS 64(DX)(R8*1), Z1
+	VCVTPH2PS 64(BX)(R8*1), Z2
+	VADDPS    Z2, Z1, Z1
+	VMULPS    Z0, Z1, Z1
+	VCVTPS2PH $0x00, Z1, 64(AX)(R8*1)
+	VCVTPS2PH $0x00, Z1, 64(CX)(R8*1)
+	VCVTPH2PS 96(DX)(R8*1), Z1
+	VCVTPH2PS 96(BX)(R8*1), Z2
+	VADDPS    Z2, Z1, Z1
+	VMULPS    Z0, Z1, Z1
+	VCVTPS2PH $0x00, Z1, 96(AX)(R8*1)
+	VCVTPS2PH $0x00, Z1, 96(CX)(R8*1)
+	ADDQ      SI, R8
+	DECQ      R9
+	JNZ       stripe
+	ADDQ      $0x00000080, DI
+	CMPQ      DI, SI
+	JB        turn
 	VZEROUPPER
 	RET
 
@@ -2876,6 +3696,164 @@ single:
 	JMP     single
 
 done:
+	VZEROUPPER
+	RET
+
+// func addStripesBFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·addStripesBFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVL         $0x00000001, DI
+	VMOVD        DI, X0
+	VPBROADCASTD X0, Z0
+	MOVL         $0x00007fff, DI
+	VMOVD        DI, X1
+	VPBROADCASTD X1, Z1
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X2
+	VPBROADCASTD X2, Z2
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z4
+	VPSLLD  $0x10, Z4, Z3
+	VPANDD  Z2, Z4, Z4
+	VMOVUPS (BX)(R8*1), Z6
+	VPSLLD  $0x10, Z6, Z5
+	VPANDD  Z2, Z6, Z6
+	VADDPS  Z5, Z3, Z3
+	VADDPS  Z6, Z4, Z4
+	VPSRLD  $0x10, Z3, Z5
+	VPANDD  Z0, Z5, Z5
+	VPADDD  Z1, Z5, Z5
+	VPADDD  Z3, Z5, Z5
+	VPSRLD  $0x10, Z4, Z3
+	VPANDD  Z0, Z3, Z3
+	VPADDD  Z1, Z3, Z3
+	VPADDD  Z4, Z3, Z3
+	VPSRLD  $0x10, Z5, Z5
+	VPANDD  Z2, Z3, Z3
+	VPORD   Z5, Z3, Z3
+	VMOVUPS Z3, (AX)(R8*1)
+	VMOVUPS Z3, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z4
+	VPSLLD  $0x10, Z4, Z3
+	VPANDD  Z2, Z4, Z4
+	VMOVUPS 64(BX)(R8*1), Z6
+	VPSLLD  $0x10, Z6, Z5
+	VPANDD  Z2, Z6, Z6
+	VADDPS  Z5, Z3, Z3
+	VADDPS  Z6, Z4, Z4
+	VPSRLD  $0x10, Z3, Z5
+	VPANDD  Z0, Z5, Z5
+	VPADDD  Z1, Z5, Z5
+	VPADDD  Z3, Z5, Z5
+	VPSRLD  $0x10, Z4, Z3
+	VPANDD  Z0, Z3, Z3
+	VPADDD  Z1, Z3, Z3
+	VPADDD  Z4, Z3, Z3
+	VPSRLD  $0x10, Z5, Z5
+	VPANDD  Z2, Z3, Z3
+	VPORD   Z5, Z3, Z3
+	VMOVUPS Z3, 64(AX)(R8*1)
+	VMOVUPS Z3, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
+	VZEROUPPER
+	RET
+
+// func averageStripesBFloat16AVX512(dst *byte, twin *byte, a *byte, b *byte, stripeBytes int)
+// Requires: AVX, AVX512F
+TEXT ·averageStripesBFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ         dst+0(FP), AX
+	MOVQ         twin+8(FP), CX
+	MOVQ         a+16(FP), DX
+	MOVQ         b+24(FP), BX
+	MOVQ         stripeBytes+32(FP), SI
+	MOVL         $0x00000001, DI
+	VMOVD        DI, X0
+	VPBROADCASTD X0, Z0
+	MOVL         $0x00007fff, DI
+	VMOVD        DI, X1
+	VPBROADCASTD X1, Z1
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X2
+	VPBROADCASTD X2, Z2
+	MOVQ         $0x3fe0000000000000, DI
+	VMOVQ        DI, X3
+	VCVTSD2SS    X3, X3, X3
+	VBROADCASTSS X3, Z3
+	XORQ         DI, DI
+
+turn:
+	MOVQ DI, R8
+	MOVQ $0x00000004, R9
+
+stripe:
+	VMOVUPS (DX)(R8*1), Z5
+	VPSLLD  $0x10, Z5, Z4
+	VPANDD  Z2, Z5, Z5
+	VMOVUPS (BX)(R8*1), Z7
+	VPSLLD  $0x10, Z7, Z6
+	VPANDD  Z2, Z7, Z7
+	VADDPS  Z6, Z4, Z4
+	VADDPS  Z7, Z5, Z5
+	VMULPS  Z3, Z4, Z4
+	VMULPS  Z3, Z5, Z5
+	VPSRLD  $0x10, Z4, Z6
+	VPANDD  Z0, Z6, Z6
+	VPADDD  Z1, Z6, Z6
+	VPADDD  Z4, Z6, Z6
+	VPSRLD  $0x10, Z5, Z4
+	VPANDD  Z0, Z4, Z4
+	VPADDD  Z1, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z6, Z6
+	VPANDD  Z2, Z4, Z4
+	VPORD   Z6, Z4, Z4
+	VMOVUPS Z4, (AX)(R8*1)
+	VMOVUPS Z4, (CX)(R8*1)
+	VMOVUPS 64(DX)(R8*1), Z5
+	VPSLLD  $0x10, Z5, Z4
+	VPANDD  Z2, Z5, Z5
+	VMOVUPS 64(BX)(R8*1), Z7
+	VPSLLD  $0x10, Z7, Z6
+	VPANDD  Z2, Z7, Z7
+	VADDPS  Z6, Z4, Z4
+	VADDPS  Z7, Z5, Z5
+	VMULPS  Z3, Z4, Z4
+	VMULPS  Z3, Z5, Z5
+	VPSRLD  $0x10, Z4, Z6
+	VPANDD  Z0, Z6, Z6
+	VPADDD  Z1, Z6, Z6
+	VPADDD  Z4, Z6, Z6
+	VPSRLD  $0x10, Z5, Z4
+	VPANDD  Z0, Z4, Z4
+	VPADDD  Z1, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z6, Z6
+	VPANDD  Z2, Z4, Z4
+	VPORD   Z6, Z4, Z4
+	VMOVUPS Z4, 64(AX)(R8*1)
+	VMOVUPS Z4, 64(CX)(R8*1)
+	ADDQ    SI, R8
+	DECQ    R9
+	JNZ     stripe
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JB      turn
 	VZEROUPPER
 	RET
 

@@ -7,7 +7,10 @@ package reduce
 
 //go:generate go run -C ../generate . -pkg reduce -out ../reduce/kernels_amd64.s -stubs ../reduce/kernels_amd64.go
 
-import "github.com/gradwire/gradwire/core/tensor"
+import (
+	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/tensor"
+)
 
 // Kernels names the kernel set in use: "avx512", "avx2" or "portable".
 func Kernels() string { return best.name }
@@ -20,6 +23,11 @@ func Kernels() string { return best.name }
 // below +0. For bool, sum and max are "or", and prod and min are "and".
 func Fold(op Op, dtype tensor.DType, dst []byte, sources [][]byte) {
 	best.fold(op, dtype, dst, sources)
+}
+
+// FoldTwice is Fold of a pair into both dst and twin, which differ. Either may be exactly the same memory as a source.
+func FoldTwice(op Op, dtype tensor.DType, dst, twin []byte, pair *[2][]byte) {
+	best.foldTwice(op, dtype, dst, twin, pair)
 }
 
 // Accumulate adds source, of dtype, to accumulator, which has as many elements of dtype.Accumulator().
@@ -39,7 +47,7 @@ func (set *kernelSet) accumulate(dtype tensor.DType, accumulator, source []byte)
 		set.floats[dtype].accumulate(accumulator, accumulator, source)
 		return
 	}
-	set.combine(Sum, dtype, accumulator, accumulator, source)
+	set.foldPair(Sum, dtype, accumulator, accumulator, source)
 }
 
 func (set *kernelSet) widen(dtype tensor.DType, dst, source []byte) {
@@ -48,7 +56,7 @@ func (set *kernelSet) widen(dtype tensor.DType, dst, source []byte) {
 		set.floats[dtype].widen(dst, source)
 		return
 	}
-	copy(dst, source)
+	buffer.Copy(dst, source)
 }
 
 func (set *kernelSet) narrow(dtype tensor.DType, dst, source []byte) {

@@ -21,6 +21,9 @@ var halves = []tensor.DType{tensor.Float16, tensor.BFloat16}
 // byteLengths straddle a vector, the unrolled loops, the prefetch distance and a block.
 var byteLengths = []int{0, 8, 24, 32, 56, 64, 120, 256, 328, 1280, 1400, blockBytes + 72}
 
+// stripedLengths straddle the shortest buffer that has stripes, and leave nothing, little and much after them.
+var stripedLengths = []int{16<<10 - 8, 16 << 10, 16<<10 + 8, 17<<10 - 8}
+
 func eachPair(visit func(Op, tensor.DType)) {
 	for op := Sum; op <= Xor; op++ {
 		for dtype := tensor.Float32; dtype.Valid(); dtype++ {
@@ -82,6 +85,43 @@ func checkFold(t *testing.T, random *rand.Rand, op Op, dtype tensor.DType, input
 	}
 }
 
+func TestLargePairsFoldOnceAndTwice(t *testing.T) {
+	random := rand.New(rand.NewPCG(11, 12))
+	eachPair(func(op Op, dtype tensor.DType) {
+		lengths := []int{0, 328, stripedLengths[2]}
+		if op <= Mean && dtype.IsFloat() {
+			lengths = append(lengths, stripedLengths...)
+		}
+		for _, length := range lengths {
+			a, b := randomElements(random, dtype, length/dtype.Size()), randomElements(random, dtype, length/dtype.Size())
+			checkFold(t, random, op, dtype, [][]byte{a, b})
+			checkFoldTwice(t, random, op, dtype, a, b)
+		}
+	})
+}
+
+func checkFoldTwice(t *testing.T, random *rand.Rand, op Op, dtype tensor.DType, a, b []byte) {
+	want := expectedFold(op, dtype, [][]byte{a, b})
+	for _, set := range available {
+		// Buffers 0 and 1 are the sources.
+		for _, outputs := range [][2]int{{0, 1}, {1, 0}, {0, 2}, {2, 1}, {2, 3}} {
+			buffers, checks := make([][]byte, 4), make([]func(), 4)
+			for i, data := range [][]byte{a, b, a, b} {
+				buffers[i], checks[i] = guarded(t, random, data)
+			}
+			set.foldTwice(op, dtype, buffers[outputs[0]], buffers[outputs[1]], (*[2][]byte)(buffers))
+			for i, before := range [][]byte{a, b, a, b} {
+				what := fmt.Sprintf("buffer %d, after %s %v into buffers %v", i, set.name, op, outputs)
+				if checks[i](); slices.Contains(outputs[:], i) {
+					requireSame(t, what, dtype, buffers[i], want)
+				} else if !bytes.Equal(buffers[i], before) {
+					t.Fatalf("%s has changed", what)
+				}
+			}
+		}
+	}
+}
+
 func checkConversions(t *testing.T, random *rand.Rand, dtype tensor.DType, narrow, wide []byte) {
 	wider := dtype.Accumulator()
 	widened, narrowed := expectedConversion(wider, dtype, narrow), expectedConversion(dtype, wider, wide)
@@ -107,6 +147,8 @@ func TestConversionsAtEveryLengthAndAlignment(t *testing.T) {
 			narrow, wide := randomElements(random, dtype, elements), randomElements(random, dtype.Accumulator(), elements)
 			checkConversions(t, random, dtype, narrow, wide)
 		}
+		elements := stripedLengths[3] / dtype.Size()
+		checkConversions(t, random, dtype, randomElements(random, dtype, elements), randomElements(random, dtype.Accumulator(), elements))
 	}
 }
 
@@ -176,7 +218,7 @@ func TestSumMatchesGonum(t *testing.T) {
 
 // The page after the buffer is unreadable, so a kernel that reads too far faults.
 func TestKernelsStopAtTheEndOfMemory(t *testing.T) {
-	size := 4 * os.Getpagesize()
+	size := 16 * os.Getpagesize()
 	memory, err := unix.Mmap(-1, 0, 2*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		t.Fatal(err)
@@ -186,7 +228,7 @@ func TestKernelsStopAtTheEndOfMemory(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, set := range available {
-		for _, length := range byteLengths {
+		for _, length := range slices.Concat(byteLengths, stripedLengths) {
 			last, wide := memory[size-length:size], memory[size-2*length:size]
 			eachPair(func(op Op, dtype tensor.DType) {
 				set.fold(op, dtype, last, [][]byte{last, last})
@@ -214,6 +256,7 @@ func TestNothingAllocates(t *testing.T) {
 			if count := testing.AllocsPerRun(20, func() {
 				set.fold(op, dtype, a, pair)
 				set.fold(op, dtype, a, triple)
+				set.foldTwice(op, dtype, a, b, (*[2][]byte)(pair))
 				set.accumulate(dtype, accumulator, a)
 				set.widen(dtype, accumulator, a)
 				set.narrow(dtype, a, accumulator)
@@ -230,6 +273,7 @@ func TestMisusePanicsBeforeWriting(t *testing.T) {
 		"no source":     func() { Fold(Sum, tensor.Int8, dst, nil) },
 		"short source":  func() { Fold(Sum, tensor.Float32, dst, [][]byte{ones, ones, ones[:64]}) },
 		"bitwise float": func() { Fold(Or, tensor.Float32, dst, [][]byte{ones, ones}) },
+		"short twin":    func() { FoldTwice(Sum, tensor.Float32, dst, ones[:64], &[2][]byte{ones, ones}) },
 		"accumulate":    func() { Accumulate(tensor.Float16, dst, ones) },
 		"widen":         func() { Widen(tensor.BFloat16, dst, ones) },
 		"narrow":        func() { Narrow(tensor.BFloat16, dst, ones) },

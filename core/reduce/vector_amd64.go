@@ -5,36 +5,43 @@ import (
 
 	"github.com/klauspost/cpuid/v2"
 
+	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/tensor"
 )
 
 // The generated kernels check no bounds and take only whole vectors.
 type (
 	binaryAssembly  func(dst, a, b *byte, elements int)
+	stripesAssembly func(dst, twin, a, b *byte, stripeBytes int)
 	convertAssembly func(dst, source *byte, elements int)
 	foldAssembly    func(dst *byte, sources [][]byte, bytes int)
 )
 
 // floatAssembly mirrors floatKernels.
 type floatAssembly struct {
-	add, average, accumulate binaryAssembly
-	sum, mean                foldAssembly
-	widen, narrow            convertAssembly
+	add, average, accumulate   binaryAssembly
+	addStripes, averageStripes stripesAssembly
+	sum, mean                  foldAssembly
+	widen, narrow              convertAssembly
 }
 
 var avx2Floats = map[tensor.DType]floatAssembly{
 	tensor.Float32: {
 		add: addFloat32AVX2, average: averageFloat32AVX2, sum: sumFloat32AVX2, mean: meanFloat32AVX2,
+		addStripes: addStripesFloat32AVX2, averageStripes: averageStripesFloat32AVX2,
 	},
 	tensor.Float64: {
 		add: addFloat64AVX2, average: averageFloat64AVX2, sum: sumFloat64AVX2, mean: meanFloat64AVX2,
+		addStripes: addStripesFloat64AVX2, averageStripes: averageStripesFloat64AVX2,
 	},
 	tensor.Float16: {
 		add: addFloat16AVX2, average: averageFloat16AVX2, sum: sumFloat16AVX2, mean: meanFloat16AVX2,
+		addStripes: addStripesFloat16AVX2, averageStripes: averageStripesFloat16AVX2,
 		accumulate: accumulateFloat16AVX2, widen: widenFloat16AVX2, narrow: narrowFloat16AVX2,
 	},
 	tensor.BFloat16: {
 		add: addBFloat16AVX2, average: averageBFloat16AVX2, sum: sumBFloat16AVX2, mean: meanBFloat16AVX2,
+		addStripes: addStripesBFloat16AVX2, averageStripes: averageStripesBFloat16AVX2,
 		accumulate: accumulateBFloat16AVX2, widen: widenBFloat16AVX2, narrow: narrowBFloat16AVX2,
 	},
 }
@@ -42,16 +49,20 @@ var avx2Floats = map[tensor.DType]floatAssembly{
 var avx512Floats = map[tensor.DType]floatAssembly{
 	tensor.Float32: {
 		add: addFloat32AVX512, average: averageFloat32AVX512, sum: sumFloat32AVX512, mean: meanFloat32AVX512,
+		addStripes: addStripesFloat32AVX512, averageStripes: averageStripesFloat32AVX512,
 	},
 	tensor.Float64: {
 		add: addFloat64AVX512, average: averageFloat64AVX512, sum: sumFloat64AVX512, mean: meanFloat64AVX512,
+		addStripes: addStripesFloat64AVX512, averageStripes: averageStripesFloat64AVX512,
 	},
 	tensor.Float16: {
 		add: addFloat16AVX512, average: averageFloat16AVX512, sum: sumFloat16AVX512, mean: meanFloat16AVX512,
+		addStripes: addStripesFloat16AVX512, averageStripes: averageStripesFloat16AVX512,
 		accumulate: accumulateFloat16AVX512, widen: widenFloat16AVX512, narrow: narrowFloat16AVX512,
 	},
 	tensor.BFloat16: {
 		add: addBFloat16AVX512, average: averageBFloat16AVX512, sum: sumBFloat16AVX512, mean: meanBFloat16AVX512,
+		addStripes: addStripesBFloat16AVX512, averageStripes: averageStripesBFloat16AVX512,
 		accumulate: accumulateBFloat16AVX512, widen: widenBFloat16AVX512, narrow: narrowBFloat16AVX512,
 	},
 }
@@ -102,10 +113,12 @@ func newVectorSet(name string, width vectorBytes, floats map[tensor.DType]floatA
 	for dtype, assembly := range floats {
 		size, rest := dtype.Size(), portable.floats[dtype]
 		kernels := floatKernels{
-			add:     width.binary(assembly.add, rest.add, size, size),
-			average: width.binary(assembly.average, rest.average, size, size),
-			sum:     width.fold(assembly.sum),
-			mean:    width.fold(assembly.mean),
+			add:            width.binary(assembly.add, rest.add, size, size),
+			average:        width.binary(assembly.average, rest.average, size, size),
+			addStripes:     assembly.addStripes.kernel,
+			averageStripes: assembly.averageStripes.kernel,
+			sum:            width.fold(assembly.sum),
+			mean:           width.fold(assembly.mean),
 		}
 		if dtype.IsHalf() {
 			kernels.accumulate = width.binary(assembly.accumulate, rest.accumulate, 4, size)
@@ -121,6 +134,14 @@ func newVectorSet(name string, width vectorBytes, floats map[tensor.DType]floatA
 		}
 	}
 	return set
+}
+
+func (assembly stripesAssembly) kernel(dst, twin, a, b []byte) int {
+	stripe := buffer.StripeBytes(len(dst))
+	if stripe > 0 {
+		assembly(&dst[0], &twin[0], &a[0], &b[0], stripe)
+	}
+	return buffer.Stripes * stripe
 }
 
 // vectorBytes is the size of a set's registers. Its methods give whole vectors to assembly, and the rest to

@@ -48,7 +48,7 @@ func (c *copier) copy(to, from []byte) {
 		buffer.Stream(to, from)
 		c.streamed.note(time.Since(epoch)-started, len(from))
 	} else {
-		copy(to, from)
+		buffer.Copy(to, from)
 		c.cached.note(time.Since(epoch)-started, len(from))
 	}
 }

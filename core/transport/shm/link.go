@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gradwire/gradwire/core/buffer"
 	"github.com/gradwire/gradwire/core/fifo"
 	"github.com/gradwire/gradwire/core/forkguard"
 	"github.com/gradwire/gradwire/core/transport"
@@ -79,7 +80,7 @@ func (l *Link) Send(frame *wire.Frame, lender transport.Lender) {
 	if frame.Sequence = 0; frame.Returnable {
 		frame.Sequence = returnableMark
 		l.kept.Push(kept{l.written, extent})
-		copy(slot[extent.PayloadStart:], frame.Payload)
+		buffer.Copy(slot[extent.PayloadStart:], frame.Payload)
 	} else {
 		l.copier.copy(slot[extent.PayloadStart:], frame.Payload)
 	}
