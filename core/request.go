@@ -88,6 +88,9 @@ func (r *Request) Small() {
 	}
 }
 
+// Mutual says, within the Do that begins it, that the nodes which the request needs wait for this one too.
+func (r *Request) Mutual() { r.event.Mutual = true }
+
 // AfterEarlier runs next once every request begun before this one has completed. It needs the lock.
 func (r *Request) AfterEarlier(next func()) {
 	if r.customer.oldestInLine() == r {

@@ -176,6 +176,7 @@ func (g *Group) Start(call *Call) (*core.Request, error) {
 	}
 	started := &operation{group: g, call: *call}
 	g.customer.Begin(&started.Request, started)
+	started.Mutual()
 	call.measure(started.Span)
 	if call.Name == "" && g.unoffered.Len() > 0 {
 		started.Span.Enter(trace.Queue)

@@ -15,6 +15,8 @@ const (
 	contestedYield = 2 * time.Microsecond
 	// moveInterval bounds what is wasted where no core is free to move to.
 	moveInterval = 2 * time.Millisecond
+	// A yield that takes this long went to a thread that computes, and a sleeper would have been woken sooner.
+	lostTurn, lostTurnPause = 2 * time.Millisecond, 50 * time.Millisecond
 )
 
 // The kernel likes to wake a thread on its waker's core, and takes milliseconds to part two that then poll.
@@ -41,6 +43,22 @@ func (e *Engine) offerCore(now time.Time) {
 		e.lastMove = now
 		moveOff(&taken)
 	}
+}
+
+// takeTurns is for a host with more nodes than cores. Those that wait for each other hand the core on by yielding,
+// which costs far less than a sleep and a wake-up. It returns false, having kept the lock, when it is better to sleep.
+func (e *Engine) takeTurns(now, idleSince time.Time) bool {
+	if e.Spin || e.workers > 0 || now.Sub(idleSince) > callerSpin || now.Sub(e.lastLostTurn) < lostTurnPause {
+		return false
+	}
+	e.mutex.Unlock()
+	yieldThread()
+	e.mutex.Lock()
+	if time.Since(now) > lostTurn {
+		e.lastLostTurn = now
+	}
+	e.admitContenders()
+	return true
 }
 
 func (e *Engine) announceCore(core int) {

@@ -30,6 +30,7 @@ type driving struct {
 	lastBatch    time.Time
 	batching     bool
 	lastMove     time.Time // to another core
+	lastLostTurn time.Time // to a thread that kept the core
 	passengers   int       // callers of Wait that sleep while another thread drives
 	sleepers     int       // threads inside the poller
 	parked       bool      // the background goroutine waits for the driving caller to leave
@@ -39,6 +40,9 @@ type driving struct {
 
 // Event is something that a caller can Wait for. The zero value has not happened.
 type Event struct {
+	// Mutual, if set before any wait, says that the nodes which it needs are waiting for this one too.
+	Mutual bool
+
 	happened atomic.Bool
 	signal   chan struct{} // made by the first passenger
 }
@@ -128,7 +132,7 @@ func (e *Engine) driveUntil(event *Event, deadline time.Time) {
 		if now = time.Now(); event.Happened() || (!deadline.IsZero() && now.After(deadline)) {
 			break
 		}
-		if e.keepPolling(progressed, now, &idleSince, callerSpin) {
+		if e.keepPolling(progressed, now, &idleSince, callerSpin) || event.Mutual && e.takeTurns(now, idleSince) {
 			continue
 		}
 		timeout := Forever
@@ -164,13 +168,17 @@ func (e *Engine) keepPolling(progressed bool, now time.Time, idleSince *time.Tim
 	if idle > politeAfter {
 		e.offerCore(now)
 	}
+	e.admitContenders()
+	return true
+}
+
+func (e *Engine) admitContenders() {
 	e.mutex.Unlock()
 	for e.contenders.Load() > 0 {
 		runtime.Gosched()
 		yieldThread()
 	}
 	e.mutex.Lock()
-	return true
 }
 
 // sleep waits, without the lock, for a link or an interruption. It returns false if the engine closed meanwhile.
