@@ -6,13 +6,11 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from benchmarks import floor
 from benchmarks.jobs import Job
 from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import QUICK_SIZES, SIZES, Timing, calls_per_batch, format_size, format_table
 
-FLOOR = "memory copy"
 # Slow work gets fewer rounds: none starts after this many seconds, once the fewest are done.
 _BUDGET_SECONDS, _FEWEST_ROUNDS = 18, 3
 
@@ -81,32 +79,21 @@ class Scores:
         return Report(format_table(self._rows), self._records)
 
 
-def memory_copy(size: int) -> Contender:
-    """One copy on one core. Every worker must at least read its tensor and write the result."""
-    source, destination = np.ones(size, np.uint8).data, np.ones(size, np.uint8).data
-
-    def measure(calls: int) -> float:
-        started = time.perf_counter()
-        for _ in range(calls):
-            destination[:] = source
-        return (time.perf_counter() - started) / calls
-
-    return measure
-
-
 def compare_allreduce(
     jobs: Mapping[str, Job],
     peer: str,
     targets: Mapping[tuple[str, int], Versus],
     settings: Settings,
     sizes: Sequence[int] = (),
+    cores: int | None = None,
 ) -> Report:
     """The jobs answer (bytes, calls). Targets are for a job's name and a size."""
-    scores = Scores(settings)
-    for size in settings.sizes or sizes or (QUICK_SIZES if settings.quick else SIZES):
-        contenders: dict[str, Contender] = {name: partial(job.seconds, size) for name, job in jobs.items()}
-        contenders[FLOOR] = memory_copy(size)
-        timings = take_turns(contenders, calls_per_batch(size, jobs[peer].num_workers), settings)
-        pairs = {name: targets.get((name, size), Versus(peer)) for name in jobs if name != peer}
-        scores.add(format_size(size), timings, pairs, bytes=size)
+    scores, workers = Scores(settings), jobs[peer].num_workers
+    with floor.start(workers, cores) as time_floor:
+        for size in settings.sizes or sizes or (QUICK_SIZES if settings.quick else SIZES):
+            contenders: dict[str, Contender] = {name: partial(job.seconds, size) for name, job in jobs.items()}
+            contenders[floor.NAME] = partial(time_floor, size)
+            timings = take_turns(contenders, calls_per_batch(size, workers), settings)
+            pairs = {name: targets.get((name, size), Versus(peer)) for name in contenders if name != peer}
+            scores.add(format_size(size), timings, pairs, bytes=size)
     return scores.report()

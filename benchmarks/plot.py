@@ -8,8 +8,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.compare import FLOOR
 from benchmarks.curves import STYLE
+from benchmarks.floor import NAME as FLOOR
 from gradwire.bench import format_size
 
 PANELS = {"allreduce": "Through PyTorch", "allreduce_c": "From C"}
