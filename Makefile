@@ -7,9 +7,10 @@
 # make test-hosts   run jobs across network namespaces under ssh, mpirun, srun and Ray, which needs root
 # make soak    run an elastic job under random faults for DURATION seconds (600), from SEED; it needs root
 # make fuzz    run each Go fuzz target for DURATION seconds (5)
-# make bench   compare with Gloo and Open MPI; ARGS=--help lists the sections
+# make bench   compare with Gloo and MPI; ARGS=--help lists the sections
 # make lint    check formatting, lints and types, or one language: lint-go, lint-python
-# make lib     build libgradwire.so alone, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
+# make lib     build libgradwire.so, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
+# make extension   also build the Python package's C extension, as `make lib` does where PYTHON has its headers
 # make debug   build it with symbols; `make debug test` tests that build
 # make dist    put the sdist and the manylinux wheel in dist/
 # make install put the library, headers, pkg-config file and CMake package under PREFIX; it needs no Python either
@@ -33,16 +34,16 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib debug install dist venv older-torch clean demo bench lint lint-go lint-python
+.PHONY: lib extension debug install dist venv older-torch clean demo bench lint lint-go lint-python
 .PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist test-sim
 .PHONY: soak fuzz
-.PHONY: check-go check-cc check-rdma new-settings
+.PHONY: check-go check-cc check-rdma check-python-headers new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
 export VENV TOOLS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
 VENV_PYTHON := "$$VENV/bin/python"
 
-# ---- Build. setup.py runs `make lib`, so this is the only recipe. ----
+# ---- Build. setup.py runs `make extension`, so this is the only recipe. ----
 
 LIBRARY_DIR := python/gradwire/lib
 LIBRARY := $(LIBRARY_DIR)/libgradwire.so
@@ -74,6 +75,9 @@ BUILD_FLAGS := -trimpath
 STRIP_FLAGS := -s -w
 endif
 
+# Go would preempt goroutines by sending their threads SIGURG, which belongs to the host. See capi/host.c.
+RUNTIME_FLAGS := -X runtime.godebugDefault=asyncpreemptoff=1
+
 # The library is rebuilt when these differ from the ones recorded beside it.
 export LIBRARY_SETTINGS := $(strip tags=$(GO_TAGS) $(BUILD_FLAGS) \
 	$(foreach name,CC GOARCH GOAMD64 CGO_CPPFLAGS CGO_CFLAGS CGO_LDFLAGS,$(name)=$($(name))))
@@ -81,7 +85,19 @@ ifneq ($(LIBRARY_SETTINGS),$(shell cat $(LIBRARY).settings 2>/dev/null))
 $(LIBRARY): new-settings
 endif
 
-lib: check-rdma $(LIBRARY) $(LIBRARY_DIR)/$(SONAME)
+EXTENSION := $(LIBRARY_DIR)/extension.abi3.so
+# The extension keeps to the stable ABI, so the headers of any Python from 3.10 on give the same result.
+ifndef PYTHON_INCLUDE
+PYTHON_INCLUDE := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))' 2>/dev/null)
+endif
+export PYTHON_INCLUDE
+EXTENSION_FLAGS := -Wall -Wextra -pthread -Iinclude -isystem "$$PYTHON_INCLUDE"
+HAS_PYTHON_HEADERS := $(shell printf '\043include <Python.h>\n\043if PY_VERSION_HEX < 0x030A0000\n\043error\n\043endif\n' | \
+	$(CC) -E -DPy_LIMITED_API=0x030A0000 -isystem '$(subst ','\'',$(PYTHON_INCLUDE))' -xc - >/dev/null 2>&1 && echo yes)
+
+lib: check-rdma $(LIBRARY) $(LIBRARY_DIR)/$(SONAME) $(if $(HAS_PYTHON_HEADERS),$(EXTENSION))
+
+extension: check-python-headers lib
 
 debug: lib
 
@@ -95,9 +111,15 @@ $(LIBRARY): $(LIBRARY_SOURCES) | check-rdma
 	@staging=$$(mktemp -d $(@D)/.build.XXXXXX); trap 'rm -rf "$$staging"' EXIT; \
 	CGO_ENABLED=1 CGO_CPPFLAGS="$${CGO_CPPFLAGS:-} -DGW_HEADER_CHECKSUM=$$(cat include/*.h | cksum | cut -d' ' -f1)" \
 	$(GO) build -tags=$(GO_TAGS) $(BUILD_FLAGS) -buildvcs=false -buildmode=c-shared -o "$$staging/$(@F)" \
-		-ldflags "$(STRIP_FLAGS) -extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
+		-ldflags "$(STRIP_FLAGS) $(RUNTIME_FLAGS) -extldflags '-Wl,-soname,$(SONAME) \"-Wl,--version-script=$$PWD/capi/exports.map\"'" ./capi; \
 	mv -f "$$staging/$(@F)" $@; \
 	printf '%s\n' "$$LIBRARY_SETTINGS" >$@.settings
+
+# Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, where another release of the library may be.
+$(EXTENSION): $(wildcard python/extension/*) $(LIBRARY) | $(LIBRARY_DIR)/$(SONAME)
+	@$(CC) -std=gnu11 $(if $(STRIP_FLAGS),-O2 -s,-g) $(EXTENSION_FLAGS) -shared -fPIC -fvisibility=hidden -o $@.$$$$ \
+		python/extension/*.c -L$(LIBRARY_DIR) -lgradwire -Wl,--disable-new-dtags,-rpath,'$$ORIGIN'; \
+	mv -f $@.$$$$ $@
 
 # Only this copy requires the symbolizer, and only the overlay imports it, so `go mod tidy` sees neither.
 build/symbolizer/go.mod: go.mod go.sum | check-go
@@ -113,7 +135,7 @@ $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)
 build/forwarder/$(SONAME): Makefile
 	@mkdir -p $(@D)
 	@$(CC) -shared -xc /dev/null -Wl,-soname,$(notdir $(LIBRARY)) -o $(@D)/placeholder.so
-	@$(CC) -shared -Wl,--no-as-needed $(@D)/placeholder.so -Wl,-rpath,'$$ORIGIN' -o $@
+	@$(CC) -shared -Wl,--no-as-needed $(@D)/placeholder.so -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' -o $@
 
 install: lib
 	@bash capi/packaging/install.sh $(LIBRARY) $(SONAME) $(VERSION)
@@ -133,6 +155,10 @@ check-cc:
 	@$(CC) --version >/dev/null 2>&1 || \
 		{ echo "gradwire needs a C compiler to build, but found none: install gcc, or name one in CC." >&2; exit 1; }
 
+check-python-headers: check-cc
+	@test -n "$(HAS_PYTHON_HEADERS)" || \
+		{ echo "gradwire needs the headers of Python 3.10 or newer, with the GIL, to build: install python3-dev (Debian, Ubuntu) or python3-devel (Fedora, RHEL, SUSE), or name their folder in PYTHON_INCLUDE." >&2; exit 1; }
+
 check-rdma:
 ifneq ($(filter-out 0 1,$(GRADWIRE_WITH_RDMA)),)
 	@echo "GRADWIRE_WITH_RDMA must be 1 (require RDMA), 0 (omit it) or unset (detect it)." >&2; exit 1
@@ -142,10 +168,10 @@ else ifeq ($(GO_TAGS)$(GRADWIRE_WITH_RDMA),)
 	@echo "Warning: RDMA is left out, since its headers do not compile: $(RDMA_REMEDY), or set GRADWIRE_WITH_RDMA=0." >&2
 endif
 
-venv: lib
+venv: extension
 	@$(PYTHON) .ci/prepare_venv.py "$$VENV"
 
-older-torch: lib
+older-torch: extension
 	@test -z "$$OLDER_TORCH" || PYTHON=$(PYTHON) .ci/prepare_older_torch.sh "$$OLDER_TORCH"
 
 clean:
@@ -165,7 +191,8 @@ bench: venv
 C_TESTS := $(addprefix build/,$(basename $(wildcard tests/c/*.c tests/c/*.cpp)))
 C_TEST_INPUTS := $(wildcard tests/c/*.h include/*.h* include/gradwire/*) $(LIBRARY)
 C_TEST_FLAGS := -Wall -Wextra -Werror -pedantic -pthread -Iinclude
-C_TEST_LIBS := -L$(LIBRARY_DIR) -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
+# --as-needed leaves the library out of a program that loads it with dlopen.
+C_TEST_LIBS := -L$(LIBRARY_DIR) -Wl,--as-needed -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 
 test: test-go test-c test-python
@@ -176,7 +203,9 @@ ifeq ($(CI),true)
 else
 	$(GO) test -tags=$(GO_TAGS) -race ./...
 endif
-	$(GO) test -tags=$(GO_TAGS) -run AllocatesNothingPerChunk ./kvstore
+	$(GO) test -tags=$(GO_TAGS) -run AllocatesNothingPerChunk ./kvstore/worker
+	$(GO) test -tags=$(GO_TAGS) ./core/collective/schedule
+	$(GO) test -tags=$(GO_TAGS) -run SixtyFourRanks ./core/collective
 
 test-c: $(C_TESTS)
 	@test -n "$^" || { echo "tests/c holds no test" >&2; exit 1; }
@@ -233,7 +262,7 @@ fuzz: check-go
 lint: lint-go lint-python
 
 lint-go: check-go check-rdma
-	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l $$(find capi core kvstore tests -name '*.go')); \
+	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l $$(find benchmarks capi core kvstore tests -name '*.go')); \
 	test -z "$$unformatted" || { echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
 	$(GO) vet ./...
 	$(if $(GO_TAGS),$(GO) vet -tags=$(GO_TAGS) ./...)
@@ -244,6 +273,7 @@ lint-go: check-go check-rdma
 PYTHON_SOURCES := setup.py python tests examples benchmarks .ci
 
 lint-python: venv
+	$(CC) -std=gnu11 $(EXTENSION_FLAGS) -Werror -fsyntax-only python/extension/*.c
 	$(VENV_PYTHON) -m ruff check $(PYTHON_SOURCES)
 	$(VENV_PYTHON) -m ruff format --check $(PYTHON_SOURCES)
 	$(VENV_PYTHON) -m mypy --strict

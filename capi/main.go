@@ -12,8 +12,8 @@ import (
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/status"
 	"github.com/gradwire/gradwire/core/transport/rdma"
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -32,8 +32,22 @@ func guard(message *C.char, body func() error) (code C.gw_status) {
 	return report(message, body())
 }
 
+// withHandle is guard for an export that takes one of a table's handles.
+func withHandle[T any](message *C.char, table *handleTable[T], handle C.uint64_t, body func(T) error) C.gw_status {
+	return guard(message, func() error {
+		value, err := table.get(uint64(handle))
+		if err != nil {
+			return err
+		}
+		return body(value)
+	})
+}
+
 func report(message *C.char, err error) C.gw_status {
 	code := status.CodeOf(err)
+	if code == status.PeerLost {
+		reportPeerLoss()
+	}
 	if code > status.Pending {
 		text := err.Error()
 		text = strings.ToValidUTF8(text[:min(len(text), C.GO_MESSAGE_BYTES-1)], "")

@@ -4,14 +4,13 @@ package main
 import "C"
 
 import (
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 // readChosenKeys returns nil for NULL, which means every key.
-func readChosenKeys(first *C.gw_key, count C.size_t) ([]kvstore.Key, error) {
+func readChosenKeys(first *C.gw_key, count C.size_t) ([]worker.Key, error) {
 	if first == nil && count == 0 {
 		return nil, nil
 	}
@@ -34,7 +33,7 @@ func readSettings(first *C.gw_setting, count C.size_t) (map[string]float64, erro
 //export go_set_optimizer
 func go_set_optimizer(message *C.char, handle C.gw_store, class *C.char, given *C.gw_setting, settingCount C.size_t,
 	firstKey *C.gw_key, count C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		keys, err := readChosenKeys(firstKey, count)
 		if err != nil {
 			return err
@@ -55,7 +54,7 @@ func go_set_optimizer(message *C.char, handle C.gw_store, class *C.char, given *
 
 //export go_set_learning_rate
 func go_set_learning_rate(message *C.char, handle C.gw_store, rate C.double, firstKey *C.gw_key, count C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		keys, err := readChosenKeys(firstKey, count)
 		if err != nil {
 			return err
@@ -66,8 +65,8 @@ func go_set_learning_rate(message *C.char, handle C.gw_store, rate C.double, fir
 
 //export go_get_optimizer
 func go_get_optimizer(message *C.char, handle C.gw_store, given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
-		var key *kvstore.Key
+	return withStore(message, handle, func(store *worker.Store) error {
+		var key *worker.Key
 		if given != nil {
 			keys, err := readKeys(given, 1)
 			if err != nil {
@@ -85,23 +84,4 @@ func go_get_optimizer(message *C.char, handle C.gw_store, given *C.gw_key, text 
 		}
 		return putJSON(described, text, capacity, length)
 	})
-}
-
-func withDirectory(directory *C.char, start func(*kvstore.Store, string) (*core.Task, error)) func(*kvstore.Store) (*core.Task, error) {
-	return func(store *kvstore.Store) (*core.Task, error) {
-		if directory == nil {
-			return nil, null("directory")
-		}
-		return start(store, C.GoString(directory))
-	}
-}
-
-//export go_save
-func go_save(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, withDirectory(directory, (*kvstore.Store).Save))
-}
-
-//export go_load
-func go_load(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, withDirectory(directory, (*kvstore.Store).Load))
 }

@@ -6,17 +6,17 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/base/forkguard"
+	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/forkguard"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
-var process = kvstore.NewProcess()
+var process = worker.NewProcess()
 
 // guardedProcess is process, for a caller that is about to open descriptors.
-func guardedProcess() *core.Process {
+func guardedProcess() *node.Process {
 	C.shim_guard_process(C.uintptr_t(uintptr(unsafe.Pointer(&forkguard.Table))), C.size_t(len(forkguard.Table)))
 	return process
 }
@@ -45,10 +45,11 @@ func go_role(message *C.char, out *C.int32_t) C.gw_status {
 
 //export go_num_dead_nodes
 func go_num_dead_nodes(message *C.char, handle C.gw_store, roles C.int32_t, out *C.int32_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		count, unknown := 0, roles
 		for role, bit := range roleBits {
-			if unknown &^= bit; roles&bit != 0 {
+			unknown &^= bit
+			if roles&bit != 0 {
 				count += store.Node.DeadNodes(role)
 			}
 		}
@@ -67,7 +68,7 @@ func go_run_scheduler(message *C.char, given *C.gw_options, request *C.gw_reques
 			return err
 		}
 		guardedProcess()
-		task, err := core.RunScheduler(settings)
+		task, err := node.RunScheduler(settings)
 		if err != nil {
 			return err
 		}
@@ -82,7 +83,7 @@ func go_run_server(message *C.char, given *C.gw_options, request *C.gw_request) 
 		if err != nil {
 			return err
 		}
-		node, err := guardedProcess().RunServer(settings)
+		node, err := guardedProcess().RunServer(settings, nil)
 		if err != nil {
 			return err
 		}

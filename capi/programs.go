@@ -6,24 +6,15 @@ import "C"
 import (
 	"unsafe"
 
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/kvstore/server"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 var programs = newTable[*server.Program]("server")
-
-func withProgram(message *C.char, handle C.gw_server, body func(*server.Program) error) C.gw_status {
-	return guard(message, func() error {
-		program, err := programs.get(uint64(handle))
-		if err != nil {
-			return err
-		}
-		return body(program)
-	})
-}
 
 // borrowBytes views the caller's bytes, for the length of the call.
 func borrowBytes(name string, data unsafe.Pointer, size C.size_t) ([]byte, error) {
@@ -56,8 +47,8 @@ func go_server_open(message *C.char, given *C.gw_options, events C.int32_t, hand
 
 //export go_server_next
 func go_server_next(message *C.char, handle C.gw_server, seconds C.double, out *C.gw_event) C.gw_status {
-	return withProgram(message, handle, func(program *server.Program) error {
-		if _, err := arrayOf("event", out, 1); err != nil {
+	return withHandle(message, programs, handle, func(program *server.Program) error {
+		if _, err := stridedArray("event", out, 1, unsafe.Sizeof(*out)); err != nil {
 			return err
 		}
 		timeout, err := duration(seconds)
@@ -94,19 +85,20 @@ func eventOf(event *server.Event) C.gw_event {
 		return C.gw_tensor{struct_size: C.sizeof_gw_tensor, data: unsafe.Pointer(unsafe.SliceData(data)),
 			shape: (*C.int64_t)(unsafe.Pointer(&shape[0])), ndim: 1, dtype: C.gw_dtype(event.DType)}
 	}
-	key, _ := kvstore.ParseKey(event.Key) // a worker made it with Key.String
+	key, _ := worker.ParseKey(event.Key) // a worker made it with Key.String
 	out.key = C.gw_key{struct_size: C.sizeof_gw_key, number: C.int64_t(key.Number)}
 	if key.Named {
 		copy(name[:len(name)-1], key.Name)
 		out.key.name = (*C.char)(unsafe.Pointer(&name[0]))
 	}
-	out.offset, out.gradient, out.value = C.int64_t(event.Offset), slice(event.Gradient), slice(event.Value)
+	out.offset = C.int64_t(event.Offset)
+	out.gradient, out.value = slice(event.Gradient), slice(event.Value)
 	return out
 }
 
 //export go_server_answer
 func go_server_answer(message *C.char, handle C.gw_server, id C.uint64_t, data unsafe.Pointer, size C.size_t, failed *C.char) C.gw_status {
-	return withProgram(message, handle, func(program *server.Program) error {
+	return withHandle(message, programs, handle, func(program *server.Program) error {
 		reply, err := borrowBytes("reply", data, size)
 		if err != nil {
 			return err
@@ -121,7 +113,7 @@ func go_server_answer(message *C.char, handle C.gw_server, id C.uint64_t, data u
 
 //export go_server_rank
 func go_server_rank(message *C.char, handle C.gw_server, out *C.int32_t) C.gw_status {
-	return withProgram(message, handle, func(program *server.Program) error {
+	return withHandle(message, programs, handle, func(program *server.Program) error {
 		rank, known := program.Rank()
 		if !known && out != nil {
 			return errPending
@@ -143,7 +135,7 @@ func go_server_close(message *C.char, handle C.gw_server) C.gw_status {
 
 //export go_send_command
 func go_send_command(message *C.char, handle C.gw_store, to, head C.int32_t, data unsafe.Pointer, size C.size_t, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, func(store *kvstore.Store) (*kvstore.Command, error) {
+	return begin(message, handle, request, func(store *worker.Store) (*worker.Command, error) {
 		body, err := borrowBytes("body", data, size)
 		if err != nil {
 			return nil, err
@@ -154,12 +146,8 @@ func go_send_command(message *C.char, handle C.gw_store, to, head C.int32_t, dat
 
 //export go_command_reply
 func go_command_reply(message *C.char, request C.gw_request, from C.int32_t, out unsafe.Pointer, capacity C.size_t, size *C.size_t) C.gw_status {
-	return guard(message, func() error {
-		work, err := requests.get(uint64(request))
-		if err != nil {
-			return err
-		}
-		command, isCommand := work.(*kvstore.Command)
+	return withHandle(message, requests, request, func(work node.Waitable) error {
+		command, isCommand := work.(*worker.Command)
 		if !isCommand {
 			return status.Errorf(status.Argument, "request %d is not a command", request)
 		}
@@ -168,7 +156,8 @@ func go_command_reply(message *C.char, request C.gw_request, from C.int32_t, out
 			return err
 		}
 		room, err := borrowBytes("reply", out, min(capacity, C.size_t(len(reply))))
-		if copy(room, reply); size != nil {
+		copy(room, reply)
+		if size != nil {
 			*size = C.size_t(len(reply))
 		}
 		return err

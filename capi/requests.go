@@ -7,21 +7,21 @@ import (
 	"math"
 	"time"
 
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/engine"
-	"github.com/gradwire/gradwire/core/fifo"
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/fifo"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node"
 )
 
 var (
-	requests = newTable[core.Waitable]("request")
+	requests = newTable[node.Waitable]("request")
 	queues   = newTable[*fifo.Blocking[uint64]]("queue")
 )
 
 // hand gives the caller a handle to work that has begun, or waits for the work if it asked for none.
-func hand(work core.Waitable, request *C.gw_request) error {
+func hand(work node.Waitable, request *C.gw_request) error {
 	if request == nil {
-		work.Wait(engine.Forever)
+		work.Wait(loop.Forever)
 		return work.Result()
 	}
 	*request = C.gw_request(requests.add(work))
@@ -33,18 +33,14 @@ func duration(seconds C.double) (time.Duration, error) {
 	case math.IsNaN(float64(seconds)):
 		return 0, status.Errorf(status.Argument, "the timeout is not a number")
 	case seconds < 0 || seconds > math.MaxInt32:
-		return engine.Forever, nil
+		return loop.Forever, nil
 	}
 	return time.Duration(float64(seconds) * float64(time.Second)), nil
 }
 
 //export go_wait
 func go_wait(message *C.char, request C.gw_request, seconds C.double) C.gw_status {
-	return guard(message, func() error {
-		work, err := requests.get(uint64(request))
-		if err != nil {
-			return err
-		}
+	return withHandle(message, requests, request, func(work node.Waitable) error {
 		timeout, err := duration(seconds)
 		if err != nil {
 			return err
@@ -58,12 +54,9 @@ func go_wait(message *C.char, request C.gw_request, seconds C.double) C.gw_statu
 
 //export go_cancel
 func go_cancel(message *C.char, request C.gw_request) C.gw_status {
-	return guard(message, func() error {
-		work, err := requests.get(uint64(request))
-		if err == nil {
-			work.Cancel()
-		}
-		return err
+	return withHandle(message, requests, request, func(work node.Waitable) error {
+		work.Cancel()
+		return nil
 	})
 }
 
@@ -99,11 +92,7 @@ func go_queue_destroy(message *C.char, queue C.gw_queue) C.gw_status {
 
 //export go_queue_watch
 func go_queue_watch(message *C.char, queue C.gw_queue, request C.gw_request) C.gw_status {
-	return guard(message, func() error {
-		completed, err := queues.get(uint64(queue))
-		if err != nil {
-			return err
-		}
+	return withHandle(message, queues, queue, func(completed *fifo.Blocking[uint64]) error {
 		work, err := requests.get(uint64(request))
 		if err == nil {
 			work.Watch(func() { completed.Push(uint64(request)) })
@@ -114,11 +103,7 @@ func go_queue_watch(message *C.char, queue C.gw_queue, request C.gw_request) C.g
 
 //export go_queue_next
 func go_queue_next(message *C.char, queue C.gw_queue, seconds C.double, request *C.gw_request) C.gw_status {
-	return guard(message, func() error {
-		completed, err := queues.get(uint64(queue))
-		if err != nil {
-			return err
-		}
+	return withHandle(message, queues, queue, func(completed *fifo.Blocking[uint64]) error {
 		timeout, err := duration(seconds)
 		if err != nil {
 			return err

@@ -4,11 +4,13 @@ package main
 import "C"
 
 import (
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore"
-	"github.com/gradwire/gradwire/kvstore/table"
+	"cmp"
+
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 func readTableSpec(options *C.gw_table_options) (table.Spec, error) {
@@ -26,26 +28,91 @@ func readTableSpec(options *C.gw_table_options) (table.Spec, error) {
 	}, nil
 }
 
+func withTableSpec[W node.Waitable](key *C.gw_key, options *C.gw_table_options,
+	start func(*worker.Store, worker.Key, table.Spec) (W, error)) func(*worker.Store) (W, error) {
+	return func(store *worker.Store) (none W, _ error) {
+		keys, keyErr := readKeys(key, 1)
+		spec, specErr := readTableSpec(options)
+		if err := cmp.Or(keyErr, specErr); err != nil {
+			return none, err
+		}
+		return start(store, keys[0], spec)
+	}
+}
+
 //export go_init_table
 func go_init_table(message *C.char, handle C.gw_store, key *C.gw_key, options *C.gw_table_options, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, func(store *kvstore.Store) (*core.Request, error) {
-		keys, err := readKeys(key, 1)
+	return begin(message, handle, request, withTableSpec(key, options, (*worker.Store).InitTable))
+}
+
+//export go_set_initializer
+func go_set_initializer(message *C.char, handle C.gw_store, key *C.gw_key, options *C.gw_table_options, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, withTableSpec(key, options, (*worker.Store).SetInitializer))
+}
+
+// readRows takes one key, its ids and their rows.
+func readRows(key *C.gw_key, givenIDs, givenRows *C.gw_tensor) (_ worker.Key, ids, rows tensor.Tensor, _ error) {
+	keys, idList, err := readKeyed(1, key, "ids", givenIDs)
+	if err != nil {
+		return worker.Key{}, ids, rows, err
+	}
+	rowList, err := readTensors("rows", givenRows, 1)
+	if err != nil {
+		return worker.Key{}, ids, rows, err
+	}
+	return keys[0], idList[0], rowList[0], nil
+}
+
+//export go_set_rows
+func go_set_rows(message *C.char, handle C.gw_store, givenKey *C.gw_key, givenIDs, givenRows *C.gw_tensor, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, func(store *worker.Store) (*node.Task, error) {
+		key, ids, rows, err := readRows(givenKey, givenIDs, givenRows)
 		if err != nil {
 			return nil, err
 		}
-		spec, err := readTableSpec(options)
-		if err != nil {
-			return nil, err
-		}
-		return store.InitTable(keys[0], spec)
+		return store.SetRows(key, ids, rows)
 	})
 }
 
-type rowCall func(store *kvstore.Store, keys []kvstore.Key, ids, rows []tensor.Tensor, priority int32) (*core.Request, error)
+//export go_delete_rows
+func go_delete_rows(message *C.char, handle C.gw_store, key *C.gw_key, givenIDs *C.gw_tensor, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, func(store *worker.Store) (*node.Task, error) {
+		keys, ids, err := readKeyed(1, key, "ids", givenIDs)
+		if err != nil {
+			return nil, err
+		}
+		return store.DeleteRows(keys[0], ids[0])
+	})
+}
+
+//export go_scan_rows
+func go_scan_rows(message *C.char, handle C.gw_store, givenKey *C.gw_key, cursor *C.int64_t, givenIDs, givenRows *C.gw_tensor, count *C.size_t) C.gw_status {
+	return withStore(message, handle, func(store *worker.Store) error {
+		key, ids, rows, err := readRows(givenKey, givenIDs, givenRows)
+		err = cmp.Or(err, put("count", count, 0))
+		if err != nil {
+			return err
+		}
+		if cursor == nil {
+			return null("cursor")
+		}
+		scan := worker.Scan{Cursor: int64(*cursor)}
+		task, err := store.ScanRows(key, &scan, ids, rows)
+		if err == nil {
+			err = hand(task, nil)
+		}
+		if err == nil {
+			*cursor, *count = C.int64_t(scan.Cursor), C.size_t(scan.Count)
+		}
+		return err
+	})
+}
+
+type rowCall func(store *worker.Store, keys []worker.Key, ids, rows []tensor.Tensor, priority int32) (*node.Request, error)
 
 func byRows(start rowCall, count C.size_t, firstKey *C.gw_key, firstIDs *C.gw_tensor, name string, firstRows *C.gw_tensor,
-	priority C.int32_t) func(*kvstore.Store) (*core.Request, error) {
-	return func(store *kvstore.Store) (*core.Request, error) {
+	priority C.int32_t) func(*worker.Store) (*node.Request, error) {
+	return func(store *worker.Store) (*node.Request, error) {
 		keys, ids, err := readKeyed(count, firstKey, "ids", firstIDs)
 		if err != nil {
 			return nil, err
@@ -61,11 +128,11 @@ func byRows(start rowCall, count C.size_t, firstKey *C.gw_key, firstIDs *C.gw_te
 //export go_row_sparse_push
 func go_row_sparse_push(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key, ids, rows *C.gw_tensor,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, byRows((*kvstore.Store).PushRows, count, keys, ids, "rows", rows, priority))
+	return begin(message, handle, request, byRows((*worker.Store).PushRows, count, keys, ids, "rows", rows, priority))
 }
 
 //export go_row_sparse_pull
 func go_row_sparse_pull(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key, ids, outs *C.gw_tensor,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, byRows((*kvstore.Store).PullRows, count, keys, ids, "outs", outs, priority))
+	return begin(message, handle, request, byRows((*worker.Store).PullRows, count, keys, ids, "outs", outs, priority))
 }

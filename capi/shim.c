@@ -1,5 +1,5 @@
 /* The functions of gradwire.h. Each refuses a forked child before it reaches Go, where the child would hang,
- * and lends Go the calling thread's message buffer. */
+ * holds back the host's signals while Go runs, and lends Go the calling thread's message buffer. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdlib.h>
@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include "_cgo_export.h"
+#include "blocks.h"
+#include "host.h"
 
 static pthread_key_t message_key;
 static int forked;
@@ -25,6 +27,7 @@ static char *thread_message(void) {
 /* The child closes its copies of our sockets, which would hide its parent's death from every peer. */
 static void after_fork_in_child(void) {
   forked = 1;
+  blocks_after_fork_in_child();
   size_t words = __atomic_load_n(&descriptor_words, __ATOMIC_ACQUIRE);
   descriptor_words = 0; /* a grandchild's descriptors of these numbers are not ours */
   for (size_t word = 0; word < words; word++) {
@@ -36,12 +39,16 @@ static void after_fork_in_child(void) {
 
 __attribute__((constructor)) static void on_load(void) {
   pthread_key_create(&message_key, free);
-  pthread_atfork(NULL, NULL, after_fork_in_child);
+  pthread_atfork(blocks_before_fork, blocks_after_fork_in_parent, after_fork_in_child);
 }
 
 static void at_exit(int status, void *unused) {
   (void)unused;
-  if (!forked) go_exit(NULL, status);
+  if (forked) return;
+  host_call call;
+  host_enter(&call);
+  go_exit(NULL, status);
+  host_leave(&call);
 }
 
 void shim_guard_process(uintptr_t table, size_t words) {
@@ -66,8 +73,15 @@ const char *gw_last_error(void) {
 #pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
 #pragma GCC diagnostic ignored "-Wincompatible-pointer-types-discards-qualifiers"
 
-#define EXPORT(name, parameters, ...) \
-  gw_status gw_##name parameters { return forked ? GW_ERR_FORK : go_##name(thread_message(), __VA_ARGS__); }
+#define EXPORT(name, parameters, ...)                             \
+  gw_status gw_##name parameters {                                \
+    if (forked) return GW_ERR_FORK;                               \
+    host_call call;                                               \
+    host_enter(&call);                                            \
+    gw_status outcome = go_##name(thread_message(), __VA_ARGS__); \
+    host_leave(&call);                                            \
+    return outcome;                                               \
+  }
 
 EXPORT(build_info, (char *text, size_t capacity, size_t *length), text, capacity, length)
 
@@ -89,6 +103,7 @@ EXPORT(store_close, (gw_store store), store)
 EXPORT(store_leave, (gw_store store, gw_request *request), store, request)
 EXPORT(store_abort, (gw_store store, const char *reason), store, reason)
 EXPORT(set_timeout, (gw_store store, double timeout), store, timeout)
+EXPORT(get_timeout, (gw_store store, double *timeout), store, timeout)
 EXPORT(rank, (gw_store store, int32_t *rank), store, rank)
 EXPORT(num_workers, (gw_store store, int32_t *count), store, count)
 EXPORT(num_servers, (gw_store store, int32_t *count), store, count)
@@ -97,6 +112,9 @@ EXPORT(store_rendezvous, (gw_store store, char *text, size_t capacity, size_t *l
 EXPORT(join, (gw_store store, gw_request *request), store, request)
 EXPORT(membership, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
 EXPORT(stats, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
+
+EXPORT(alloc, (gw_store store, size_t bytes, void **out), store, bytes, out)
+EXPORT(free, (void *pointer), (uintptr_t)pointer)
 
 EXPORT(init, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *values, gw_request *request),
        store, count, keys, values, request)
@@ -117,12 +135,22 @@ EXPORT(row_sparse_push, (gw_store store, size_t count, const gw_key *keys, const
 EXPORT(row_sparse_pull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *ids, const gw_tensor *outs,
                          int32_t priority, gw_request *request),
        store, count, keys, ids, outs, priority, request)
+EXPORT(set_rows, (gw_store store, const gw_key *key, const gw_tensor *ids, const gw_tensor *rows, gw_request *request),
+       store, key, ids, rows, request)
+EXPORT(delete_rows, (gw_store store, const gw_key *key, const gw_tensor *ids, gw_request *request), store, key, ids, request)
+EXPORT(scan_rows, (gw_store store, const gw_key *key, int64_t *cursor, const gw_tensor *ids, const gw_tensor *rows,
+                   size_t *count),
+       store, key, cursor, ids, rows, count)
+EXPORT(set_initializer, (gw_store store, const gw_key *key, const gw_table_options *options, gw_request *request),
+       store, key, options, request)
 EXPORT(key_info, (gw_store store, const gw_key *key, gw_dtype *dtype, int32_t *ndim, int64_t *shape),
        store, key, dtype, ndim, shape)
 EXPORT(barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(send_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(fetch_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(collective, (gw_store store, const gw_collective_args *args, gw_request *request), store, args, request)
+EXPORT(collective_wait, (gw_store store, const gw_collective_args *args, double timeout, gw_request *request),
+       store, args, timeout, request)
 EXPORT(source, (gw_request request, int32_t *source), request, source)
 
 EXPORT(set_optimizer, (gw_store store, const char *optimizer, const gw_setting *settings, size_t num_settings,
@@ -132,6 +160,11 @@ EXPORT(set_learning_rate, (gw_store store, double rate, const gw_key *keys, size
 EXPORT(set_gradient_compression,
        (gw_store store, const gw_parameter *parameters, size_t num_parameters, const gw_key *keys, size_t count),
        store, parameters, num_parameters, keys, count)
+EXPORT(undo_push, (gw_store store, const gw_key *keys, size_t count), store, keys, count)
+EXPORT(residual_keys, (gw_store store, char *text, size_t capacity, size_t *length), store, text, capacity, length)
+EXPORT(read_residuals, (gw_store store, const gw_key *key, void *data, size_t capacity, size_t *length),
+       store, key, data, capacity, length)
+EXPORT(write_residuals, (gw_store store, const gw_key *key, const void *data, size_t length), store, key, data, length)
 EXPORT(get_optimizer, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
        store, key, text, capacity, length)
 EXPORT(state_info, (gw_store store, const gw_key *key, char *text, size_t capacity, size_t *length),
@@ -162,6 +195,8 @@ EXPORT(command_reply, (gw_request request, int32_t server, void *reply, size_t c
 EXPORT(role, (int32_t *role), role)
 EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, roles, count)
 EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
+EXPORT(key_exchange, (const char *private_key, const char *peer_key, char *text, size_t capacity, size_t *length),
+       private_key, peer_key, text, capacity, length)
 EXPORT(run_scheduler, (const gw_options *options, gw_request *request), options, request)
 EXPORT(run_server, (const gw_options *options, gw_request *request), options, request)
 EXPORT(shutdown, (gw_request *request), request)

@@ -6,12 +6,12 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
-func readPlanes(given *C.gw_key, count C.size_t, names **C.char, tensors *C.gw_tensor) (key kvstore.Key, planes kvstore.Planes, err error) {
+func readPlanes(given *C.gw_key, count C.size_t, names **C.char, tensors *C.gw_tensor) (key worker.Key, planes worker.Planes, err error) {
 	keys, err := readKeys(given, 1)
 	if err != nil {
 		return key, planes, err
@@ -29,13 +29,9 @@ func readPlanes(given *C.gw_key, count C.size_t, names **C.char, tensors *C.gw_t
 }
 
 // putInfo waits for what ask finds out about one key, and gives it as JSON.
-func putInfo[Info any](ask func(kvstore.Key, *Info) (*core.Task, error), given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) error {
-	keys, err := readKeys(given, 1)
-	if err != nil {
-		return err
-	}
+func putInfo[Info any](ask func(worker.Key, *Info) (*node.Task, error), key worker.Key, text *C.char, capacity C.size_t, length *C.size_t) error {
 	var info Info
-	task, err := ask(keys[0], &info)
+	task, err := ask(key, &info)
 	if err == nil {
 		err = hand(task, nil)
 	}
@@ -47,17 +43,21 @@ func putInfo[Info any](ask func(kvstore.Key, *Info) (*core.Task, error), given *
 
 //export go_state_info
 func go_state_info(message *C.char, handle C.gw_store, given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error { return putInfo(store.StateInfo, given, text, capacity, length) })
+	return withKey(message, handle, given, func(store *worker.Store, key worker.Key) error {
+		return putInfo(store.StateInfo, key, text, capacity, length)
+	})
 }
 
 //export go_table_info
 func go_table_info(message *C.char, handle C.gw_store, given *C.gw_key, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error { return putInfo(store.TableInfo, given, text, capacity, length) })
+	return withKey(message, handle, given, func(store *worker.Store, key worker.Key) error {
+		return putInfo(store.TableInfo, key, text, capacity, length)
+	})
 }
 
 //export go_read_state
 func go_read_state(message *C.char, handle C.gw_store, given *C.gw_key, count C.size_t, names **C.char, outs *C.gw_tensor, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, func(store *kvstore.Store) (*core.Task, error) {
+	return begin(message, handle, request, func(store *worker.Store) (*node.Task, error) {
 		key, planes, err := readPlanes(given, count, names, outs)
 		if err != nil {
 			return nil, err
@@ -69,7 +69,7 @@ func go_read_state(message *C.char, handle C.gw_store, given *C.gw_key, count C.
 //export go_write_state
 func go_write_state(message *C.char, handle C.gw_store, given *C.gw_key, class *C.char, steps C.int64_t,
 	count C.size_t, names **C.char, values *C.gw_tensor, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, func(store *kvstore.Store) (*core.Task, error) {
+	return begin(message, handle, request, func(store *worker.Store) (*node.Task, error) {
 		key, planes, err := readPlanes(given, count, names, values)
 		if err != nil {
 			return nil, err
@@ -79,4 +79,23 @@ func go_write_state(message *C.char, handle C.gw_store, given *C.gw_key, class *
 		}
 		return store.WriteState(key, C.GoString(class), uint64(steps), planes)
 	})
+}
+
+func withDirectory(directory *C.char, start func(*worker.Store, string) (*node.Task, error)) func(*worker.Store) (*node.Task, error) {
+	return func(store *worker.Store) (*node.Task, error) {
+		if directory == nil {
+			return nil, null("directory")
+		}
+		return start(store, C.GoString(directory))
+	}
+}
+
+//export go_save
+func go_save(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, withDirectory(directory, (*worker.Store).Save))
+}
+
+//export go_load
+func go_load(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
+	return begin(message, handle, request, withDirectory(directory, (*worker.Store).Load))
 }

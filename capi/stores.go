@@ -7,21 +7,25 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
-var stores = newTable[*kvstore.Store]("store")
+var stores = newTable[*worker.Store]("store")
 
-// withStore is guard for an export that takes a store.
-func withStore(message *C.char, handle C.gw_store, body func(*kvstore.Store) error) C.gw_status {
-	return guard(message, func() error {
-		store, err := stores.get(uint64(handle))
+func withStore(message *C.char, handle C.gw_store, body func(*worker.Store) error) C.gw_status {
+	return withHandle(message, stores, handle, body)
+}
+
+// withKey is withStore for an export that takes one key.
+func withKey(message *C.char, handle C.gw_store, given *C.gw_key, body func(*worker.Store, worker.Key) error) C.gw_status {
+	return withStore(message, handle, func(store *worker.Store) error {
+		keys, err := readKeys(given, 1)
 		if err != nil {
 			return err
 		}
-		return body(store)
+		return body(store, keys[0])
 	})
 }
 
@@ -31,15 +35,14 @@ func getenv(name string) string {
 	return C.GoString(C.getenv((*C.char)(unsafe.Pointer(&terminated[0]))))
 }
 
-func readOptions(given *C.gw_options) (options kvstore.Options, err error) {
+func readOptions(given *C.gw_options) (options worker.Options, err error) {
 	const unset = config.Unset
-	options = kvstore.Options{Getenv: getenv, CustomerID: unset, Staleness: unset, Elastic: unset}
+	options = worker.Options{Getenv: getenv, CustomerID: unset, Staleness: unset, Elastic: unset}
 	if given == nil {
 		options.Arguments = config.Arguments{Rank: unset, NumWorkers: unset, NumServers: unset, TimeoutSeconds: unset}
 		return options, nil
 	}
-	// The first release's struct ended before elastic.
-	if given, err = extended("options", given, unsafe.Offsetof(given.elastic), C.gw_options{elastic: unset}); err != nil {
+	if _, err = arrayOfKnown("options", given, 1, unsafe.Offsetof(given.reserved)); err != nil {
 		return options, err
 	}
 	if given.elastic != unset {
@@ -50,8 +53,10 @@ func readOptions(given *C.gw_options) (options kvstore.Options, err error) {
 		Rendezvous: C.GoString(given.rendezvous), Token: C.GoString(given.token),
 		TimeoutSeconds: float64(given.timeout), Private: given.private_job != 0,
 	}
-	options.CustomerID, options.Name = int64(given.customer_id), C.GoString(given.group_name)
-	options.Deterministic, options.Staleness = given.deterministic != 0, int(given.staleness)
+	options.CustomerID = int64(given.customer_id)
+	options.Name = C.GoString(given.group_name)
+	options.Deterministic = given.deterministic != 0
+	options.Staleness = int(given.staleness)
 	switch {
 	case given.group_name != nil && options.Name == "":
 		return options, status.Errorf(status.Argument, "group_name is empty")
@@ -83,7 +88,7 @@ func go_store_open(message, storeType *C.char, given *C.gw_options, handle *C.gw
 			return err
 		}
 		options.Type = C.GoString(storeType)
-		store, err := kvstore.Open(guardedProcess(), options)
+		store, err := worker.Open(guardedProcess(), options)
 		if err != nil {
 			return err
 		}
@@ -109,12 +114,12 @@ func go_store_close(message *C.char, handle C.gw_store) C.gw_status {
 
 //export go_store_leave
 func go_store_leave(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error { return hand(store.Close(), request) })
+	return withStore(message, handle, func(store *worker.Store) error { return hand(store.Close(), request) })
 }
 
 //export go_store_abort
 func go_store_abort(message *C.char, handle C.gw_store, reason *C.char) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		if reason == nil {
 			return null("reason")
 		}
@@ -125,7 +130,7 @@ func go_store_abort(message *C.char, handle C.gw_store, reason *C.char) C.gw_sta
 
 //export go_set_timeout
 func go_set_timeout(message *C.char, handle C.gw_store, seconds C.double) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		if !(seconds > 0) {
 			return status.Errorf(status.Argument, "the timeout is %v; use a number of seconds above 0", seconds)
 		}
@@ -137,9 +142,16 @@ func go_set_timeout(message *C.char, handle C.gw_store, seconds C.double) C.gw_s
 	})
 }
 
+//export go_get_timeout
+func go_get_timeout(message *C.char, handle C.gw_store, seconds *C.double) C.gw_status {
+	return withStore(message, handle, func(store *worker.Store) error {
+		return put("timeout", seconds, C.double(store.Timeout().Seconds()))
+	})
+}
+
 //export go_rank
 func go_rank(message *C.char, handle C.gw_store, rank *C.int32_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		position, err := store.Position()
 		if err != nil {
 			return err
@@ -150,38 +162,38 @@ func go_rank(message *C.char, handle C.gw_store, rank *C.int32_t) C.gw_status {
 
 //export go_num_workers
 func go_num_workers(message *C.char, handle C.gw_store, count *C.int32_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		return put("count", count, C.int32_t(len(store.Members)))
 	})
 }
 
 //export go_num_servers
 func go_num_servers(message *C.char, handle C.gw_store, count *C.int32_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		return put("count", count, C.int32_t(store.Node.Config.NumServers))
 	})
 }
 
 //export go_customer_id
 func go_customer_id(message *C.char, handle C.gw_store, id *C.int64_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error { return put("customer_id", id, C.int64_t(store.ID)) })
+	return withStore(message, handle, func(store *worker.Store) error { return put("customer_id", id, C.int64_t(store.ID)) })
 }
 
 //export go_store_rendezvous
 func go_store_rendezvous(message *C.char, handle C.gw_store, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		return putText(store.Node.Rendezvous().String(), text, capacity, length)
 	})
 }
 
 //export go_join
 func go_join(message *C.char, handle C.gw_store, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, (*kvstore.Store).Join)
+	return begin(message, handle, request, (*worker.Store).Join)
 }
 
 //export go_membership
 func go_membership(message *C.char, handle C.gw_store, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error {
+	return withStore(message, handle, func(store *worker.Store) error {
 		view, err := store.Membership()
 		if err != nil {
 			return err
@@ -192,5 +204,5 @@ func go_membership(message *C.char, handle C.gw_store, text *C.char, capacity C.
 
 //export go_stats
 func go_stats(message *C.char, handle C.gw_store, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {
-	return withStore(message, handle, func(store *kvstore.Store) error { return putJSON(store.Stats(), text, capacity, length) })
+	return withStore(message, handle, func(store *worker.Store) error { return putJSON(store.Stats(), text, capacity, length) })
 }

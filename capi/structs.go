@@ -5,11 +5,13 @@ import "C"
 
 import (
 	"fmt"
+	"slices"
 	"unsafe"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 // maxCount refuses a count that is surely garbage, before anything is allocated for it.
@@ -21,7 +23,29 @@ type array[T any] struct {
 	stride uintptr
 }
 
+// arrayOf takes structs that the library reads, and that have no padding at their end.
 func arrayOf[T any](name string, first *T, count C.size_t) (array[T], error) {
+	return arrayOfKnown(name, first, count, unsafe.Sizeof(*first))
+}
+
+// arrayOfKnown takes structs of which this release reads the first known bytes. What follows them in a larger struct
+// is a later release's fields, and must be zero: to ignore one would be to run something else than was asked for.
+func arrayOfKnown[T any](name string, first *T, count C.size_t, known uintptr) (array[T], error) {
+	given, err := stridedArray(name, first, count, known)
+	if err != nil || given.stride < known+unsafe.Alignof(*first) {
+		return given, err // The rest is padding, which may hold anything.
+	}
+	for i := range int(count) {
+		unknown := unsafe.Slice((*byte)(unsafe.Pointer(given.at(i))), given.stride)[known:]
+		if at := slices.IndexFunc(unknown, func(b byte) bool { return b != 0 }); at >= 0 {
+			return array[T]{}, status.Errorf(status.Argument, "%s sets a field, at byte %d, that gradwire %s does not know; "+
+				"upgrade the library to the release whose header the program was built with, or leave the field zero", name, int(known)+at, core.Version)
+		}
+	}
+	return given, nil
+}
+
+func stridedArray[T any](name string, first *T, count C.size_t, known uintptr) (array[T], error) {
 	if count == 0 {
 		return array[T]{}, nil
 	}
@@ -32,20 +56,10 @@ func arrayOf[T any](name string, first *T, count C.size_t) (array[T], error) {
 		return array[T]{}, status.Errorf(status.Argument, "%s has %d elements; the limit is %d", name, count, maxCount)
 	}
 	size := uintptr(*(*C.size_t)(unsafe.Pointer(first)))
-	if known := unsafe.Sizeof(*first); size < known || size > 4096 || size%unsafe.Alignof(*first) != 0 {
-		return array[T]{}, status.Errorf(status.Argument, "%s has struct_size %d; set it to the struct's sizeof, %d", name, size, known)
+	if size < known || size > 4096 || size%unsafe.Alignof(*first) != 0 {
+		return array[T]{}, status.Errorf(status.Argument, "%s has struct_size %d; set it to the struct's sizeof, %d", name, size, unsafe.Sizeof(*first))
 	}
 	return array[T]{unsafe.Pointer(first), size}, nil
-}
-
-// extended takes one struct, which may be of an earlier release's size. It then gets its later fields from defaults.
-func extended[T any](name string, given *T, earlierSize uintptr, defaults T) (*T, error) {
-	if uintptr(*(*C.size_t)(unsafe.Pointer(given))) != earlierSize {
-		_, err := arrayOf(name, given, 1)
-		return given, err
-	}
-	copy(unsafe.Slice((*byte)(unsafe.Pointer(&defaults)), earlierSize), unsafe.Slice((*byte)(unsafe.Pointer(given)), earlierSize))
-	return &defaults, nil
 }
 
 func (a array[T]) at(i int) *T { return (*T)(unsafe.Add(a.first, uintptr(i)*a.stride)) }
@@ -60,15 +74,15 @@ func borrowString(text *C.char, limit int) string {
 }
 
 // readKeys borrows the names.
-func readKeys(first *C.gw_key, count C.size_t) ([]kvstore.Key, error) {
+func readKeys(first *C.gw_key, count C.size_t) ([]worker.Key, error) {
 	given, err := arrayOf("keys", first, count)
 	if err != nil {
 		return nil, err
 	}
-	keys := make([]kvstore.Key, count)
+	keys := make([]worker.Key, count)
 	for i := range keys {
 		if key := given.at(i); key.name != nil {
-			keys[i] = kvstore.Key{Named: true, Name: borrowString(key.name, kvstore.MaxKeyBytes)}
+			keys[i] = worker.Key{Named: true, Name: borrowString(key.name, worker.MaxKeyBytes)}
 		} else {
 			keys[i].Number = int64(key.number)
 		}
@@ -78,17 +92,26 @@ func readKeys(first *C.gw_key, count C.size_t) ([]kvstore.Key, error) {
 
 // readTensors copies the shapes, since a request outlives them, and borrows the data.
 func readTensors(name string, first *C.gw_tensor, count C.size_t) ([]tensor.Tensor, error) {
+	tensors, _, err := appendTensors([]tensor.Tensor{}, nil, name, first, count)
+	return tensors, err
+}
+
+// appendTensors is readTensors into the given memory. The shapes go in extents.
+func appendTensors(tensors []tensor.Tensor, extents []int64, name string, first *C.gw_tensor, count C.size_t) ([]tensor.Tensor, []int64, error) {
 	given, err := arrayOf(name, first, count)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	tensors, extents := make([]tensor.Tensor, count), make([]int64, 0, 2*count)
-	for i := range tensors {
-		if tensors[i], extents, err = readTensor(given.at(i), extents); err != nil {
-			return nil, fmt.Errorf("%s[%d]: %w", name, i, err)
+	tensors = slices.Grow(tensors, int(count))
+	extents = slices.Grow(extents, 2*int(count))
+	for i := range int(count) {
+		var read tensor.Tensor
+		if read, extents, err = readTensor(given.at(i), extents); err != nil {
+			return nil, nil, fmt.Errorf("%s[%d]: %w", name, i, err)
 		}
+		tensors = append(tensors, read)
 	}
-	return tensors, nil
+	return tensors, extents, nil
 }
 
 func readTensor(given *C.gw_tensor, extents []int64) (read tensor.Tensor, _ []int64, err error) {

@@ -3,7 +3,7 @@ package main
 // #include "shim.h"
 import "C"
 
-import "github.com/gradwire/gradwire/core/survey"
+import "github.com/gradwire/gradwire/core/observe/survey"
 
 //export go_survey
 func go_survey(message *C.char, given *C.gw_options, text *C.char, capacity C.size_t, length *C.size_t) C.gw_status {

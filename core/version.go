@@ -1,5 +1,4 @@
-// Package core is a running node: it joins a job, holds customers and their requests, and notices who has left.
-// It knows nothing of keys.
+// Package core holds what knows nothing of keys, in its subpackages. It has only the version itself.
 package core
 
 // Version is the release's number. setup.py and the Makefile read it from here.

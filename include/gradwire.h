@@ -11,16 +11,21 @@
  *
  * Rules that hold for every function:
  *
- * - Any thread may call it. It blocks only where its comment says "Blocks".
+ * - Any thread may call it. It blocks only where its comment says "Blocks", and
+ *   while its store is in a save, load or join.
  * - It returns a status. After a failure, gw_last_error has the message.
  * - Handles are never reused, so a stale one is GW_ERR_ARGUMENT. 0 is no handle.
  * - Structs begin with their size, so that later releases can add fields. In an
- *   array, the first element's size is the stride.
+ *   array, the first element's size is the stride. A field that the library does
+ *   not know is GW_ERR_ARGUMENT, unless it is zero.
  * - Structs, shapes and strings are read during the call only. Tensor data is
  *   borrowed until the request completes, which it does exactly once, after the
  *   library has stopped touching that memory.
  * - Where a function takes `gw_request *request`, NULL makes the call block and
  *   return the request's own status.
+ * - It leaves the caller's signal handlers, signal mask and resource limits as they
+ *   were. A signal for the calling thread is handled within 50 ms, or when the call
+ *   returns. The library's own threads take none.
  * - In a child forked after the library was loaded, it returns GW_ERR_FORK.
  */
 #ifndef GRADWIRE_H
@@ -113,7 +118,7 @@ gw_status gw_wait(gw_request request, double timeout);
 gw_status gw_test(gw_request request);
 
 /* Completes a pending request with GW_ERR_CANCELLED. Cancelling anything but a
- * pull also fails its store, since peers may hold a part of it. */
+ * read or a save also fails its store, since peers may hold a part of it. */
 gw_status gw_cancel(gw_request request);
 
 /* Frees the handle. A pending request goes on, and still borrows its tensors
@@ -171,11 +176,14 @@ typedef struct gw_options {
   /* Nonzero lets the store outlive any of its workers, and take replacements. It
    * needs dedicated servers. See "Elastic stores". */
   int32_t elastic;
+
+  /* Zeros. They leave no padding, in which a later field could go unnoticed. */
+  int32_t reserved[3];
 } gw_options;
 
 #define GW_OPTIONS_INIT                                                      \
   {sizeof(gw_options), NULL, NULL, GW_UNSET, GW_UNSET, GW_UNSET, GW_UNSET, 0, \
-   0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET, GW_UNSET}
+   0, GW_UNSET, NULL, 0, NULL, 0, GW_UNSET, GW_UNSET, {0, 0, 0}}
 
 /* `type` is "local", "dist_sync" or "dist_async". Blocks until every process of
  * the job has joined. */
@@ -204,6 +212,7 @@ gw_status gw_store_abort(gw_store store, const char *reason);
 /* Changes how long this store's requests, pending ones too, wait for live peers.
  * `timeout` is in seconds, and above 0. */
 gw_status gw_set_timeout(gw_store store, double timeout);
+gw_status gw_get_timeout(gw_store store, double *timeout);
 
 /* This worker's position among the store's members, and their number. */
 gw_status gw_rank(gw_store store, int32_t *rank);
@@ -219,8 +228,28 @@ gw_status gw_store_rendezvous(gw_store store, char *text, size_t capacity,
 /* A JSON object of the node's counters: "bytes_sent" and "bytes_received" (wire
  * bytes to and from other nodes), "stored_bytes" (values on its embedded
  * server), "mapped_bytes", "reconnections" (data connections that replaced a
- * dropped one), and "links" (peer name to transport). */
+ * dropped one), "links" (each open link's transport, under its peer's name, to
+ * which further links to that peer add " #2" and so on), "encrypted" (whether
+ * each of those links is), "shared_bytes" (memory that it
+ * shares with this host's peers), and "direct_reads" (for each such peer, whether
+ * the kernel lets this process read it). Bytes count however they travelled. */
 gw_status gw_stats(gw_store store, char *text, size_t capacity, size_t *length);
+
+/* ---- Memory ------------------------------------------------------------- */
+
+/* Zeroed, page-aligned memory that the job's processes on this host use where
+ * it lies, which makes calls on it faster. It is ordinary memory too, and lasts
+ * until gw_free, even if the store closes first.
+ *
+ * A process shares at most half of the host's or its cgroup's memory with a job.
+ * Beyond that, or when memory is short, the result is not shared, and works the same.
+ *
+ * A forked child has it as it was at the fork, like any other memory. For that,
+ * fork() first copies it. */
+gw_status gw_alloc(gw_store store, size_t bytes, void **out);
+
+/* Gives it back to the system. No request may still be using it. NULL does nothing. */
+gw_status gw_free(void *pointer);
 
 /* ---- Keys' values ------------------------------------------------------- */
 
@@ -285,7 +314,9 @@ typedef struct gw_table_options {
   int64_t dim;    /* float32 elements in a row, from 1 to GW_MAX_ROW_ELEMENTS. */
   int64_t height; /* Ids must be from 0 to height - 1. 0 allows any int64. */
 
-  /* A row's first value depends on these four and its id alone. */
+  /* A row's first value depends on these four and its id alone. Rank 0's seed is
+   * used. GW_RANDOM_SEED draws one, which differs between tables, and between
+   * runs unless the store is deterministic. */
   double mean;
   double scale;
   uint64_t seed;
@@ -303,8 +334,10 @@ typedef struct gw_table_options {
   int64_t admit_after;
 } gw_table_options;
 
-#define GW_TABLE_INIT \
-  {sizeof(gw_table_options), 0, 0, 0.0, 1.0, 0, GW_ZEROS, 0, 0, 0, 0, 0}
+#define GW_RANDOM_SEED UINT64_C(0xffffffff7fffffff)
+#define GW_TABLE_INIT                                                       \
+  {sizeof(gw_table_options), 0, 0, 0.0, 1.0, GW_RANDOM_SEED, GW_ZEROS, 0, 0, \
+   0, 0, 0}
 #define GW_MAX_ROW_ELEMENTS 16384
 
 /* gw_init for a hash table of rows, which is sharded over the servers by id. A
@@ -331,6 +364,32 @@ gw_status gw_row_sparse_pull(gw_store store, size_t count, const gw_key *keys,
                              const gw_tensor *ids, const gw_tensor *outs,
                              int32_t priority, gw_request *request);
 
+/* One worker may call these four alone. They use no round and no optimizer, and
+ * run after its earlier requests and the round of its last push. Its later calls
+ * on the key take effect after them. */
+
+/* Overwrites rows of a table or a 2-D key, and keeps their optimizer state. A
+ * repeated id takes its last row. New ids skip admission. If they do not fit a
+ * table that cannot evict, it is GW_ERR_RESOURCE and nothing is written. */
+gw_status gw_set_rows(gw_store store, const gw_key *key, const gw_tensor *ids,
+                      const gw_tensor *rows, gw_request *request);
+
+/* Drops rows of a table with their state, as if they had never been pushed. */
+gw_status gw_delete_rows(gw_store store, const gw_key *key,
+                         const gw_tensor *ids, gw_request *request);
+
+/* Blocks. Fills `ids` and `rows` with the next stored rows, in no set order, and
+ * sets *count to their number, which is 0 at the end. *cursor starts as 0. */
+gw_status gw_scan_rows(gw_store store, const gw_key *key, int64_t *cursor,
+                       const gw_tensor *ids, const gw_tensor *rows,
+                       size_t *count);
+
+/* Changes what a table's rows read as while they are not stored. Of the options
+ * it takes the initializer, mean, scale and seed. */
+gw_status gw_set_initializer(gw_store store, const gw_key *key,
+                             const gw_table_options *options,
+                             gw_request *request);
+
 /* Blocks until this worker's earlier requests have completed. JSON: "options"
  * (under their names above, with the initializer as "zeros", "uniform" or
  * "normal"), and over all servers: "rows", "candidates" (ids that are not yet
@@ -347,8 +406,9 @@ typedef struct gw_setting {
   double value;
 } gw_setting;
 
-/* Every worker makes the same calls. They send nothing: each push names the
- * settings in force at its caller, so a change applies from the next push.
+/* Every worker makes the same calls. Each push names the settings in force at its
+ * caller, so a change applies from the next push. A push from a worker that has
+ * not made the others' calls is GW_ERR_MISMATCH.
  *
  * NULL `keys` means every key, present and future. Other keys must have been
  * initialized. Only keys of floats can have an optimizer.
@@ -374,13 +434,16 @@ gw_status gw_get_optimizer(gw_store store, const gw_key *key, char *text,
  * weights of a 16-bit key) and the optimizer's state under torch.optim's names,
  * which is float32 for a 16-bit key. Row-wise state lacks the last dimension, and
  * tables have no planes. One worker may call these three alone. They run after
- * its earlier requests, and the store takes no other data call until they
- * complete. They do not hold off other workers' updates. */
+ * its earlier requests and the round of its last push, and its later calls on the
+ * key take effect after them. In "dist_async" other workers' updates go on. */
 
 /* Blocks. JSON: {"class": the optimizer that made the state or "", "steps": its
  * number of updates, "planes": [names]}. */
 gw_status gw_state_info(gw_store store, const gw_key *key, char *text,
                         size_t capacity, size_t *length);
+
+/* The plane "steps", a GW_INT64 of no dimensions, is the count that goes with the
+ * planes of the same call. */
 gw_status gw_read_state(gw_store store, const gw_key *key, size_t count,
                         const char *const *planes, const gw_tensor *outs,
                         gw_request *request);
@@ -418,15 +481,45 @@ gw_status gw_set_gradient_compression(gw_store store,
                                       size_t num_parameters, const gw_key *keys,
                                       size_t count);
 
+/* In the calls below, a string key also stands for the GW_ALLREDUCE of that
+ * name, and a key that has a call pending is refused. */
+
+/* For a step that is skipped. Residuals and momentum become what they were
+ * before each key's last push, if that had the parameter "undo", and else zero.
+ * Every worker calls it, once it has the result of that push. */
+gw_status gw_undo_push(gw_store store, const gw_key *keys, size_t count);
+
+/* JSON, in no order: [{"key": a string or an integer, "shape": [...]}] for what
+ * has been compressed, in this run or in a checkpoint that was loaded. */
+gw_status gw_residual_keys(gw_store store, char *text, size_t capacity,
+                           size_t *length);
+
+/* Blocks, and one worker may call it alone. Copies this worker's residual and
+ * momentum, and the servers' residual, as `*length` opaque bytes. If `*length`
+ * is above `capacity`, nothing was copied: call again with that much room. */
+gw_status gw_read_residuals(gw_store store, const gw_key *key, void *data,
+                            size_t capacity, size_t *length);
+
+/* Restores them at the key's next push. Only the rank that read them takes the
+ * worker's part. Another keeps its own if they are from the same push, and else
+ * starts from zero. No bytes stand for zeros. */
+gw_status gw_write_residuals(gw_store store, const gw_key *key,
+                             const void *data, size_t length);
+
 /* ---- Checkpoints -------------------------------------------------------- */
 
 /* Every member calls these, and all get the same status. They are barriers, and
- * the store takes no other data call until they complete. Only rank 0 opens the
- * folder. They cover values, tables, optimizer settings, state and step counts. One
- * that reports an earlier request's failure does nothing else.
+ * the store's other calls block until they complete. Only rank 0 opens the
+ * folder. They cover values, tables, optimizers with their state, and compression
+ * with its residuals. One that reports an earlier request's failure does nothing
+ * else.
  *
- * gw_save replaces an earlier checkpoint atomically. gw_load verifies everything
- * before it changes anything, and creates the keys that are missing. */
+ * gw_save replaces an earlier checkpoint atomically. One that is cancelled counts
+ * as not called, so the other members wait for this one's next. gw_load verifies
+ * everything before it changes anything, creates the keys that are missing, and
+ * discards the rounds of its keys that only some members have pushed to. It
+ * refuses a checkpoint that seems to have one of the store's keys under another
+ * name. */
 gw_status gw_save(gw_store store, const char *directory, gw_request *request);
 gw_status gw_load(gw_store store, const char *directory, gw_request *request);
 
@@ -479,9 +572,22 @@ typedef struct gw_collective_args {
 /* Every member calls it. Reductions run in a fixed order (on one host, rank
  * order), so every member gets the same bytes, in every run on the same hosts.
  * If members disagree on anything but priority, all get GW_ERR_MISMATCH, no
- * output is written, and the store stays usable. */
+ * output is written, and the store stays usable.
+ *
+ * A store's calls that share memory, which one of them writes, take effect in call
+ * order. If their names differ, every member must make them in that order, or the
+ * store fails. A send, a receive or an elastic store's all-reduce that shares
+ * memory so with a pending call is GW_ERR_ARGUMENT, and so is the reverse. */
 gw_status gw_collective(gw_store store, const gw_collective_args *args,
                         gw_request *request);
+
+/* Blocks. It is gw_collective, gw_wait and gw_release in one cheaper call, for a
+ * caller that must not block for long. If the collective ends within `timeout`
+ * seconds, this returns its status and sets *request to 0. Otherwise it returns
+ * GW_PENDING, and *request is the collective's, to wait for and release. A GW_RECV
+ * whose source you need must use gw_collective. */
+gw_status gw_collective_wait(gw_store store, const gw_collective_args *args,
+                             double timeout, gw_request *request);
 
 /* The position of the member that a GW_RECV came from, once it has succeeded. */
 gw_status gw_source(gw_request request, int32_t *source);
@@ -489,8 +595,8 @@ gw_status gw_source(gw_request request, int32_t *source);
 /* ---- Elastic stores ----------------------------------------------------- */
 
 /* When a worker of an elastic store dies or leaves, rounds, barriers, all-reduces,
- * inits, saves and loads go on with the others, who see no error. A chunk's mean
- * divides by the workers that it came from. The lowest rank that remains stands
+ * inits, saves and loads go on with the others, who see no error. Its last push
+ * is in all of its key or in none. The lowest rank that remains stands
  * in for rank 0. GW_ALLREDUCE is the only collective, and "dist_async" has none.
  *
  * A process that starts with a departed worker's rank is its replacement. Until
@@ -603,6 +709,15 @@ gw_status gw_send_command(gw_store store, int32_t server, int32_t head,
 gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
                            size_t capacity, size_t *size);
 
+/* ---- Passing a token ---------------------------------------------------- */
+
+/* X25519, for an adapter that must pass a token through a channel which others
+ * can read. Every key is 64 hexadecimal digits, and `private_key` is random. With
+ * a NULL `peer_key` it gives the public key. With a peer's public key, it gives
+ * a key that only that peer can also derive. It does not prove who the peer is. */
+gw_status gw_key_exchange(const char *private_key, const char *peer_key,
+                          char *text, size_t capacity, size_t *length);
+
 /* ---- Monitoring --------------------------------------------------------- */
 
 /* Asks a running job what it is doing, without joining it. docs/monitoring.md
@@ -613,6 +728,13 @@ gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
  * rendezvous. Each call is a new survey, whose length may differ. */
 gw_status gw_survey(const gw_options *options, char *text, size_t capacity,
                     size_t *length);
+
+/* For runtimes whose SIGINT handler only sets a flag, which a waiting main thread
+ * never reads. It puts a counter in front of that handler, which still gets every
+ * signal, and gives the count so far unless `count` is NULL. Call it again once
+ * the handler may have been reinstalled. It leaves SIG_DFL and SIG_IGN alone, and
+ * cannot fail, even in a forked child. */
+gw_status gw_count_interrupts(uint32_t *count);
 
 /* ---- Exit --------------------------------------------------------------- */
 

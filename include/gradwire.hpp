@@ -14,6 +14,7 @@
 
 #include "gradwire.h"
 #include "gradwire/base.hpp"
+#include "gradwire/memory.hpp"
 #include "gradwire/options.hpp"
 #include "gradwire/request.hpp"
 #include "gradwire/server.hpp"
@@ -29,6 +30,13 @@ inline std::string survey(const Options &options = {}) {
   const gw_options given = options.c();
   return detail::get_text(gw_survey, &given);
 }
+inline std::string public_key(const std::string &private_key) {
+  return detail::get_text(gw_key_exchange, private_key.c_str(), static_cast<const char *>(nullptr));
+}
+inline std::string shared_key(const std::string &private_key, const std::string &peer_key) {
+  return detail::get_text(gw_key_exchange, private_key.c_str(), peer_key.c_str());
+}
+inline uint32_t count_interrupts() { return detail::get<uint32_t>(gw_count_interrupts); }
 inline Request shutdown_async() { return detail::start(gw_shutdown); }
 inline void shutdown() { shutdown_async().wait(); }
 inline void quiesce(bool flush) { detail::check(gw_quiesce(flush)); }

@@ -6,15 +6,15 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore"
 	"github.com/gradwire/gradwire/kvstore/server"
-	"github.com/gradwire/gradwire/kvstore/table"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 var goConstants = map[string]int{
@@ -34,7 +34,7 @@ var goConstants = map[string]int{
 	"REDUCE": int(collective.Reduce), "REDUCE_SCATTER": int(collective.ReduceScatter), "GATHER": int(collective.Gather),
 	"SCATTER": int(collective.Scatter), "ALLTOALL": int(collective.AllToAll), "SEND": int(collective.Send), "RECV": int(collective.Receive),
 
-	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": kvstore.AllServers,
+	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": worker.AllServers,
 	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),
 
 	"ZEROS": int(table.Zeros), "UNIFORM": int(table.Uniform), "NORMAL": int(table.Normal), "MAX_ROW_ELEMENTS": table.MaxWidth,

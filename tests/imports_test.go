@@ -15,41 +15,33 @@ import (
 const module = "github.com/gradwire/gradwire/"
 
 var (
-	purePackages  = []string{"core/cluster", "kvstore/optim", "kvstore/placement", "kvstore/round", "kvstore/rows", "kvstore/compress"}
+	libraryRoots  = []string{"capi", "core", "kvstore"}
+	purePackages  = []string{"core/scheduler", "core/collective/schedule", "kvstore/optim", "kvstore/placement", "kvstore/shard", "kvstore/shard/rounds", "kvstore/server/directory", "kvstore/storage", "kvstore/rows", "kvstore/compress"}
 	impureImports = []string{"net", "os", "time", "syscall", "sync", "golang.org/x/sys"}
 )
 
 func within(name, root string) bool { return name == root || strings.HasPrefix(name, root+"/") }
 
-// layers go from the bottom up. A package may import only those of lower layers.
-var layers = [][]string{
-	{"core/status", "core/fifo", "core/forkguard"},
-	{"core/tensor", "core/buffer", "core/host", "core/cluster", "core/trace"},
-	{"core/wire", "core/reduce", "core/config"},
-	{"core/transport"},
-	{"core/transport/handshake", "core/transport/loopback", "core/transport/shm", "core/transport/tcp", "core/transport/rdma",
-		"core/engine", "core/metrics"},
-	{"core/mesh", "core/control"},
-	{"core/survey"},
-	{"core"},
-	{"core/collective"},
-	{"kvstore/placement", "kvstore/round", "kvstore/rows", "kvstore/optim", "kvstore/compress"},
-	{"kvstore/table", "kvstore/feedback"},
-	{"kvstore/protocol", "kvstore/checkpoint"},
-	{"kvstore/server"},
-	{"kvstore"},
-	{"capi", "core/generate"},
-}
-
-// layer is -1 for a package that has none.
-func layer(name string) int {
-	return slices.IndexFunc(layers, func(packages []string) bool { return slices.Contains(packages, name) })
+// readLayers lists the Go packages in each row of the first table of docs/architecture.md, from the bottom up.
+func readLayers(t *testing.T) (layers [][]string) {
+	table := inArchitecture(t, `(?m)^\|---.*\n((?:\|.*\n)+)`)[0]
+	for row := range strings.Lines(table) {
+		var packages []string
+		for name := range strings.SplitSeq(strings.Split(row, "|")[1], "`") {
+			if slices.ContainsFunc(libraryRoots, func(root string) bool { return within(name, root) }) {
+				packages = append(packages, name)
+			}
+		}
+		layers = append(layers, packages)
+	}
+	slices.Reverse(layers)
+	return layers
 }
 
 // importsByPackage reads the files of every architecture, and leaves out tests.
 func importsByPackage(t *testing.T) map[string][]string {
 	imports := map[string][]string{}
-	for _, root := range []string{"capi", "core", "kvstore"} {
+	for _, root := range libraryRoots {
 		err := fs.WalkDir(os.DirFS(".."), root, func(name string, _ fs.DirEntry, err error) error {
 			if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
 				return err
@@ -73,7 +65,11 @@ func importsByPackage(t *testing.T) map[string][]string {
 }
 
 func TestImportsPointOneWay(t *testing.T) {
-	packages := importsByPackage(t)
+	packages, layers := importsByPackage(t), readLayers(t)
+	delete(packages, "core/generate") // a module of its own, which the library does not import
+	layer := func(name string) int {
+		return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, name) })
+	}
 	for _, name := range slices.Concat(layers...) {
 		if _, found := packages[name]; !found {
 			t.Errorf("%s has a layer, but was not found", name)
@@ -81,7 +77,7 @@ func TestImportsPointOneWay(t *testing.T) {
 	}
 	for name, imports := range packages {
 		if layer(name) < 0 {
-			t.Errorf("%s has no layer; give it the lowest that is above its imports", name)
+			t.Errorf("%s has no row in docs/architecture.md; give it the lowest that is above its imports", name)
 			continue
 		}
 		for _, imported := range imports {
@@ -95,7 +91,7 @@ func TestImportsPointOneWay(t *testing.T) {
 func TestPurePackagesHaveNoIOOrClock(t *testing.T) {
 	imports := importsByPackage(t)
 	for _, name := range purePackages {
-		if len(imports[name]) == 0 {
+		if _, found := imports[name]; !found {
 			t.Errorf("%s was not found", name)
 		}
 		for _, imported := range imports[name] {

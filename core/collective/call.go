@@ -4,10 +4,11 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/collective/schedule"
+	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/core/trace"
 )
 
 // Kind is a collective operation. The values are those of gradwire.h and of the wire.
@@ -34,22 +35,22 @@ const (
 	MaxNameBytes = 1024
 	// AnySource, as the Root of a Receive, takes a message from any member.
 	AnySource = -1
-	// maxUnevenMembers lets one offer list a size for each member.
+	// maxUnevenMembers lets a merged offer list two members' sizes for each member.
 	maxUnevenMembers = 2048
 )
 
-// A share says how many tensors a member passes.
-type share uint8
+// An arity says how many tensors a member passes.
+type arity uint8
 
 const (
-	none share = iota
+	none arity = iota
 	one
 	oneAtRoot
 	each // one for each member
 	eachAtRoot
 )
 
-func (s share) count(members int, isRoot bool) int {
+func (s arity) count(members int, isRoot bool) int {
 	switch {
 	case s == one, s == oneAtRoot && isRoot:
 		return 1
@@ -61,18 +62,19 @@ func (s share) count(members int, isRoot bool) int {
 
 var kinds = [kindCount]struct {
 	name            string
-	inputs, outputs share
+	traffic         schedule.Kind
+	inputs, outputs arity
 	reduces, rooted bool
 }{
 	barrier:       {name: "barrier"},
-	AllReduce:     {name: "allreduce", inputs: one, outputs: one, reduces: true},
-	Broadcast:     {name: "broadcast", inputs: oneAtRoot, outputs: one, rooted: true},
-	AllGather:     {name: "allgather", inputs: one, outputs: each},
-	Reduce:        {name: "reduce", inputs: one, outputs: oneAtRoot, reduces: true, rooted: true},
-	ReduceScatter: {name: "reduce_scatter", inputs: each, outputs: one, reduces: true},
-	Gather:        {name: "gather", inputs: one, outputs: eachAtRoot, rooted: true},
-	Scatter:       {name: "scatter", inputs: eachAtRoot, outputs: one, rooted: true},
-	AllToAll:      {name: "alltoall", inputs: each, outputs: each},
+	AllReduce:     {name: "allreduce", traffic: schedule.AllReduce, inputs: one, outputs: one, reduces: true},
+	Broadcast:     {name: "broadcast", traffic: schedule.Broadcast, inputs: oneAtRoot, outputs: one, rooted: true},
+	AllGather:     {name: "allgather", traffic: schedule.AllGather, inputs: one, outputs: each},
+	Reduce:        {name: "reduce", traffic: schedule.Reduce, inputs: one, outputs: oneAtRoot, reduces: true, rooted: true},
+	ReduceScatter: {name: "reduce_scatter", traffic: schedule.ReduceScatter, inputs: each, outputs: one, reduces: true},
+	Gather:        {name: "gather", traffic: schedule.Gather, inputs: one, outputs: eachAtRoot, rooted: true},
+	Scatter:       {name: "scatter", traffic: schedule.Scatter, inputs: eachAtRoot, outputs: one, rooted: true},
+	AllToAll:      {name: "alltoall", traffic: schedule.AllToAll, inputs: each, outputs: each},
 	Send:          {name: "send", inputs: one, rooted: true},
 	Receive:       {name: "recv", outputs: one, rooted: true},
 }
@@ -132,7 +134,8 @@ func (c *Call) receivesFrom(member int) []byte {
 	return c.Outputs[0].Data
 }
 
-// slots are the tensors that may differ from member to member, of a call in which every member passes them all.
+// slots are the tensors of an AllGather or a ReduceScatter, one for each member. Their shapes may differ from each
+// other, but every member passes the same list of shapes.
 func (c *Call) slots() []tensor.Tensor {
 	switch c.Kind {
 	case AllGather:

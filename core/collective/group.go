@@ -1,132 +1,143 @@
-// Package collective runs all-reduce and its kin among a group's members.
+// Package collective runs all-reduce and its kin among a group's members, and messages between two of them.
 //
-// Each member sends every other an offer: the call's terms and, if that is small, its data. So all members reach
-// the same verdict by themselves, and a small call takes one hop. Large data moves only after all have agreed,
-// which keeps early callers from filling the memory of late ones.
+// Each member makes an offer: the call's descriptor and, if that is small, its data. Offers are merged in the rounds
+// that package schedule gives, until every member has the same summary of them all, and reaches the same verdict.
+// Larger data then follows a schedule's plan, which a transfer executes. A few members send their offers directly to
+// each other, in one round. If they share a host, offers and data go through package local instead of frames.
+//
+// Invariants:
+//   - The n-th calls of one name on each member go together. If their descriptors differ, no output is written.
+//   - Large data moves only after all have agreed, which keeps early callers from filling the memory of late ones.
+//   - Calls that share memory take effect in the order in which they were made.
+//   - Once a group is abandoned it touches the caller's memory no more, and drops every frame.
 package collective
 
 import (
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/engine"
-	"github.com/gradwire/gradwire/core/fifo"
-	"github.com/gradwire/gradwire/core/trace"
+	"cmp"
+	"time"
+
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/collective/local"
+	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/observe/trace"
+	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
 // The kinds of frame. Those that carry an agreed operation's data name it by the Ticket of its first member's offer.
 const (
-	kindOffer        = iota // Meta: name, then terms. Payload if flagInline.
-	kindBlock               // the next of what the sender copies to the receiver
-	kindContribution        // Chunk of segment Key, on its way to the owner
-	kindResult              // the same, reduced, on its way back
-	kindEnlist              // to a dedicated server. Meta: members, op, dtype, bytes.
-	kindQuit                // The sender is leaving in the middle of a large reduction.
-	kindLetter              // Meta: name, spec. Payload if flagInline.
-	kindAccept              // of a letter. Meta: a failure or none.
-	kindParcel              // the next block of an accepted letter's data
+	kindOffer        = iota // Meta: name, offers taken, preamble, then descriptor. Payload if flagInline.
+	kindContribution        // Chunk of segment Key, on its way up
+	kindResult              // the same on its way down, or only the credit for it
+	kindBegun               // The sender has begun its transfer.
+	kindEnlist              // to a dedicated server. Meta: op, dtype, bytes. Payload: members.
+	kindQuestion            // Who holds up the receiver's next offer to the sender? Meta: name.
+	kindAnswer              // Meta: name, then a blame, whose agreed is in Turn.
+	kindEnvelope            // Meta: name, spec. Payload if flagInline.
+	kindAccept              // of an envelope. Meta: a failure or none.
+	kindControl             // Meta: where the sender's control block lies in its region
+	kindWake                // The sender has written to its control block while the receiver slept.
 )
 
-const flagInline = 1
+const (
+	flagInline  = 1 << iota // of an offer or an envelope
+	flagPartial             // of a contribution
+	flagMessage             // of a result that is an accepted envelope's data
+)
 
-// Service is a node's collectives.
-type Service struct {
-	// MaxBacklogBytes bounds what each group holds for one node that is ahead of this one.
-	MaxBacklogBytes int
-
-	node   *core.Node
-	groups map[uint64]*Group
-}
-
-// Install adds the service to a node.
-func Install(node *core.Node) {
-	service := &Service{MaxBacklogBytes: wire.MaxBacklogBytes, node: node, groups: map[uint64]*Group{}}
-	node.Serve(service)
-	node.Engine.Handle(wire.ServiceCollective, service.handle)
-}
-
-// Group is one customer's collectives. Its methods need the engine's lock.
+// Group is one customer's collectives. Its methods need the loop's lock.
 type Group struct {
-	node *core.Node
-	id   uint64
+	node    *node.Node
+	service *Service
+	id      uint64
 	// customer is nil until this node opens the group, which a dedicated server never does. Offers wait in early meanwhile.
-	customer  *core.Customer
+	customer  *node.Customer
 	positions map[int]int // of each member's node ID
 	abandoned bool
 
-	venues   map[string]*venue // by name, while any call or offer waits there
-	spare    *venue
-	running  map[uint64]transfer     // by ticket
+	matchers map[string]*matcher // by name, while any call or offer waits there
+	spare    *matcher
+	running  map[uint64]*transfer    // by ticket
 	agreed   map[*operation]struct{} // and running
-	quitters map[int]bool            // by node ID
 	early    []earlyFrame
-	backlogs map[int]*wire.Backlog // of early frames, offers and letters, by node ID
+	backlogs map[int]*wire.Backlog // of early frames, offers and envelopes, by node ID
 	overrun  bool
-	// unoffered holds a barrier that waits for earlier requests, and the unnamed calls that must not overtake it.
-	unoffered fifo.Queue[*operation]
 
-	mail
+	// The memory of pending collectives, which wait for each other, and that of messages and keyed calls, which cannot.
+	ordered, unordered usage
+	claims             uint64
 
-	topology                 topology
-	localMembers             int
-	mergedPlan, unmergedPlan []tree
+	messages
 
-	tickets     uint64
-	inlineBytes int // offered by operations that have not been agreed
-	scratch     wire.Fields
-	offers      []offer
-	sources     [][]byte
-}
+	peers      *peers // nil until the first call or offer
+	departures departures
+	// agreedSum is the same on members that have agreed on the same calls.
+	agreedSum uint64
+	// lately has the latecomers of the last wait that was looked into.
+	lately struct {
+		at   time.Time
+		late []int
+	}
 
-// transfer is the moving of an agreed operation's data.
-type transfer interface {
-	take(from *engine.Peer, frame *wire.Frame) error
-	// awaited lists the nodes that it is waiting for.
-	awaited() []int
-	// release frees the buffers of one that will not finish.
-	release()
+	host   *host // nil unless the members share one
+	placed bool  // host has been decided
+	// exchanged counts the calls that went by an exchange, by the way of this member's data.
+	exchanged [local.Staged + 1]int
+
+	// offeredAhead says that the next operation's offer has been published already. aheadMeta is its descriptor.
+	offeredAhead bool
+	aheadMeta    wire.Fields
+
+	pending int        // operations
+	last    *operation // the latest to start, which the next may reuse
+
+	offered     uint64 // An offer's ticket is its number, from 1.
+	tickets     uint64 // of messages
+	inlineBytes int    // offered by operations that have not been agreed
+
+	// Scratch space.
+	scratch, mergedMeta wire.Fields
+	mergedData          []byte
+	offers              []offer
+	operands            []reduce.Operand
+	sources             [][]byte
 }
 
 // earlyFrame came before its group was opened here, or before the last offer of its operation.
 type earlyFrame struct {
-	from *engine.Peer
+	from *loop.Peer
 	wire.Waiting
 }
 
-func (s *Service) group(id uint64) *Group {
-	group := s.groups[id]
-	if group == nil {
-		group = &Group{
-			node: s.node, id: id, venues: map[string]*venue{}, running: map[uint64]transfer{}, agreed: map[*operation]struct{}{},
-			quitters: map[int]bool{}, backlogs: map[int]*wire.Backlog{},
-			mail: mail{sends: map[uint64]*Message{}, moving: map[parcelKey]*Message{}},
-		}
-		s.groups[id] = group
-	}
-	return group
-}
-
 // Attach gives a customer its collectives.
-func Attach(customer *core.Customer) *Group {
-	g := core.ServiceOf[*Service](customer.Node).group(customer.Group)
-	g.customer, g.positions = customer, map[int]int{}
+func Attach(customer *node.Customer) *Group {
+	g := node.ServiceOf[*Service](customer.Node).group(customer.Group)
+	g.customer = customer
+	g.positions = map[int]int{}
 	for position, node := range customer.Members {
 		g.positions[node] = position
 	}
+	g.departures.stale = true
 	customer.Attach(g)
 	g.replayEarly()
 	return g
 }
 
-func (s *Service) handle(from *engine.Peer, frame *wire.Frame) error {
-	return s.group(frame.Group).handle(from, frame)
+// placement is a member's place in the schedules. The job must have formed.
+func (g *Group) placement() *peers {
+	if g.peers == nil {
+		g.peers = newPeers(g.node, g.customer.Members)
+	}
+	return g.peers
 }
 
 func (g *Group) header(kind uint8, ticket uint64) wire.Header {
 	return wire.Header{Service: wire.ServiceCollective, Kind: kind, Group: g.id, Ticket: ticket}
 }
 
-func (g *Group) handle(from *engine.Peer, frame *wire.Frame) error {
-	isData := frame.Kind >= kindBlock && frame.Kind <= kindResult
+func (g *Group) handle(from *loop.Peer, frame *wire.Frame) error {
+	isData := frame.Kind >= kindContribution && frame.Kind <= kindBegun && frame.Flags&flagMessage == 0
 	switch running := g.running[frame.Ticket]; {
 	case g.abandoned:
 		return nil
@@ -142,17 +153,41 @@ func (g *Group) handle(from *engine.Peer, frame *wire.Frame) error {
 	case !isMember:
 		return wire.Malformed("a collective's frame came from outside its group")
 	case frame.Kind == kindOffer:
-		return g.takeOffer(member, frame)
-	case frame.Kind == kindQuit:
-		g.quitters[from.ID] = true
+		return g.takeFramedOffer(member, frame)
+	case frame.Kind == kindControl:
+		return g.takeControl(member, from, frame)
+	case frame.Kind == kindWake:
 		return nil
-	case frame.Kind == kindLetter:
-		return g.takeLetter(member, frame)
+	case frame.Kind == kindQuestion:
+		return g.takeQuestion(member, frame)
+	case frame.Kind == kindAnswer:
+		return g.takeAnswer(member, frame)
+	case frame.Kind == kindEnvelope:
+		return g.takeEnvelope(member, frame)
 	case frame.Kind == kindAccept:
 		return g.takeAcceptance(member, frame)
 	default:
-		return g.takeParcel(member, from, frame)
+		return g.takeMessageData(member, from, frame)
 	}
+}
+
+// hold copies a node's frame until this member catches up. A node that is too far ahead fails the group.
+func (g *Group) hold(peer int, frame *wire.Frame) wire.Waiting {
+	backlog := g.backlogs[peer]
+	if backlog == nil {
+		backlog = &wire.Backlog{}
+		g.backlogs[peer] = backlog
+	}
+	held := backlog.Hold(frame)
+	if limit := g.service.MaxBacklogBytes; backlog.Bytes > limit && !g.overrun {
+		g.overrun = true
+		roster := g.node.Roster
+		cause := status.Errorf(status.Resource, "%s holds more than the limit of %d bytes for collectives and messages that %s has begun "+
+			"and it has not; wait for earlier calls before starting more", roster.Name(g.node.ID), limit, roster.Name(peer))
+		// The caller is in the middle of changing the group.
+		g.node.Loop.Defer(func() { g.fail(cause) })
+	}
+	return held
 }
 
 func (g *Group) replayEarly() {
@@ -166,107 +201,135 @@ func (g *Group) replayEarly() {
 	}
 }
 
-// Check refuses a bad call.
-func (g *Group) Check(call *Call) error { return call.check(g.customer.Rank, len(g.customer.Members)) }
+func (g *Group) check(call *Call) error { return call.check(g.customer.Rank, len(g.customer.Members)) }
 
-// Start begins any call but a Send or a Receive, on a usable customer.
-func (g *Group) Start(call *Call) (*core.Request, error) {
-	if err := g.Check(call); err != nil {
+// Start begins any call but a Send or a Receive, on a usable customer. Calls that share memory take effect in order.
+func (g *Group) Start(call *Call) (*node.Request, error) { return g.start(call, nil) }
+
+// Agree is Start for a call with a Codec. Later calls on its memory wait until the caller releases the claim.
+func (g *Group) Agree(call *Call, claim *Claim) (*node.Request, error) { return g.start(call, claim) }
+
+func (g *Group) start(call *Call, claim *Claim) (*node.Request, error) {
+	if err := g.check(call); err != nil {
 		return nil, err
 	}
-	started := &operation{group: g, call: *call}
-	g.customer.Begin(&started.Request, started)
+	return g.startChecked(call, claim)
+}
+
+func (g *Group) startChecked(call *Call, claim *Claim) (*node.Request, error) {
+	started := g.newOperation()
+	started.call = *call
+	started.reusable = claim == nil
+	started.claim = cmp.Or(claim, &started.ownClaim)
+	started.claim.operation = started
+	g.describe(started.claim, &started.call)
+	if earlier := g.unordered.conflict(started.claim); earlier != nil {
+		return nil, errConflict(started.claim, earlier)
+	}
+	g.ordered.add(started.claim)
+	g.begin(started)
 	started.Mutual()
 	call.measure(started.Span)
-	if call.Name == "" && g.unoffered.Len() > 0 {
+	queues := g.matcher(call.Name)
+	queues.calls.Push(started)
+	if queues.firstUnoffered() != started || started.mustWait(queues) {
 		started.Span.Enter(trace.Queue)
-		g.unoffered.Push(started)
 	} else {
-		started.offer()
+		started.offer(queues)
 	}
 	return &started.Request, nil
 }
 
-// Barrier completes after the customer's earlier requests, once every member has called it.
-// It takes one hop, and says nothing to servers.
-func (g *Group) Barrier() *core.Request {
-	started := &operation{group: g}
+// newOperation reuses the last one, if its caller has given it back.
+func (g *Group) newOperation() *operation {
+	if g.last != nil && g.last.recycled.Load() {
+		*g.last = operation{group: g, meta: g.last.meta}
+	} else {
+		g.last = &operation{group: g}
+	}
+	return g.last
+}
+
+// Recycle gives back a request that has succeeded, and that the caller will not touch again. It needs no lock.
+// It reports whether nothing refers to the call's tensors any more, so that their memory may be reused too.
+func Recycle(request *node.Request) bool {
+	ended, isCollective := request.Operation().(*operation)
+	if !isCollective || !ended.reusable {
+		return false
+	}
+	ended.recycled.Store(true)
+	return true
+}
+
+func (g *Group) begin(started *operation) {
 	g.customer.Begin(&started.Request, started)
-	g.unoffered.Push(started)
+	g.pending++
+	if shared := g.sharedHost(); shared != nil {
+		shared.watch()
+	}
+}
+
+// sendToOthers sends a frame to every other member, with what a call has for each if sends is not nil.
+func (g *Group) sendToOthers(frame *wire.Frame, sends *Call) {
+	for member := range g.customer.Members {
+		if member == g.customer.Rank {
+			continue
+		}
+		if sends != nil {
+			frame.Payload = sends.sendsTo(member)
+		}
+		g.customer.Peer(member).Send(frame)
+	}
+}
+
+// Barrier completes after the customer's earlier requests, once every member has called it.
+// It says nothing to servers.
+func (g *Group) Barrier() *node.Request {
+	started := &operation{group: g}
+	g.begin(started)
+	g.matcher("").calls.Push(started)
 	started.Span.Enter(trace.Queue)
-	started.AfterEarlier(g.offerUntilNextBarrier)
+	started.AfterEarlier(started.resume)
 	return &started.Request
 }
 
-// offerUntilNextBarrier runs when the first unoffered call, a barrier, has become the oldest request.
-func (g *Group) offerUntilNextBarrier() {
-	g.unoffered.Pop().offer()
-	for g.unoffered.Len() > 0 && (*g.unoffered.At(0)).call.Kind != barrier {
-		g.unoffered.Pop().offer()
+func (g *Group) dissolve(mayBeRead bool) {
+	g.release()
+	if g.host != nil {
+		g.host.Close(mayBeRead)
 	}
+	delete(g.service.groups, g.id)
 }
 
-// Departed implements core.Service.
-func (s *Service) Departed(id uint64) {
-	for groupID, g := range s.groups {
-		if (id != core.AllGroups && id != groupID) || g.customer == nil || g.abandoned {
-			continue
-		}
-		for _, place := range g.venues {
-			if place.calls.Len() > 0 {
-				(*place.calls.At(place.calls.Len() - 1)).checkDepartures()
-			}
-		}
-		for running := range g.agreed {
-			running.checkDepartures()
-		}
-		g.checkDepartures()
-	}
-}
-
-// Dissolved implements core.Service.
-func (s *Service) Dissolved(id uint64) {
-	if g := s.groups[id]; g != nil {
-		g.release()
-		delete(s.groups, id)
-	}
-}
-
-// Flush implements core.Client. A collective does not outlive a close.
+// Flush implements node.Attachment. A collective does not outlive a close.
 func (g *Group) Flush(done func()) { done() }
 
-// Unreported implements core.Client. A collective's failure is its own request's.
+// Unreported implements node.Attachment. A collective's failure is its own request's.
 func (g *Group) Unreported() error { return nil }
 
 // fail stops taking frames at once, for a failure that leaves an operation's state unsound.
 func (g *Group) fail(cause error) {
-	if g.abandoned = true; g.customer == nil {
-		g.node.Stop(cause) // a dedicated server, whose loss is all that the members can be told
+	g.abandoned = true
+	if g.customer == nil {
+		// A dedicated server has no customer to fail. It stops, and the members hear that it was lost.
+		g.node.Stop(cause)
 		return
 	}
 	g.customer.Fail(cause)
 }
 
-// Abandon implements core.Client.
-func (g *Group) Abandon() {
-	quits := false
-	for running := range g.agreed {
-		quits = quits || running.streams()
-	}
-	for _, place := range g.venues {
-		for i := range place.calls.Len() {
-			quits = quits || (*place.calls.At(i)).streams()
-		}
-	}
-	for member := 0; quits && member < len(g.customer.Members); member++ {
-		g.customer.Peer(member).Post(&wire.Frame{Header: g.header(kindQuit, 0)})
-	}
-	g.release()
-}
+// Abandon implements node.Attachment.
+func (g *Group) Abandon() { g.release() }
 
 func (g *Group) release() {
 	for _, running := range g.running {
 		running.release()
 	}
-	g.abandoned, g.venues, g.running, g.agreed, g.early, g.mail = true, nil, nil, nil, nil, mail{}
+	if g.host != nil {
+		g.host.Quit()
+	}
+	g.abandoned = true
+	g.last = nil
+	g.matchers, g.running, g.agreed, g.early = nil, nil, nil, nil
+	g.messages = messages{}
 }

@@ -3,69 +3,54 @@ package collective
 import (
 	"slices"
 
+	"github.com/gradwire/gradwire/core/base/ids"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/collective/schedule"
+	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/core/trace"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// topologyOf is computed once: a group's nodes do not move.
-func (g *Group) topologyOf(members []int) topology {
-	if g.topology.members == nil {
-		roster := g.node.Roster
-		var servers []int
-		for node := roster.Workers; node < len(roster.Contacts); node++ {
-			servers = append(servers, node)
-		}
-		g.topology = newTopology(members, servers, func(node int) string { return roster.Contacts[node].HostID })
-		for _, host := range g.topology.workerHosts {
-			if slices.Contains(host, g.node.ID) {
-				g.localMembers = len(host)
-			}
-		}
-	}
-	return g.topology
-}
-
-func (g *Group) plan(where topology, merge bool) []tree {
-	cached := &g.unmergedPlan
-	if merge {
-		cached = &g.mergedPlan
-	}
-	if *cached == nil {
-		*cached = where.plan(g.node.ID, merge)
-	}
-	return *cached
-}
-
 // enlistServers describes an all-reduce to each dedicated server that this node will send to.
-func (r *reduction) enlistServers(members []int, bytes int) {
-	for node, way := range r.routes {
-		if node >= r.group.node.Roster.Workers {
-			frame := wire.Frame{Header: r.group.header(kindEnlist, r.ticket)}
-			frame.Priority, frame.Meta = r.priority, wire.Fields(nil).Ints(members).Int(int(r.op)).Int(int(r.dtype)).Int(bytes)
-			way.peer.Post(&frame)
+func (t *transfer) enlistServers(members []int, bytes int) {
+	frame := wire.Frame{Header: t.header}
+	frame.Kind = kindEnlist
+	for node, way := range t.routes {
+		if node < t.group.node.Roster.Workers {
+			continue
 		}
+		if frame.Meta == nil {
+			frame.Meta = wire.Fields(nil).Int(int(t.reduction.Op)).Int(int(t.reduction.DType)).Int(bytes)
+			frame.Payload = ids.List(members).Append(nil)
+		}
+		way.peer.Post(&frame)
 	}
 }
 
-// enlist starts a dedicated server's part. Each child's description precedes its data, so none comes after the end.
+// enlist starts a dedicated server's part. Every node that sends to the server enlists it, and all but the first are
+// ignored. None can come after the reduction has ended, since each precedes data that the reduction needs.
 func (g *Group) enlist(frame *wire.Frame) error {
 	if g.running[frame.Ticket] != nil {
 		return nil
 	}
-	reader := wire.Read(frame.Meta)
-	members := reader.Ints(g.node.Roster.Workers - 1)
+	reader, ticket := wire.Read(frame.Meta), frame.Ticket
+	members, err := ids.Parse(frame.Payload)
 	op, dtype, bytes := reduce.Op(reader.Int(255)), tensor.DType(reader.Int(255)), reader.Int(tensor.MaxBytes)
-	if reader.Err() != nil || reduce.Check(op, dtype) != nil || len(members) < 2 || bytes%dtype.Size() != 0 || g.node.ID < g.node.Roster.Workers {
+	if err != nil || len(members) < 2 || slices.Max(members) >= g.node.Roster.Workers ||
+		reader.Err() != nil || reduce.Check(op, dtype) != nil || bytes%dtype.Size() != 0 || g.node.ID < g.node.Roster.Workers {
 		return wire.Malformed("an all-reduce was described badly, or to a worker")
 	}
-	r := &reduction{
-		group: g, ticket: frame.Ticket, op: op, dtype: dtype, members: len(members), priority: frame.Priority,
-		routes: map[int]*route{}, finished: func() {}, span: g.node.Trace.Begin(trace.Calls, "", kinds[AllReduce].name).Bytes(bytes),
+	if g.peers == nil {
+		g.peers = newPeers(g.node, members)
 	}
-	r.divide(g.topologyOf(members), bytes, nil, nil)
-	g.running[r.ticket] = r
-	r.progress(0)
+	reduction := reduce.Reduction{Op: op, DType: dtype, Count: len(members)}
+	plan := g.peers.Plan(schedule.Call{Kind: schedule.AllReduce, Bytes: bytes, Widening: reduction.Widening()})
+	t := g.newTransfer(ticket, frame.Priority, plan.ChunkBytes)
+	t.reduction = reduction
+	t.span = g.node.Trace.Begin(trace.Calls, "", kinds[AllReduce].name).Bytes(bytes)
+	t.finished = func() { delete(g.running, ticket) }
+	g.running[ticket] = t
+	t.follow(plan, func(*schedule.Step) (_, _ []byte) { return nil, nil })
+	t.progress(0)
 	return nil
 }

@@ -29,6 +29,8 @@ type Arguments struct {
 	Private bool
 }
 
+func (a Arguments) isWorker() bool { return a.Role == "" || a.Role == Worker }
+
 // Transport is the user's choice of how nodes exchange data.
 type Transport string
 
@@ -37,6 +39,16 @@ const (
 	Auto Transport = "auto"
 	TCP  Transport = "tcp"
 	RDMA Transport = "rdma"
+)
+
+// Encryption is the user's choice of which data links are encrypted. A job has only one.
+type Encryption string
+
+// The choices of GRADWIRE_ENCRYPTION. The zero value is auto.
+const (
+	EncryptBetweenHosts Encryption = ""
+	EncryptEverything   Encryption = "always"
+	EncryptNothing      Encryption = "off"
 )
 
 // Rendezvous is where a job's scheduler is found. At most one field is set; a job of one needs neither.
@@ -56,14 +68,21 @@ type Config struct {
 	// EmbedsScheduler is true for the Scheduler role, and for the node that SchedulerNode names.
 	EmbedsScheduler bool
 	Rendezvous      Rendezvous
+	// TorchStore is HOST:PORT of torch's store, if the rendezvous was derived from that. Nothing need listen there.
+	TorchStore string
 	// SpansHosts is true when the launcher says that the job has more than one host.
 	SpansHosts bool
+	// Doubt, if not empty, is a reason to think that the rest of the job was never started, with the remedy.
+	Doubt      string
 	Transport  Transport
+	Encryption Encryption
 	Interface  string
 	// RDMADevice overrides the choice of an RDMA port. Package rdma interprets it.
 	RDMADevice string
-	// Connections is how many TCP connections this node opens to a peer.
+	// Connections is how many TCP connections this node opens to a peer, or 0 for as many as prove useful.
 	Connections int
+	// Threads is how many loops this node runs, or 0 to take that from its share of the cores.
+	Threads int
 	// Token is empty only for a job of one, which opens no socket.
 	Token                string
 	Timeout, PeerTimeout time.Duration

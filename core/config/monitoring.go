@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 const defaultSurveyTimeout = 5 * time.Second
@@ -44,7 +44,8 @@ func (c *Config) resolveMonitoring(env environment) error {
 	}
 	name, portText, err := net.SplitHostPort(address)
 	port, badPort := strconv.ParseUint(portText, 10, 16)
-	if name = cmp.Or(name, "127.0.0.1"); err != nil || badPort != nil || !validHost(name) {
+	name = cmp.Or(name, "127.0.0.1")
+	if err != nil || badPort != nil || !validHost(name) {
 		return given.refuse("is not an address; use PORT for loopback, or HOST:PORT, with a port from 0 to %d", maxPort)
 	}
 	c.Metrics = Metrics{name, int(port)}

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/host"
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/host"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // temporaryFolders are private to a host, unless a network file system is mounted in one.
@@ -16,17 +16,17 @@ var temporaryFolders = []string{"/tmp/", "/var/tmp/", "/dev/shm/", "/run/user/"}
 // spreadBy returns the size variable of the launcher that has put this job on several hosts, if one has. It leads
 // to a refusal, so unlike spansHosts it never guesses: a rank of a launcher may run a local job of its own.
 func spreadBy(arguments Arguments, numbering *launcher, env environment) (size setting, spread bool) {
-	if !slices.Contains(outerLaunchers, numbering) || arguments.NumWorkers != Unset && arguments.Rendezvous != "" {
+	if !numbering.outer || arguments.NumWorkers != Unset && arguments.Rendezvous != "" {
 		return setting{}, false
 	}
 	candidates := outerLaunchers
 	if env.hint("LOCAL_WORLD_SIZE") == 0 {
 		// RANK and WORLD_SIZE, if set, were copied from the real launcher's variables.
-		candidates = []*launcher{openMPI, pmi, slurm}
+		candidates = clusterLaunchers
 	}
 	placing := detect(env, candidates)
 	sameJob := env.hint(placing.workers...) == env.hint(numbering.workers...)
-	return env.first(placing.workers...), placing != native && sameJob && placing.spansHosts(env)
+	return env.first(placing.workers...), sameJob && placing.spans(env)
 }
 
 // refuseIfLocal fails for a rendezvous that only one host can use.

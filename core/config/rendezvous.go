@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 const (
@@ -28,12 +28,11 @@ func (c *Config) resolveRendezvous(arguments Arguments, launcher *launcher, env 
 	if c.Alone() {
 		return nil
 	}
-	if launcher.rendezvous != nil {
-		if c.Rendezvous, err = launcher.rendezvous(env); err != nil {
-			return err
-		}
+	if c.Rendezvous, err = launcher.meet(env); err != nil {
+		return err
 	}
 	if c.Rendezvous != (Rendezvous{}) {
+		c.TorchStore = torchStoreBeside(c.Rendezvous, env)
 		return nil
 	}
 	remedy := "set rendezvous or GRADWIRE_RENDEZVOUS"

@@ -8,14 +8,18 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/ids"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // MaxNodes bounds a job's workers and servers together.
-const MaxNodes = 65536
+const MaxNodes = ids.Limit
 
 // MaxConnections bounds the TCP connections between two nodes.
 const MaxConnections = 16
+
+// MaxThreads bounds a node's loops.
+const MaxThreads = 64
 
 const (
 	defaultTimeout     = 1800 * time.Second
@@ -34,13 +38,19 @@ func Resolve(arguments Arguments, getenv func(string) string) (Config, error) {
 	if arguments.Private {
 		jobEnv = func(string) string { return "" }
 	}
-	launcher := detect(jobEnv, launchers)
+	launcher, jobEnv, err := identify(arguments, jobEnv)
+	if err != nil {
+		return Config{}, err
+	}
 
 	config := Config{Role: cmp.Or(arguments.Role, Worker)}
 	if err := config.resolvePlace(arguments, launcher, jobEnv); err != nil {
 		return Config{}, err
 	}
-	config.SpansHosts = !config.Alone() && spansHosts(jobEnv)
+	if !config.Alone() {
+		config.SpansHosts = spansHosts(jobEnv)
+		config.Doubt = slurmDoubt(workersSetting(arguments, launcher, jobEnv), jobEnv)
+	}
 	config.Interface = env.first("GRADWIRE_INTERFACE").or(env.first(launcher.networkInterface...)).text
 	if err := config.resolveTuning(arguments, env); err != nil {
 		return Config{}, err
@@ -85,6 +95,12 @@ func workersSetting(arguments Arguments, launcher *launcher, env environment) se
 	return numberArgument("num_workers", arguments.NumWorkers).or(env.first(launcher.workers...))
 }
 
+// serversSetting reads GRADWIRE_NUM_SERVERS under any launcher, since most know nothing of servers.
+func serversSetting(arguments Arguments, launcher *launcher, env environment) setting {
+	return numberArgument("num_servers", arguments.NumServers).
+		or(env.first(append([]string{"GRADWIRE_NUM_SERVERS"}, launcher.servers...)...))
+}
+
 func (c *Config) resolveSize(arguments Arguments, launcher *launcher, env environment) (err error) {
 	if c.Role != Worker && c.Role != Server && c.Role != Scheduler {
 		return setting{"role", string(c.Role)}.refuse("is not a role; use worker, server or scheduler")
@@ -93,9 +109,7 @@ func (c *Config) resolveSize(arguments Arguments, launcher *launcher, env enviro
 	if c.NumWorkers, err = workers.integer(1, 1, MaxNodes); err != nil {
 		return err
 	}
-	// Most launchers know nothing of servers, so GRADWIRE_NUM_SERVERS goes with any of them.
-	servers := numberArgument("num_servers", arguments.NumServers).
-		or(env.first(append([]string{"GRADWIRE_NUM_SERVERS"}, launcher.servers...)...))
+	servers := serversSetting(arguments, launcher, env)
 	if c.NumServers, err = servers.integer(0, 0, MaxNodes-1); err != nil {
 		return err
 	}
@@ -159,9 +173,15 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 	if c.Transport, err = parseTransport(env.first("GRADWIRE_TRANSPORT")); err != nil {
 		return err
 	}
+	if c.Encryption, err = parseEncryption(env.first("GRADWIRE_ENCRYPTION")); err != nil {
+		return err
+	}
 	c.RDMADevice = env("GRADWIRE_RDMA_DEVICE")
 	c.Trace = env("GRADWIRE_TRACE")
-	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(1, 1, MaxConnections); err != nil {
+	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(0, 1, MaxConnections); err != nil {
+		return err
+	}
+	if c.Threads, err = env.first("GRADWIRE_THREADS").integer(0, 1, MaxThreads); err != nil {
 		return err
 	}
 	c.LogLevel, err = parseLogLevel(env.first("GRADWIRE_LOG"))
@@ -194,6 +214,18 @@ func parseTransport(s setting) (Transport, error) {
 	return "", s.refuse("is not a transport; use rdma, auto or tcp")
 }
 
+func parseEncryption(s setting) (Encryption, error) {
+	switch strings.ToLower(strings.TrimSpace(s.text)) {
+	case "", "auto":
+		return EncryptBetweenHosts, nil
+	case "always":
+		return EncryptEverything, nil
+	case "off":
+		return EncryptNothing, nil
+	}
+	return "", s.refuse("is not a choice of encryption; use auto, always or off")
+}
+
 func parseLogLevel(s setting) (slog.Level, error) {
 	switch strings.ToLower(strings.TrimSpace(s.text)) {
 	case "debug":
@@ -215,18 +247,22 @@ func Elastic(getenv func(string) string) (bool, error) {
 }
 
 // RoleOf is the role that the environment gives a program which can play any.
+// Like Resolve, it fails if launchers disagree about whether a worker is alone.
 func RoleOf(getenv func(string) string) (Role, error) {
-	if divided, err := divide(detect(getenv, launchers), getenv); err != nil {
-		return "", err
-	} else if divided != nil {
-		return divided.role, nil
-	}
 	given := environment(getenv).first("GRADWIRE_ROLE", "DMLC_ROLE")
-	switch role := Role(strings.ToLower(strings.TrimSpace(given.text))); role {
-	case "":
-		return Worker, nil
-	case Worker, Server, Scheduler:
-		return role, nil
+	role := cmp.Or(Role(strings.ToLower(strings.TrimSpace(given.text))), Worker)
+	launcher, env, err := identify(Arguments{Role: role, Rank: Unset, NumWorkers: Unset, NumServers: Unset}, getenv)
+	if err != nil {
+		return "", err
 	}
-	return "", given.refuse("is not a role; use worker, server or scheduler")
+	divided, err := divide(launcher, env)
+	switch {
+	case err != nil:
+		return "", err
+	case divided != nil:
+		return divided.role, nil
+	case role != Worker && role != Server && role != Scheduler:
+		return "", given.refuse("is not a role; use worker, server or scheduler")
+	}
+	return role, nil
 }

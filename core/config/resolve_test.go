@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 func unset() Arguments {
@@ -134,7 +134,10 @@ func TestMistakesAreNamedAndLeaveNoFile(t *testing.T) {
 		{torchrunJob + "HOME=", nil, "XDG_CACHE_HOME"},
 		{torchrunJob + "GRADWIRE_TIMEOUT=0", nil, "GRADWIRE_TIMEOUT"},
 		{torchrunJob + "GRADWIRE_PEER_TIMEOUT=inf", nil, "GRADWIRE_PEER_TIMEOUT"},
+		{torchrunJob + "GRADWIRE_THREADS=0", nil, "from 1 to 64"},
+		{torchrunJob + "GRADWIRE_THREADS=65", nil, "GRADWIRE_THREADS"},
 		{torchrunJob + "GRADWIRE_TRANSPORT=udp", nil, "auto or tcp"},
+		{torchrunJob + "GRADWIRE_ENCRYPTION=0", nil, "auto, always or off"},
 		{torchrunJob + "GRADWIRE_LOG=loud", nil, "GRADWIRE_LOG"},
 		{"", func(a *Arguments) { a.TimeoutSeconds = math.NaN() }, `timeout="NaN"`},
 		{"", func(a *Arguments) { a.Private, a.NumWorkers = true, 2 }, "needs a rank"},
@@ -173,12 +176,12 @@ func TestTuning(t *testing.T) {
 	alone := Config{Role: Worker, NumWorkers: 1, EmbedsScheduler: true}
 	defaults, tuned := alone, alone
 	defaults.Transport, defaults.Timeout, defaults.PeerTimeout, defaults.LogLevel = Auto, 30*time.Minute, 30*time.Second, slog.LevelWarn
-	defaults.Connections, tuned.Connections = 1, 1
 	tuned.Transport, tuned.Timeout, tuned.PeerTimeout, tuned.LogLevel = TCP, longestTimeout, 500*time.Millisecond, slog.LevelDebug
-	tuned.Interface = "eth1"
+	tuned.Interface, tuned.Encryption = "eth1", EncryptNothing
 	for variables, want := range map[string]Config{
-		"HOME=": defaults,
-		"GRADWIRE_TRANSPORT=TCP GRADWIRE_TIMEOUT=1e300 GRADWIRE_PEER_TIMEOUT=0.5 GRADWIRE_LOG=debug GRADWIRE_INTERFACE=eth1": tuned,
+		"HOME=":                    defaults,
+		"GRADWIRE_ENCRYPTION=auto": defaults,
+		"GRADWIRE_ENCRYPTION=Off GRADWIRE_TRANSPORT=TCP GRADWIRE_TIMEOUT=1e300 GRADWIRE_PEER_TIMEOUT=0.5 GRADWIRE_LOG=debug GRADWIRE_INTERFACE=eth1": tuned,
 	} {
 		if got, err := resolve(t.TempDir(), variables, nil); err != nil || got != want {
 			t.Errorf("%s: got %+v and %v, want %+v", variables, got, err, want)

@@ -25,7 +25,7 @@ func divide(launcher *launcher, env environment) (*division, error) {
 		return nil, nil
 	}
 	rank, size := env.first(launcher.rank...), env.first(launcher.workers...)
-	if !slices.Contains(outerLaunchers, launcher) || !rank.given() || !size.given() {
+	if !launcher.outer || !rank.given() || !size.given() {
 		return nil, list.refuse("divides the ranks of torchrun, mpirun or srun, but none of them numbers this process; " +
 			"unset it, and ask for servers with gradwire launch -s or GRADWIRE_NUM_SERVERS")
 	}
@@ -44,7 +44,8 @@ func divide(launcher *launcher, env environment) (*division, error) {
 	if len(serving) == count {
 		return nil, list.refuse("leaves no rank to train, since %v; list fewer ranks, or start more", size)
 	}
-	d.workers, d.servers, d.firstServing = count-len(serving), len(serving), serving[0]
+	d.workers, d.servers = count-len(serving), len(serving)
+	d.firstServing = serving[0]
 	if below, serves := slices.BinarySearch(serving, d.outerRank); serves {
 		d.role, d.rank = Server, below
 	} else {
@@ -101,6 +102,8 @@ func (d *division) place(c *Config, arguments Arguments, env environment) error 
 			return claim.refuse("disagrees with %v, which makes it %d; leave it unset", d.list, claim.actual)
 		}
 	}
-	c.Rank, c.NumWorkers, c.NumServers, c.ServerRunsScheduler = d.rank, d.workers, d.servers, true
+	c.Rank = d.rank
+	c.NumWorkers, c.NumServers = d.workers, d.servers
+	c.ServerRunsScheduler = true
 	return nil
 }

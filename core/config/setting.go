@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // A setting is a value as the user wrote it, with the name under which an error should report it.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 const maxTokenFileBytes = 4096

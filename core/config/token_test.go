@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 func TestRacingRanksAgreeOnOnePrivateToken(t *testing.T) {

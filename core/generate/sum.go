@@ -116,7 +116,7 @@ func pairKernel(set isa, format floatFormat, name string, mean bool) {
 	loop(streams, codec.bytes/format.bytes, func(at []operand.Mem) { codec.store(add(at[1], at[2]), at[0]) })
 }
 
-// stripesKernel is pairKernel for buffers that are cut as core/buffer says. It writes each result to two outputs.
+// stripesKernel is pairKernel for buffers that are cut as core/base/buffer says. It writes each result to two outputs.
 func stripesKernel(set isa, format floatFormat, name string, mean bool) {
 	const stripes, stepBytes = 4, 128
 	build.TEXT(name+format.name+set.name, build.NOSPLIT, "func(dst, twin, a, b *byte, stripeBytes int)")

@@ -3,8 +3,8 @@ package reduce
 import (
 	"sync"
 
-	"github.com/gradwire/gradwire/core/buffer"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 const (

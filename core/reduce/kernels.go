@@ -1,6 +1,6 @@
 package reduce
 
-import "github.com/gradwire/gradwire/core/tensor"
+import "github.com/gradwire/gradwire/core/base/tensor"
 
 // A kernel's operands have equally many elements. dst may be the same memory as an input of its own type.
 type (

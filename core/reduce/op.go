@@ -3,8 +3,8 @@ package reduce
 import (
 	"fmt"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // Op is a way to combine elements. The values are those of gradwire.h and of the wire.

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // The oracle shares no code with the kernels: it decodes by the formats' definitions and rounds by search.

@@ -6,7 +6,7 @@ import (
 	"gonum.org/v1/gonum/blas/gonum"
 	"gonum.org/v1/gonum/floats"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // portable runs on any CPU. It also finishes the elements that do not fill a vector in the other sets.

@@ -8,8 +8,8 @@ package reduce
 //go:generate go run -C ../generate . -pkg reduce -out ../reduce/kernels_amd64.s -stubs ../reduce/kernels_amd64.go
 
 import (
-	"github.com/gradwire/gradwire/core/buffer"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // Kernels names the kernel set in use: "avx512", "avx2" or "portable".

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 	"gonum.org/v1/gonum/floats"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 var halves = []tensor.DType{tensor.Float16, tensor.BFloat16}
@@ -252,16 +252,18 @@ func TestNothingAllocates(t *testing.T) {
 	for _, set := range available {
 		eachPair(func(op Op, dtype tensor.DType) {
 			accumulator := wide[:widenedBytes(dtype, a)]
-			// Many runs, since under the race detector a sync.Pool drops a share of what it is given.
-			if count := testing.AllocsPerRun(20, func() {
-				set.fold(op, dtype, a, pair)
-				set.fold(op, dtype, a, triple)
-				set.foldTwice(op, dtype, a, b, (*[2][]byte)(pair))
-				set.accumulate(dtype, accumulator, a)
-				set.widen(dtype, accumulator, a)
-				set.narrow(dtype, a, accumulator)
-			}); count != 0 {
-				t.Errorf("%s %v of %v allocates %v times", set.name, op, dtype, count)
+			for i, call := range []func(){
+				func() { set.fold(op, dtype, a, pair) },
+				func() { set.fold(op, dtype, a, triple) },
+				func() { set.foldTwice(op, dtype, a, b, (*[2][]byte)(pair)) },
+				func() { set.accumulate(dtype, accumulator, a) },
+				func() { set.widen(dtype, accumulator, a) },
+				func() { set.narrow(dtype, a, accumulator) },
+			} {
+				// Many runs of one call, since under the race detector a sync.Pool drops a quarter of what it is given.
+				if count := testing.AllocsPerRun(20, call); count != 0 {
+					t.Errorf("call %d of %s %v of %v allocates %v times", i, set.name, op, dtype, count)
+				}
 			}
 		})
 	}

@@ -3,7 +3,7 @@ package reduce
 import (
 	"math/bits"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 type integer interface {
@@ -146,12 +146,18 @@ func int64Mean(dst []byte, sources [][]byte) {
 			low, carry = bits.Add64(low, uint64(value), 0)
 			high += uint64(value>>63) + carry
 		}
-		sign := int64(1)
-		if int64(high) < 0 {
-			low, carry = bits.Sub64(0, low, 0)
-			high, sign = -high-carry, -1
-		}
-		magnitude, _ := bits.Div64(high, low, uint64(len(sources)))
-		result[i] = sign * int64(magnitude)
+		result[i] = divide128(high, low, len(sources))
 	}
+}
+
+// divide128 divides a two's complement number toward zero. The quotient must fit.
+func divide128(high, low uint64, count int) int64 {
+	sign := int64(1)
+	if int64(high) < 0 {
+		var borrow uint64
+		low, borrow = bits.Sub64(0, low, 0)
+		high, sign = -high-borrow, -1
+	}
+	magnitude, _ := bits.Div64(high, low, uint64(count))
+	return sign * int64(magnitude)
 }

@@ -5,8 +5,8 @@ import (
 
 	"github.com/klauspost/cpuid/v2"
 
-	"github.com/gradwire/gradwire/core/buffer"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // The generated kernels check no bounds and take only whole vectors.

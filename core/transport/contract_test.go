@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/base/forkguard"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -48,7 +48,7 @@ func TestOrderHoldsInBothDirectionsAtOnce(t *testing.T) {
 	})
 }
 
-// concurrently drives each end from a goroutine of its own. The first to be done goes on serving, as an engine would.
+// concurrently drives each end from a goroutine of its own. The first to be done goes on serving, as a loop would.
 func concurrently(t *testing.T, a, b *end, drive func(*end) error) {
 	var done atomic.Int32
 	run := func(e *end) error {
@@ -184,6 +184,28 @@ func TestReclaimReturnsEveryLoanAndLosesNoFrame(t *testing.T) {
 	})
 }
 
+// The sender spoils each payload as it gets it back, while the receiver is reading on another thread.
+func TestReclaimNeverSpoilsAFrameThatIsBeingRead(t *testing.T) {
+	eachSoundTransport(t, remoteLinks, func(t *testing.T, a, b *end) {
+		a.plan(b, repeat(chunk, 200)...)
+		concurrently(t, a, b, func(e *end) error {
+			for turn := 0; e == a && a.hasWork(); turn++ {
+				if err := a.step(); err != nil {
+					return err
+				}
+				for began := time.Now(); time.Since(began) < time.Duration(turn%16)*10*time.Microsecond; {
+				}
+				a.link.Reclaim()
+				if err := a.link.Flush(); err != nil {
+					return err
+				}
+				_ = sleep(time.Millisecond, a)
+			}
+			return finish(e)
+		})
+	})
+}
+
 func TestALentFrameOutlastsOtherCalls(t *testing.T) {
 	eachTransport(t, everyLink, func(t *testing.T, a, b *end) {
 		a.plan(b, shape{100, 1000, false})
@@ -217,6 +239,7 @@ func TestReclaimKeepsTheMetaOfALentFrame(t *testing.T) {
 		if want := b.expected[0].frame(0); !slices.Equal(frame.Meta, want.Meta) {
 			t.Error("Meta changed")
 		}
+		b.link.Consume()
 	})
 }
 

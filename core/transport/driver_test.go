@@ -18,7 +18,7 @@ import (
 )
 
 // patience only ends a test that would otherwise hang.
-const patience = 20 * time.Second
+var patience = 20 * time.Second
 
 var noise = sync.OnceValue(func() []byte {
 	data := make([]byte, 2*wire.MaxPayloadBytes)
@@ -36,8 +36,8 @@ func (s shape) frame(position int) wire.Frame {
 	n := uint64(position)
 	return wire.Frame{
 		Header: wire.Header{
-			Service: wire.ServiceEngine + wire.Service(n%4), Kind: uint8(n), Flags: ^uint16(n), Priority: -int32(n),
-			Group: n << 40, Ticket: ^n, Key: uint32(3 * n), Chunk: uint32(5 * n), Turn: 7 * n, Step: uint32(11 * n), Epoch: uint32(13 * n),
+			Service: wire.ServiceLoop + wire.Service(n%4), Kind: uint8(n), Flags: ^uint16(n), Priority: -int32(n),
+			Group: n << 40, Ticket: ^n, Key: uint32(3 * n), Chunk: uint32(5 * n), Turn: 7 * n, Step: uint32(11 * n), Partition: uint32(13 * n), Epoch: uint16(17 * n),
 		},
 		Meta:    noise()[position*31%wire.MaxPayloadBytes:][:s.metaBytes],
 		Payload: noise()[position*97%wire.MaxPayloadBytes:][:s.payloadBytes],
@@ -55,7 +55,7 @@ func (l *loan) Release() {
 	clear(l.payload)
 }
 
-// An end drives a link as an engine does, and checks each frame that arrives.
+// An end drives a link as a loop does, and checks each frame that arrives.
 type end struct {
 	link               transport.Link
 	outgoing, expected []shape
@@ -120,7 +120,7 @@ func (e *end) hasWork() bool { return e.sent < len(e.outgoing) }
 
 // done is true once everything has been written and read, and every loan is back.
 func (e *end) done() bool {
-	if e.hasWork() || e.received < len(e.expected) || e.link.WantsWrite() {
+	if e.hasWork() || e.received < len(e.expected) {
 		return false
 	}
 	for _, loan := range e.loans {
@@ -201,9 +201,6 @@ func sleep(timeout time.Duration, ends ...*end) error {
 			timeout = 0
 		}
 		descriptors[i] = unix.PollFd{Fd: int32(e.link.Descriptor()), Events: unix.POLLIN}
-		if e.link.WantsWrite() {
-			descriptors[i].Events |= unix.POLLOUT
-		}
 	}
 	ready, err := unix.Poll(descriptors, int(timeout.Milliseconds()))
 	for i, e := range ends {

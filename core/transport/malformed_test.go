@@ -15,8 +15,8 @@ import (
 
 func TestTCPRefusesBadNumbering(t *testing.T) {
 	for complaint, header := range map[string]wire.Header{
-		"frame 2 follows frame 0":     {Service: wire.ServiceEngine, Sequence: 2},
-		"acknowledged but never sent": {Service: wire.ServiceEngine, Sequence: 1, Acknowledged: 1},
+		"frame 2 follows frame 0":     {Service: wire.ServiceLoop, Sequence: 2},
+		"acknowledged but never sent": {Service: wire.ServiceLoop, Sequence: 1, Acknowledged: 1},
 	} {
 		dialed, accepted := sockets(t, "tcp")
 		link, err := tcp.Join(accepted, withoutRedial(t))
@@ -34,7 +34,7 @@ func TestTCPRefusesBadNumbering(t *testing.T) {
 }
 
 func TestSharedMemoryRefusesAFileThatCouldFault(t *testing.T) {
-	proper := os.Getpagesize() + 2*shm.MinRingBytes
+	proper := shm.SegmentBytes
 	for name, file := range map[string]struct{ size, seals, copies int }{
 		"no file":   {proper, unix.F_SEAL_SHRINK, 0},
 		"two files": {proper, unix.F_SEAL_SHRINK, 2},
@@ -51,7 +51,7 @@ func TestSharedMemoryRefusesAFileThatCouldFault(t *testing.T) {
 		before := countResources(t)
 		_, _, err = dialed.Conn.(*net.UnixConn).WriteMsgUnix([]byte{0}, unix.UnixRights([]int{descriptor, descriptor}[:file.copies]...), nil)
 		must(t, err)
-		if _, err := shm.Accept(accepted); err == nil {
+		if _, err := shm.Accept(accepted, nil); err == nil {
 			t.Errorf("%s was accepted", name)
 		}
 		if after := countResources(t); after.descriptors != before.descriptors-1 {
@@ -67,9 +67,9 @@ func TestARefusedOfferLeavesNothing(t *testing.T) {
 	must(t, accepted.Close())
 	want := countResources(t)
 	want.descriptors, want.guarded = want.descriptors-1, want.guarded-1
-	segment, err := shm.Reserve(shm.MinRingBytes)
+	segment, err := shm.Reserve()
 	must(t, err)
-	if _, err := shm.Offer(dialed, segment); err == nil || countResources(t) != want {
+	if _, err := shm.Offer(dialed, segment, nil); err == nil || countResources(t) != want {
 		t.Errorf("%v, leaving %+v, want %+v", err, countResources(t), want)
 	}
 }

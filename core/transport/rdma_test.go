@@ -11,9 +11,10 @@ import (
 
 // RDMA needs a device, so it joins the suite only when asked to, as it is by tests/rdma/run.sh.
 func init() {
+	sealed := flag.Bool("sealed", false, "encrypt the RDMA links; it must come before -rdma")
 	flag.Func("rdma", "run the suite on RDMA alone, with this `device`, which may be empty", func(device string) error {
-		transports, dropping = transports[:1], nil
-		transports[0].name, transports[0].connect = "rdma", connectRDMA(rdma.Options{Device: device, PeerTimeout: time.Minute})
+		transports, dropping = []linkKind{{"rdma", connectRDMA(rdma.Options{Device: device, PeerTimeout: time.Minute, Sealed: *sealed}), true}}, nil
+		patience *= 5 // the device may be emulated
 		return nil
 	})
 }
@@ -21,6 +22,7 @@ func init() {
 func connectRDMA(options rdma.Options) func(*testing.T) (a, b transport.Link) {
 	return func(t *testing.T) (a, b transport.Link) {
 		dialed, accepted := sockets(t, "tcp")
+		secure(t, dialed, accepted)
 		together(t,
 			func() (err error) { a, err = rdma.Connect(dialed, options); return err },
 			func() (err error) { b, err = rdma.Connect(accepted, options); return err })

@@ -1,8 +1,11 @@
-// Package transport is the contract between a node's engine and the ways of moving frames.
+// Package transport is the contract between a node's loop and the ways of moving frames.
 // The suite in this package's tests holds every implementation to it.
 package transport
 
-import "github.com/gradwire/gradwire/core/wire"
+import (
+	"github.com/gradwire/gradwire/core/arena"
+	"github.com/gradwire/gradwire/core/wire"
+)
 
 // Lender owns a payload that a link has borrowed.
 type Lender interface {
@@ -16,16 +19,21 @@ const NoCore = -1
 
 // Neighbor is a Link whose ends share memory.
 type Neighbor interface {
+	// View is the peer's memory, until the link closes.
+	View() *arena.View
 	// The ends tell each other which core they last polled on.
 	SetCore(core int)
 	PeerCore() int
-	// Return sends back the Returnable frame that is on loan, with its Header and the bytes of its Payload as they
-	// are now. It arrives before any frame that is sent after the loan, and may overtake earlier ones.
-	Return(frame *wire.Frame)
+}
+
+// Encrypted reports whether a link seals its frames. Only those that can leave the host have a way to.
+func Encrypted(link Link) bool {
+	outward, ok := link.(interface{ Encrypted() bool })
+	return ok && outward.Encrypted()
 }
 
 // Link carries frames to and from one peer, whole, in order and exactly once.
-// No method but Close blocks, and the caller makes one call at a time. After an error, only Close is left.
+// No method but Close and Reclaim blocks, and the caller makes one call at a time. After an error, only Close is left.
 type Link interface {
 	// Ready reports whether the credit window has room for a frame of any legal size.
 	Ready() bool
@@ -37,21 +45,22 @@ type Link interface {
 	// Flush puts what was sent, and the credit for what was consumed, on its way.
 	Flush() error
 
-	// Receive lends the next frame, if a whole one has arrived, until Consume.
+	// Receive lends the next frame, if a whole one has arrived, until Consume. Its bytes may be read-only.
 	Receive(frame *wire.Frame) (bool, error)
 	// Consume ends the loan.
 	Consume()
 
 	// Reclaim copies every borrowed payload and releases its lender. The frames are still delivered.
+	// A link may keep a lender that is a pool's buffer, since no caller is waiting for that.
 	// A Payload that Receive has lent may be the lender's own memory, so it must not be read afterwards.
+	// If another thread of this process is reading such a payload, Reclaim waits for its Consume.
 	Reclaim()
 
-	// Descriptor becomes readable when a sleeping engine must look at the link. It is -1 if that never happens.
+	// Descriptor becomes readable when a sleeping loop must look at the link. It is -1 if that never happens.
+	// A link that waits for room in a socket signals that here too, so a loop never watches for writability.
 	Descriptor() int
 	// Polled reports whether Receive finds new frames by itself. If not, it finds them only after Notify.
 	Polled() bool
-	// WantsWrite reports whether Flush is waiting for Descriptor to become writable.
-	WantsWrite() bool
 	// Notify says that Descriptor was found ready.
 	Notify()
 	// Arm asks that Descriptor signal the next frame, and the next credit if wantsRoom.

@@ -1,11 +1,13 @@
 package transport_test
 
 import (
+	"context"
 	"testing"
 
+	"github.com/gradwire/gradwire/core/arena"
 	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/inproc"
 	"github.com/gradwire/gradwire/core/transport/loopback"
-	"github.com/gradwire/gradwire/core/transport/shm"
 )
 
 type linkKind struct {
@@ -17,17 +19,21 @@ type linkKind struct {
 
 // transports lists what the suite runs on. To add one, give a function that returns the two ends of a new link.
 var transports = []linkKind{
-	{"tcp", network{lanes: 1}.connect, true},
-	{"tcp with small socket buffers", network{lanes: 1, sendBufferBytes: 70 << 10}.connect, true},
-	{"tcp over 3 connections", network{lanes: 3}.connect, true},
-	{"shm", connectShared(shm.MaxRingBytes), true},
-	{"shm with small rings", connectShared(shm.MinRingBytes), true},
+	{"tcp", network{subflows: 1}.connect, true},
+	{"tcp with small socket buffers", network{subflows: 1, sendBufferBytes: 70 << 10}.connect, true},
+	{"tcp over 3 connections", network{subflows: 3}.connect, true},
+	{"sealed tcp with small socket buffers", network{subflows: 1, sealed: true, sendBufferBytes: 70 << 10}.connect, true},
+	{"sealed tcp over 3 connections", network{subflows: 3, sealed: true}.connect, true},
+	{"shm", sharing{}.connect, true},
+	{"shm with a full arena", sharing{options: arena.Options{MaxBytes: 1 << 20}}.connect, true},
+	{"shm from the arena", sharing{moves: true}.connect, true},
+	{"inproc", connectInProcess, true},
 	{"loopback", func(*testing.T) (a, b transport.Link) { link := new(loopback.Link); return link, link }, false},
 }
 
 var dropping = []linkKind{
-	{"tcp that keeps dropping", network{lanes: 1, seed: 1, cutWithin: 2 << 20}.connect, true},
-	{"tcp over 3 connections that keep dropping", network{lanes: 3, seed: 2, cutWithin: 2 << 20}.connect, true},
+	{"tcp that keeps dropping", network{subflows: 1, seed: 1, cutWithin: 2 << 20}.connect, true},
+	{"sealed tcp over 3 connections that keep dropping", network{subflows: 3, sealed: true, seed: 2, cutWithin: 2 << 20}.connect, true},
 }
 
 func must(t *testing.T, err error) {
@@ -47,25 +53,14 @@ func sockets(t *testing.T, network string) (dialed, accepted *transport.Socket) 
 	defer listener.Close()
 	arrivals := make(chan *transport.Socket, 1)
 	listener.Serve(func(err error) { t.Error(err) }, func(socket *transport.Socket) { arrivals <- socket })
-	dialed, err = transport.Dial(t.Context(), network, listener.Address().String())
+	// Not the test's context: a link may still be redialing between the end of that and its own Close.
+	dialed, err = transport.Dial(context.Background(), network, listener.Address().String())
 	must(t, err)
 	return dialed, <-arrivals
 }
 
-func connectShared(ringBytes int) func(*testing.T) (a, b transport.Link) {
-	return func(t *testing.T) (a, b transport.Link) {
-		dialed, accepted := sockets(t, "unix")
-		segment, err := shm.Reserve(ringBytes)
-		must(t, err)
-		outcome := make(chan error)
-		go func() {
-			var err error
-			b, err = shm.Accept(accepted)
-			outcome <- err
-		}()
-		a, err = shm.Offer(dialed, segment)
-		must(t, err)
-		must(t, <-outcome)
-		return a, b
-	}
+func connectInProcess(t *testing.T) (a, b transport.Link) {
+	a, b, err := inproc.Pair()
+	must(t, err)
+	return a, b
 }

@@ -4,11 +4,11 @@ package wire
 import (
 	"encoding/binary"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // Protocol is the version of every format that crosses a connection. The handshake compares it.
-const Protocol = 2
+const Protocol = 4
 
 // Limits on a frame. A receiver checks them before it sets memory aside.
 const (
@@ -25,14 +25,14 @@ type Service uint8
 // The services.
 const (
 	ServiceLink Service = iota // a transport's own frames, never handed up
-	ServiceEngine
+	ServiceLoop
 	ServiceCollective
 	ServiceKeyServer
 	ServiceKeyWorker
 	ServiceCount
 )
 
-// Header addresses a frame. Kind, Flags and the fields after Group mean what the service says.
+// Header addresses a frame. A service leaves the fields that it has no use for at zero.
 type Header struct {
 	// Sequence numbers a link's frames, and Acknowledged is the last that the sender has consumed.
 	// Transports that hold on to sent memory set both.
@@ -48,7 +48,9 @@ type Header struct {
 	Chunk    uint32
 	Turn     uint64
 	Step     uint32
-	Epoch    uint32 // the membership under which it was sent
+	// Partition is the one that holds the state which the frame is about, in the partition map of Epoch.
+	Partition uint32
+	Epoch     uint16
 }
 
 // Frame is one message: a header, encoded fields, and tensor data that is aligned on arrival.
@@ -56,8 +58,6 @@ type Frame struct {
 	Header
 	Meta    []byte
 	Payload []byte
-	// Returnable lets the receiver answer in the frame's own memory. Only a link that can do so passes it on.
-	Returnable bool
 }
 
 // Extent locates a frame's parts within its encoding.
@@ -72,13 +72,25 @@ func Measure(metaBytes, payloadBytes, alignment int) Extent {
 	return Extent{metaBytes, payloadBytes, start, start + (payloadBytes+alignment-1)&-alignment}
 }
 
+// PayloadBytes is the length of the payload, without its padding.
+func (e Extent) PayloadBytes() int { return e.payloadBytes }
+
+// WithoutPayload is the extent of the same frame, if its payload travels apart.
+func (e Extent) WithoutPayload() Extent {
+	return Extent{e.metaBytes, 0, e.PayloadStart, e.PayloadStart}
+}
+
+// SequenceOffset is where an encoded header has Sequence, which Acknowledged follows.
+const SequenceOffset = 8
+
 // PutHeader encodes the header and the lengths into the first HeaderBytes of out.
 func (f *Frame) PutHeader(out []byte) {
 	_ = out[HeaderBytes-1]
 	order := binary.LittleEndian
 	order.PutUint32(out[0:], uint32(len(f.Payload)))
-	order.PutUint32(out[4:], uint32(len(f.Meta)))
-	order.PutUint32(out[8:], f.Sequence)
+	order.PutUint16(out[4:], uint16(len(f.Meta)))
+	order.PutUint16(out[6:], f.Epoch)
+	order.PutUint32(out[SequenceOffset:], f.Sequence)
 	order.PutUint32(out[12:], f.Acknowledged)
 	out[16], out[17] = byte(f.Service), f.Kind
 	order.PutUint16(out[18:], f.Flags)
@@ -89,12 +101,12 @@ func (f *Frame) PutHeader(out []byte) {
 	order.PutUint32(out[44:], f.Chunk)
 	order.PutUint64(out[48:], f.Turn)
 	order.PutUint32(out[56:], f.Step)
-	order.PutUint32(out[60:], f.Epoch)
+	order.PutUint32(out[60:], f.Partition)
 }
 
 // ReadExtent reads the lengths from a header, and refuses those over the limits.
 func ReadExtent(header []byte, alignment int) (Extent, error) {
-	payloadBytes, metaBytes := binary.LittleEndian.Uint32(header[0:]), binary.LittleEndian.Uint32(header[4:])
+	payloadBytes, metaBytes := binary.LittleEndian.Uint32(header[0:]), binary.LittleEndian.Uint16(header[4:])
 	if payloadBytes > MaxPayloadBytes || metaBytes > MaxMetaBytes {
 		return Extent{}, Malformed("a frame claims %d bytes of fields and %d of data", metaBytes, payloadBytes)
 	}
@@ -106,11 +118,12 @@ func (f *Frame) Parse(encoded []byte, extent Extent) {
 	_ = encoded[HeaderBytes-1]
 	order := binary.LittleEndian
 	f.Header = Header{
-		Sequence: order.Uint32(encoded[8:]), Acknowledged: order.Uint32(encoded[12:]),
+		Sequence: order.Uint32(encoded[SequenceOffset:]), Acknowledged: order.Uint32(encoded[12:]),
 		Service: Service(encoded[16]), Kind: encoded[17], Flags: order.Uint16(encoded[18:]),
 		Priority: int32(order.Uint32(encoded[20:])), Group: order.Uint64(encoded[24:]),
 		Ticket: order.Uint64(encoded[32:]), Key: order.Uint32(encoded[40:]), Chunk: order.Uint32(encoded[44:]),
-		Turn: order.Uint64(encoded[48:]), Step: order.Uint32(encoded[56:]), Epoch: order.Uint32(encoded[60:]),
+		Turn: order.Uint64(encoded[48:]), Step: order.Uint32(encoded[56:]), Partition: order.Uint32(encoded[60:]),
+		Epoch: order.Uint16(encoded[6:]),
 	}
 	f.Meta = encoded[HeaderBytes : HeaderBytes+extent.metaBytes]
 	f.Payload = encoded[extent.PayloadStart : extent.PayloadStart+extent.payloadBytes]

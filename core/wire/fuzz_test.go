@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 func FuzzFrame(f *testing.F) {

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"unicode/utf8"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // A change to this layout needs a new Protocol.
@@ -20,11 +20,11 @@ func TestHeaderLayout(t *testing.T) {
 		Header: Header{
 			Sequence: 0x0b0a0908, Acknowledged: 0x0f0e0d0c, Service: 0x10, Kind: 0x11, Flags: 0x1312, Priority: 0x17161514,
 			Group: 0x1f1e1d1c1b1a1918, Ticket: 0x2726252423222120, Key: 0x2b2a2928, Chunk: 0x2f2e2d2c,
-			Turn: 0x3736353433323130, Step: 0x3b3a3938, Epoch: 0x3f3e3d3c,
+			Turn: 0x3736353433323130, Step: 0x3b3a3938, Partition: 0x3f3e3d3c, Epoch: 0x0706,
 		},
 		Meta: []byte("abc"), Payload: []byte("12345"),
 	}
-	want := []byte{5, 0, 0, 0, 3, 0, 0, 0}
+	want := []byte{5, 0, 0, 0, 3, 0}
 	for len(want) < HeaderBytes {
 		want = append(want, byte(len(want)))
 	}

@@ -23,7 +23,7 @@ class Error : public std::runtime_error {
   gw_status status() const noexcept { return status_; }
 
  private:
-  // Python's names, by which the launcher tells a cause from a consequence.
+  // The names of Python's exceptions.
   static const char *name(gw_status status) {
     switch (status) {
       case GW_ERR_ARGUMENT: return "Argument";

@@ -47,7 +47,7 @@ struct Options {
 struct TableOptions {
   int32_t initializer = GW_ZEROS;
   double mean = 0, scale = 1;
-  uint64_t seed = 0;
+  uint64_t seed = GW_RANDOM_SEED;
   int64_t height = 0, admit_after = 1, max_age = 0, max_rows = 0, max_bytes = 0;
   bool evict = false;
 

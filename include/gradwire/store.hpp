@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "memory.hpp"
 #include "options.hpp"
 #include "request.hpp"
 #include "tensor.hpp"
@@ -57,6 +58,7 @@ class KVStoreDist {
   void set_timeout(double seconds) { detail::check(gw_set_timeout(handle(), seconds)); }
 
   gw_store handle() const noexcept { return handle_.get(); }
+  double timeout() const { return detail::get<double>(gw_get_timeout, handle()); }
   int32_t rank() const { return detail::get<int32_t>(gw_rank, handle()); }
   int32_t num_workers() const { return detail::get<int32_t>(gw_num_workers, handle()); }
   int32_t num_servers() const { return detail::get<int32_t>(gw_num_servers, handle()); }
@@ -73,6 +75,12 @@ class KVStoreDist {
     detail::check(gw_key_info(handle(), &given, &info.dtype, &ndim, info.shape.data()));
     info.shape.resize(static_cast<size_t>(ndim));
     return info;
+  }
+
+  // Zeros, in memory that this host's peers read where it lies. The array may outlive the store, but not grow after it.
+  template <class T>
+  Array<T> array(size_t count) const {
+    return Array<T>(count, Allocator<T>(handle()));
   }
 
   // Elastic stores. A replacement's first push, all-reduce or send_barrier joins too, blocking even if it is async.
@@ -166,6 +174,29 @@ class KVStoreDist {
     return rows;
   }
 
+  // One worker may call these alone.
+
+  void set_rows(const Key &key, const ConstTensor &ids, const ConstTensor &rows) {
+    const gw_key given = key.c();
+    const gw_tensor tensors[] = {ids.c(), rows.c()};
+    detail::check(gw_set_rows(handle(), &given, &tensors[0], &tensors[1], nullptr));
+  }
+  void delete_rows(const Key &key, const ConstTensor &ids) {
+    const gw_key given = key.c();
+    detail::check(gw_delete_rows(handle(), &given, Inputs(ids).c().data(), nullptr));
+  }
+  // Returns how many rows it filled in, which is 0 at the end. The cursor starts as 0.
+  size_t scan_rows(const Key &key, int64_t &cursor, const Tensor &ids, const Tensor &rows) {
+    const gw_key given = key.c();
+    const gw_tensor tensors[] = {ids.c(), rows.c()};
+    return detail::get<size_t>(gw_scan_rows, handle(), &given, &cursor, &tensors[0], &tensors[1]);
+  }
+  void set_initializer(const Key &key, const TableOptions &options) {
+    const gw_key given = key.c();
+    const gw_table_options table = options.c(0);
+    detail::check(gw_set_initializer(handle(), &given, &table, nullptr));
+  }
+
   std::string table_info(const Key &key) const {
     const gw_key given = key.c();
     return detail::get_text(gw_table_info, handle(), &given);
@@ -214,6 +245,20 @@ class KVStoreDist {
     compress(parameters, keys.c().data(), keys.items.size());
   }
 
+  void undo_push(const Keys &keys) { detail::check(gw_undo_push(handle(), keys.c().data(), keys.items.size())); }
+  std::string residual_keys() const { return detail::get_text(gw_residual_keys, handle()); }
+
+  // A key's residuals, as opaque bytes. One worker may call these alone.
+
+  std::string residuals(const Key &key) const {
+    const gw_key given = key.c();
+    return detail::get_text(gw_read_residuals, handle(), &given);
+  }
+  void set_residuals(const Key &key, const std::string &data) {
+    const gw_key given = key.c();
+    detail::check(gw_write_residuals(handle(), &given, data.data(), data.size()));
+  }
+
   // A key's planes on the servers. One worker may call these alone.
 
   std::string state_info(const Key &key) const {
@@ -246,39 +291,38 @@ class KVStoreDist {
   // Collectives. What only the root needs is ignored on other members.
 
   Request collective_async(const Collective &call, Inputs inputs, const Outputs &outputs) {
-    const auto ins = inputs.c(), outs = outputs.c();
-    const char *name = detail::c_string(call.name, "the name");
-    const gw_collective_args args = {sizeof args, call.kind,  call.op,    call.root,   call.priority,
-                                     name,        ins.data(), ins.size(), outs.data(), outs.size()};
-    return Request(detail::get<gw_request>(gw_collective, handle(), &args), std::move(inputs));
+    const gw_request request = with_args(call, inputs, outputs, [this](const gw_collective_args *args) {
+      return detail::get<gw_request>(gw_collective, handle(), args);
+    });
+    return Request(request, std::move(inputs));
   }
   Request allreduce_async(const Tensor &value, int32_t op = GW_SUM, std::optional<std::string> name = std::nullopt) {
     return collective_async({GW_ALLREDUCE, op, 0, 0, std::move(name)}, value, value);
   }
 
   void allreduce(const Tensor &value, int32_t op = GW_SUM, std::optional<std::string> name = std::nullopt) {
-    allreduce_async(value, op, std::move(name)).wait();
+    run_collective({GW_ALLREDUCE, op, 0, 0, std::move(name)}, value, value);
   }
   void broadcast(const Tensor &value, int32_t root = 0) {
-    collective_async({GW_BROADCAST, GW_SUM, root}, root == rank() ? Inputs(value) : Inputs(), value).wait();
+    run_collective({GW_BROADCAST, GW_SUM, root}, root == rank() ? Inputs(value) : Inputs(), value);
   }
   void allgather(const ConstTensor &value, const Outputs &outs) {
-    collective_async({GW_ALLGATHER}, value, outs).wait();
+    run_collective({GW_ALLGATHER}, value, outs);
   }
   // Writes over the root's value.
   void reduce(const Tensor &value, int32_t root = 0, int32_t op = GW_SUM) {
-    collective_async({GW_REDUCE, op, root}, value, root == rank() ? Outputs(value) : Outputs()).wait();
+    run_collective({GW_REDUCE, op, root}, value, root == rank() ? Outputs(value) : Outputs());
   }
   void reduce_scatter(Inputs values, const Tensor &out, int32_t op = GW_SUM) {
-    collective_async({GW_REDUCE_SCATTER, op}, std::move(values), out).wait();
+    run_collective({GW_REDUCE_SCATTER, op}, std::move(values), out);
   }
   void gather(const ConstTensor &value, const Outputs &outs, int32_t root = 0) {
-    collective_async({GW_GATHER, GW_SUM, root}, value, root == rank() ? outs : Outputs()).wait();
+    run_collective({GW_GATHER, GW_SUM, root}, value, root == rank() ? outs : Outputs());
   }
   void scatter(Inputs values, const Tensor &out, int32_t root = 0) {
-    collective_async({GW_SCATTER, GW_SUM, root}, root == rank() ? std::move(values) : Inputs(), out).wait();
+    run_collective({GW_SCATTER, GW_SUM, root}, root == rank() ? std::move(values) : Inputs(), out);
   }
-  void alltoall(Inputs values, const Outputs &outs) { collective_async({GW_ALLTOALL}, std::move(values), outs).wait(); }
+  void alltoall(Inputs values, const Outputs &outs) { run_collective({GW_ALLTOALL}, std::move(values), outs); }
 
   // Between two members. A `source` of GW_UNSET is any member.
 
@@ -313,6 +357,22 @@ class KVStoreDist {
   }
 
  private:
+  template <typename Start>
+  static gw_request with_args(const Collective &call, const Inputs &inputs, const Outputs &outputs, Start start) {
+    const auto ins = inputs.c(), outs = outputs.c();
+    const char *name = detail::c_string(call.name, "the name");
+    const gw_collective_args args = {sizeof args, call.kind,  call.op,    call.root,   call.priority,
+                                     name,        ins.data(), ins.size(), outs.data(), outs.size()};
+    return start(&args);
+  }
+
+  // With no timeout, it leaves no request.
+  void run_collective(const Collective &call, const Inputs &inputs, const Outputs &outputs) {
+    with_args(call, inputs, outputs, [this](const gw_collective_args *args) {
+      return detail::get<gw_request>(gw_collective_wait, handle(), args, -1.0);
+    });
+  }
+
   using Handle = detail::Handle<detail::free_store>;
 
   template <class Item>

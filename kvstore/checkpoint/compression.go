@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/kvstore/compress"
 )
 

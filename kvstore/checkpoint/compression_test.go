@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 func TestACompressionSectionThatDoesNotAddUpIsRefused(t *testing.T) {

@@ -1,5 +1,10 @@
 // Package checkpoint is the file format of a saved store, which docs/checkpoints.md describes.
 // It moves bytes between files and its caller, and knows nothing of workers or servers.
+//
+// Invariants:
+//   - A folder holds the earlier checkpoint or the new one, whole, wherever a save fails or is killed.
+//   - Nothing is written that would not open, and Open verifies every byte before its caller sees any.
+//   - A field or section that this release does not know is an error, since skipping it would lose state silently.
 package checkpoint
 
 import (
@@ -9,7 +14,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/kvstore/optim"
 )
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // These work in memory, so they try far more inputs than FuzzOpen.

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 func spec(dtype tensor.DType, shape ...int64) tensor.Spec {

@@ -7,7 +7,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // Save replaces the checkpoint in directory, which it creates if need be. It calls stream once for
@@ -72,7 +72,8 @@ func (s *saver) plan(contents *Contents) (err error) {
 		return err
 	}
 	listed := newCatalog(contents)
-	s.keys, s.entries = contents.Keys, listed.entries()
+	s.keys = contents.Keys
+	s.entries = listed.entries()
 	for kind, entries := range s.entries {
 		if s.headers[kind], err = encodeHeader(entries); err != nil {
 			return err

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 )
@@ -124,12 +125,18 @@ func (c *catalog) checkNames() error {
 }
 
 func (c *catalog) add(record *keyRecord, saved *Table, idsName string) error {
-	key, err := record.key()
-	if err != nil {
+	key, keyErr := record.Key()
+	spec, specErr := record.Spec()
+	if err := cmp.Or(keyErr, specErr); err != nil {
 		return fmt.Errorf("the key of tensor %q: %w", record.Tensor, err)
 	}
-	key.Table = saved
-	c.Keys, c.tensorNames, c.idsNames = append(c.Keys, key), append(c.tensorNames, record.Tensor), append(c.idsNames, idsName)
+	key = Key{
+		Named: key.Named, Name: key.Name, Number: key.Number, Spec: spec, Table: saved,
+		Optimizer: record.Optimizer, StateClass: record.StateClass, Steps: record.Steps, Planes: record.Planes,
+	}
+	c.Keys = append(c.Keys, key)
+	c.tensorNames = append(c.tensorNames, record.Tensor)
+	c.idsNames = append(c.idsNames, idsName)
 	return nil
 }
 
@@ -158,12 +165,4 @@ func recordOf(key *Key, tensorName string) keyRecord {
 		KeyName: NameOf(key.Named, key.Name, key.Number), Tensor: tensorName, Form: FormOf(key.Spec),
 		Optimizer: key.Optimizer, StateClass: key.StateClass, Steps: key.Steps, Planes: key.Planes,
 	}
-}
-
-func (r *keyRecord) key() (key Key, err error) {
-	if key, err = r.Key(); err == nil {
-		key.Optimizer, key.StateClass, key.Steps, key.Planes = r.Optimizer, r.StateClass, r.Steps, r.Planes
-		key.Spec, err = r.Spec()
-	}
-	return key, err
 }

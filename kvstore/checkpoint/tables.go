@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore/table"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // Every table has these int64 planes, beside those that its Key lists. The first two have an element for each

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/kvstore/table"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 func tableKey(name string, saved Table, class string, slots ...string) Key {

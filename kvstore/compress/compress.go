@@ -56,13 +56,17 @@ func (s *Settings) MaxBytes(elements int, at Chunk) int {
 // values.
 //
 // If a result is not finite, or too large for the codec, Encode changes nothing and ok is false: the chunk should
-// then travel whole.
+// then travel whole. With the parameter "flush" it always should, and finite results move from residual to values.
 func (s *Settings) Encode(dst []byte, values, residual, momentum []float32, at Chunk) (bytes int, ok bool) {
 	if len(values) == 0 {
 		return 0, true
 	}
 	input := correction{values, residual, momentum, s.mu, at.Carry}
 	input.requireLengths()
+	if s.flush {
+		input.flush()
+		return 0, false
+	}
 	limit := s.codec.limit()
 	if at.Limit > 0 {
 		limit = min(limit, at.Limit)

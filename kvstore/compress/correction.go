@@ -67,3 +67,12 @@ func (c *correction) apply() []float32 {
 	}
 	return results
 }
+
+// flush leaves the results in values and zeros in the residual. It changes nothing if a result is not finite.
+func (c *correction) flush() {
+	if c.peakBits() > math.Float32bits(math.MaxFloat32) {
+		return
+	}
+	copy(c.values, c.apply())
+	clear(c.residual)
+}

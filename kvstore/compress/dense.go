@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"math"
 
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 )
 

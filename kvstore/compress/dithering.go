@@ -120,7 +120,8 @@ func (c dithering) add(sum []float32, payload []byte, sign float32) error {
 		if e.width == 0 {
 			e, held = readEntry(peek(stream, position)), 0
 		}
-		if next += uint64(e.gap); next > uint64(len(sum)) || e.level > uint32(c.levels) {
+		next += uint64(e.gap)
+		if next > uint64(len(sum)) || e.level > uint32(c.levels) {
 			return wire.Malformed("a dithering chunk of %d elements has a bad code at bit %d", len(sum), position)
 		}
 		sum[next-1] += float32(float64(c.position(e.level)) * units[e.negative&1])

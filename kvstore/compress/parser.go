@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // A parser reads one codec's parameters. It keeps the first error, so check finish once, at the end.

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -20,9 +20,11 @@ type Settings struct {
 	codec   codec
 
 	returns, feedback bool
+	flush, undo       bool
 	mu                float32
 	rate              float64
 	minBytes          int
+	small             *Settings // see ForSmallKeys
 }
 
 // A kind is a value of the parameter "type".
@@ -59,7 +61,8 @@ func readDithering(p *parser) codec {
 		most = maxNaturalLevels
 	}
 	p.require("k", "the number of levels")
-	c.levels, c.seed = p.integer("k", 0, 1, most), p.seed()
+	c.levels = p.integer("k", 0, 1, most)
+	c.seed = p.seed()
 	return c
 }
 
@@ -84,6 +87,8 @@ func New(parameters map[string]string) (*Settings, error) {
 		s.rate = p.number("lr", 0, 64, "a number that is not negative", func(rate float64) bool { return rate >= 0 })
 		s.minBytes = p.integer("min_bytes", 0, 0, math.MaxInt)
 	}
+	s.flush = p.flag("flush", false)
+	s.undo = p.flag("undo", false)
 	if err := p.finish(); err != nil {
 		return nil, err
 	}
@@ -91,7 +96,13 @@ func New(parameters map[string]string) (*Settings, error) {
 	for _, parameter := range slices.Sorted(maps.Keys(s.values)) {
 		s.encoded = append(s.encoded, " "+parameter+"="+s.values[parameter]...)
 	}
-	return s, nil
+	if s.mu != 0 && s.minBytes > 0 {
+		whole := s.Values()
+		whole["flush"] = "true"
+		delete(whole, "min_bytes")
+		s.small, err = New(whole)
+	}
+	return s, err
 }
 
 func typeOf(parameters map[string]string) (string, error) {
@@ -185,8 +196,14 @@ func (s *Settings) KeepsResidual() bool { return s.feedback }
 // KeepsMomentum reports whether a worker should give Encode a momentum.
 func (s *Settings) KeepsMomentum() bool { return s.mu != 0 }
 
+// KeepsUndo reports whether a push should keep a copy of the residual and momentum that it found.
+func (s *Settings) KeepsUndo() bool { return s.undo }
+
 // Rate is the learning rate "lr", or 0 if none was given.
 func (s *Settings) Rate() float64 { return s.rate }
 
 // Skips reports whether a key is so small that it travels whole.
 func (s *Settings) Skips(keyBytes int) bool { return keyBytes < s.minBytes }
+
+// ForSmallKeys is nil, unless there is momentum: the optimizer has none then, so a key that travels whole still needs it.
+func (s *Settings) ForSmallKeys() *Settings { return s.small }

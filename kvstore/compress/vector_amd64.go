@@ -14,7 +14,8 @@ func whole(values []float32) int {
 }
 
 func vectorPeak(c *correction) (peak uint32, done int) {
-	switch done = whole(c.values); {
+	done = whole(c.values)
+	switch {
 	case done == 0:
 	case c.residual == nil && c.momentum == nil:
 		peak = peakAVX2(&c.values[0], done)

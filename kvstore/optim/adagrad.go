@@ -1,6 +1,6 @@
 package optim
 
-import "github.com/gradwire/gradwire/core/tensor"
+import "github.com/gradwire/gradwire/core/base/tensor"
 
 var (
 	adagradClass = &class{

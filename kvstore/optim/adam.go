@@ -3,7 +3,7 @@ package optim
 import (
 	"math"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 var (

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // A class is a kind of optimizer. To add one, write its file and list it in classes.
@@ -71,13 +71,9 @@ func SlotNames(class string) []string {
 }
 
 // RowWise reports whether a class keeps one element of state for each row of the weights, and not for each element.
-func RowWise(class string) bool {
-	for _, known := range classes {
-		if known.name == class {
-			return known.rowWise
-		}
-	}
-	return false
+func RowWise(name string) bool {
+	index := slices.IndexFunc(classes, func(known *class) bool { return known.name == name })
+	return index >= 0 && classes[index].rowWise
 }
 
 func findClass(name string) (*class, error) {

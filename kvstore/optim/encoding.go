@@ -6,7 +6,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // An entry is a setting's index in its class, then its value as a little-endian float64.

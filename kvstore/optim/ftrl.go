@@ -1,10 +1,10 @@
 package optim
 
-import "github.com/gradwire/gradwire/core/tensor"
+import "github.com/gradwire/gradwire/core/base/tensor"
 
 // ftrlClass is FTRL-Proximal: Algorithm 1 of McMahan et al., "Ad Click Prediction: a View from the Trenches"
-// (2013), whose alpha is lr here. A weight is a function of its z and n, so an initial value counts only as the
-// point at which the first gradient was taken.
+// (2013), whose alpha is lr here. That starts from weights of zero. Here the first proximal term is centred on the
+// weight that the key has, so training goes on from it.
 var ftrlClass = &class{
 	name: "ftrl",
 	settings: withCommon(
@@ -15,11 +15,24 @@ var ftrlClass = &class{
 	),
 	slotNames: []string{"z", "n"},
 	newRule: func(values map[string]float64) (rule, error) {
-		return &ftrl{alpha: values["lr"], beta: values["beta"], l1: values["l1"], l2: values["l2"]}, nil
+		return &ftrl{alpha: values["lr"], beta: values["beta"], l1: values["l1"], l2: values["l2"], warm: true}, nil
 	},
 }
 
-type ftrl struct{ alpha, beta, l1, l2 float64 }
+// WeightSlot is the slot of a class's state from which it computes a weight, or -1. Whoever overwrites a weight must
+// clear its element of that slot, or the next update would undo the write.
+func WeightSlot(class string) int {
+	if class == ftrlClass.name {
+		return 0
+	}
+	return -1
+}
+
+type ftrl struct {
+	alpha, beta, l1, l2 float64
+	// warm starts from a weight that did not come from the state. A z of 0 shows that, since it gives a weight of 0.
+	warm bool
+}
 
 func (r *ftrl) slots() uint8 { return 0b11 }
 
@@ -39,11 +52,16 @@ func runFTRL[T float](r *ftrl, c chunk[T], scale T) {
 	alpha, beta, l1, l2 := T(r.alpha), T(r.beta), T(r.l1), T(r.l2)
 	for i, weight := range c.weights {
 		gradient, oldRoot := mul(c.gradient[i], scale), sqrt(n[i])
+		if r.warm && z[i] == 0 && weight != 0 {
+			z[i] = -mul((beta+oldRoot)/alpha, weight)
+		}
 		n[i] += mul(gradient, gradient)
 		root := sqrt(n[i])
 		z[i] += gradient - mul((root-oldRoot)/alpha, weight)
 		// The curvature is 0 only if beta and l2 are, and every square so far has underflowed.
 		switch curvature := (beta+root)/alpha + l2; {
+		case curvature == 0 && r.warm:
+			c.gradient[i] = weight
 		case -l1 <= z[i] && z[i] <= l1, curvature == 0:
 			c.gradient[i] = 0
 		case z[i] < 0:

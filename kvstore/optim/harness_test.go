@@ -5,7 +5,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 type values = map[string]float64

@@ -1,6 +1,6 @@
 package optim
 
-import "github.com/gradwire/gradwire/core/tensor"
+import "github.com/gradwire/gradwire/core/base/tensor"
 
 // The classes named "mxnet.*" have the formulas, names and defaults of MXNet 1.9's optimizers. They differ from
 // torch's in where the rate, weight decay and epsilon enter, so neither family can stand in for the other.

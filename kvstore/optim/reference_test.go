@@ -87,7 +87,11 @@ func (r *reference) rmsprop(v values, g, _ float64) {
 	r.weight -= v["lr"] * g
 }
 
-func (r *reference) ftrl(v values, g, _ float64) {
+func (r *reference) ftrl(v values, g, t float64) {
+	if t == 1 {
+		// The first proximal term is centred on the starting weight.
+		r.state["z"] = -v["beta"] / v["lr"] * r.weight
+	}
 	sigma := (math.Sqrt(r.state["n"]+g*g) - math.Sqrt(r.state["n"])) / v["lr"]
 	r.state["z"] += g - sigma*r.weight
 	r.state["n"] += g * g

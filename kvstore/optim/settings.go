@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gradwire/gradwire/core/status"
+	"github.com/gradwire/gradwire/core/base/status"
 )
 
 // Settings is a class of optimizer and its hyperparameters. It is immutable, and so safe for concurrent use.
@@ -132,4 +132,12 @@ func (c *class) unknownSetting(name string) error {
 func clipsByNorm(name string) bool {
 	name = strings.ToLower(name)
 	return strings.HasSuffix(name, "norm") || strings.Contains(name, "norm") && strings.Contains(name, "clip")
+}
+
+// ClassOf is empty for no optimizer.
+func ClassOf(settings *Settings) string {
+	if settings == nil {
+		return ""
+	}
+	return settings.Class()
 }

@@ -1,6 +1,6 @@
 package optim
 
-import "github.com/gradwire/gradwire/core/tensor"
+import "github.com/gradwire/gradwire/core/base/tensor"
 
 // MaxSlots is the most tensors of state that an optimizer keeps for one tensor of weights.
 const MaxSlots = 3

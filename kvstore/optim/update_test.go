@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // awkward mixes ordinary values with those at the edges of float32 and of flushing.

@@ -7,7 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -28,7 +28,7 @@ var specs = rapid.Custom(func(t *rapid.T) tensor.Spec {
 func TestChunksCoverAKeyInWholeRows(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		spec := specs.Draw(t, "spec")
-		grid, covered, width := GridOf(spec), 0, max(4, spec.DType.Size())
+		grid, covered, width := GridOf(spec, false), 0, max(4, spec.DType.Size())
 		row := 1
 		if last := len(spec.Shape) - 1; last > 0 && int(spec.Shape[last])*width <= wire.MaxPayloadBytes {
 			row = max(1, int(spec.Shape[last]))
@@ -46,23 +46,83 @@ func TestChunksCoverAKeyInWholeRows(t *testing.T) {
 	})
 }
 
-func TestServersStayWithinOneChunkOfEachOther(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		held := make([]int, rapid.IntRange(1, 7).Draw(t, "servers"))
-		balancer := make(Balancer, len(held))
-		for _, spec := range rapid.SliceOfN(specs, 1, 40).Draw(t, "specs") {
-			grid, next, used := GridOf(spec), 0, map[int]bool{}
-			for _, part := range balancer.Place(spec) {
-				if part.First != next || part.Chunks < 1 || used[part.Server] {
-					t.Fatalf("%v has part %+v after chunk %d", spec, part, next)
-				}
-				for used[part.Server] = true; next < part.First+part.Chunks; next++ {
-					held[part.Server] += max(1, grid.Length(next)*spec.DType.Size())
-				}
+// load places keys, and returns the bytes of each loop that got any.
+func load(t interface{ Fatalf(string, ...any) }, loops []int, keys []tensor.Spec) map[Owner]int {
+	partitions, held := NewMap(loops), map[Owner]int{}
+	balancer := NewBalancer(partitions)
+	for _, spec := range keys {
+		grid, next, used := GridOf(spec, false), 0, map[int]bool{}
+		for _, part := range balancer.Place(grid, spec.DType) {
+			if part.First != next || part.Chunks < 1 || used[part.Partition] {
+				t.Fatalf("%v has part %+v after chunk %d", spec, part, next)
 			}
-			if next != grid.Chunks || slices.Max(held)-slices.Min(held) > wire.MaxPayloadBytes {
-				t.Fatalf("after %d of the %d chunks of %v, the servers hold %v", next, grid.Chunks, spec, held)
+			used[part.Partition] = true
+			for ; next < part.End(); next++ {
+				held[partitions.Owners[part.Partition]] += max(1, grid.Length(next)*spec.DType.Size())
 			}
 		}
+		if next != grid.Chunks {
+			t.Fatalf("the parts of %v have %d of its %d chunks", spec, next, grid.Chunks)
+		}
+	}
+	return held
+}
+
+func byServer(held map[Owner]int, servers int) (bytes []int, total int) {
+	bytes = make([]int, servers)
+	for owner, count := range held {
+		bytes[owner.Server] += count
+		total += count
+	}
+	return bytes, total
+}
+
+func TestServersStayWithinOneChunkOfEachOther(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		loops := rapid.SliceOfN(rapid.IntRange(1, 9), 1, 7).Draw(t, "loops")
+		held, _ := byServer(load(t, loops, rapid.SliceOfN(specs, 1, 40).Draw(t, "specs")), len(loops))
+		if slices.Max(held)-slices.Min(held) > wire.MaxPayloadBytes {
+			t.Fatalf("the servers hold %v", held)
+		}
 	})
+}
+
+func floats(shape ...int64) tensor.Spec { return tensor.Spec{DType: tensor.Float32, Shape: shape} }
+
+// The sizes allow it once a server's share is five chunks of the least size.
+func TestASmallModelLoadsFourServersWithinAFifth(t *testing.T) {
+	check := func(t interface{ Fatalf(string, ...any) }, keys []tensor.Spec) {
+		held, total := byServer(load(t, []int{1, 2, 1, 8}, keys), 4)
+		if share := float64(total) / 4; total >= 4*5*4*minChunkElements && float64(slices.Max(held)) > 1.2*share {
+			t.Fatalf("%d keys load the servers with %v", len(keys), held)
+		}
+	}
+	check(t, []tensor.Spec{floats(256, 784), floats(256), floats(10, 256)})
+	check(t, []tensor.Spec{floats(65536), floats(65536), floats(65536)})
+	for _, count := range []int{3, 30, 300} {
+		rapid.Check(t, func(t *rapid.T) {
+			layer := rapid.Custom(func(t *rapid.T) tensor.Spec {
+				return floats(rapid.SliceOfN(rapid.Int64Range(1, 1000), 1, 2).Draw(t, "shape")...)
+			})
+			check(t, rapid.SliceOfN(layer, count, count).Draw(t, "keys"))
+		})
+	}
+}
+
+func TestLargeKeysAndTablesUseEveryLoop(t *testing.T) {
+	loops := []int{3, 8}
+	held := load(t, loops, []tensor.Spec{floats(1 << 26)})
+	for owner, bytes := range held {
+		if share := (1 << 27) / loops[owner.Server]; len(held) != 11 || bytes > share+share/5 {
+			t.Fatalf("the loops hold %v", held)
+		}
+	}
+	partitions := NewMap(loops)
+	owners := map[Owner]bool{}
+	for _, part := range NewBalancer(partitions).PlaceTable(false) {
+		owners[partitions.Owners[part.Partition]] = true
+	}
+	if budgeted := NewBalancer(partitions).PlaceTable(true); len(owners) != 11 || len(budgeted) != 2 {
+		t.Fatalf("a table uses %d loops, and one with a budget has %d parts", len(owners), len(budgeted))
+	}
 }

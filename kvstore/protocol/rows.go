@@ -1,15 +1,14 @@
 package protocol
 
 import (
-	"github.com/gradwire/gradwire/core/tensor"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/table"
 )
 
 // rowFrameBytes lets a receiver work on one frame of rows while the sender gathers the next.
 const rowFrameBytes = 64 << 10
 
-// RowFormat lays out a frame's payload: ids, then their counts, then their rows. Any of the three may be left out.
+// RowFormat lays out a payload of rows: ids, then their counts, then their rows. Any of the three may be left out.
 type RowFormat struct {
 	IDs, Counts bool
 	RowBytes    int
@@ -22,9 +21,20 @@ type RowBatch struct {
 	Rows   []byte
 }
 
+// IDFormat has ids alone.
+var IDFormat = RowFormat{IDs: true}
+
 // PushFormat has counts only for a table that admits ids by them.
-func PushFormat(of *table.Spec, rowBytes int) RowFormat {
-	return RowFormat{IDs: true, Counts: of != nil && of.AdmitAfter > 1, RowBytes: rowBytes}
+func (f Form) PushFormat(dtype tensor.DType) RowFormat {
+	return RowFormat{IDs: true, Counts: f.Table != nil && f.Table.AdmitAfter > 1, RowBytes: f.Width() * dtype.Size()}
+}
+
+// ValueFormat is that of the answer to a pull.
+func (f Form) ValueFormat() RowFormat { return RowFormat{RowBytes: f.Width() * f.Spec.DType.Size()} }
+
+// WriteFormat has ids and their rows, in the key's own type.
+func (f Form) WriteFormat() RowFormat {
+	return RowFormat{IDs: true, RowBytes: f.ValueFormat().RowBytes}
 }
 
 func (f RowFormat) offsets(count int) (counts, rows int) {
@@ -46,7 +56,7 @@ func (f RowFormat) Bytes(count int) int {
 // PerFrame is how many rows each frame has but the last.
 func (f RowFormat) PerFrame() int { return max(1, rowFrameBytes/f.Bytes(1)) }
 
-// Frames is at least 1, so that a call with no rows for a server is still heard there.
+// Frames is at least 1, so that a call with no rows for a part is still heard there.
 func (f RowFormat) Frames(count int) int { return max(1, (count+f.PerFrame()-1)/f.PerFrame()) }
 
 // Span is the range of rows in one of the frames of count rows.
@@ -54,47 +64,51 @@ func (f RowFormat) Span(frame, count int) (first, end int) {
 	return frame * f.PerFrame(), min((frame+1)*f.PerFrame(), count)
 }
 
-// Check refuses a frame whose payload is not that of the rows that its Chunk counts.
-func (f RowFormat) Check(frame *wire.Frame) error {
-	if int(frame.Chunk) > f.PerFrame() || len(frame.Payload) != f.Bytes(int(frame.Chunk)) {
-		return wire.Malformed("a frame claims %d rows in %d bytes", frame.Chunk, len(frame.Payload))
-	}
-	return nil
-}
-
 // View takes a payload of Bytes(count).
-func (f RowFormat) View(payload []byte, count int) (batch RowBatch) {
+func (f RowFormat) View(payload []byte, count int) RowBatch {
 	counts, rows := f.offsets(count)
-	batch.IDs, batch.Rows = tensor.View[int64](payload[:counts]), payload[rows:]
+	batch := RowBatch{IDs: tensor.View[int64](payload[:counts]), Rows: payload[rows:]}
 	if f.Counts {
 		batch.Counts = tensor.View[uint32](payload[counts:rows])[:count]
 	}
 	return batch
 }
 
-// HasRows reports whether a key of this spec can be pushed and pulled by rows.
-func HasRows(spec tensor.Spec) bool {
-	return len(spec.Shape) == 2 && spec.Shape[1] >= 1 && spec.Shape[1] <= table.MaxWidth
-}
-
-// SpecOfTable is the spec of the empty dense key that stands behind a table.
-func SpecOfTable(of table.Spec) tensor.Spec {
-	return tensor.Spec{DType: tensor.Float32, Shape: []int64{0, int64(of.Dim)}}
-}
-
-// AppendForm encodes what a key holds: a tensor, or a table if that is not nil.
-func AppendForm(fields wire.Fields, spec tensor.Spec, of *table.Spec) wire.Fields {
-	if fields = fields.Bool(of != nil); of != nil {
-		return of.Append(fields)
+// Read is View for a payload that came from a peer.
+func (f RowFormat) Read(payload []byte, count int) (RowBatch, error) {
+	if count > f.PerFrame() || len(payload) != f.Bytes(count) {
+		return RowBatch{}, wire.Malformed("a frame claims %d rows in %d bytes", count, len(payload))
 	}
-	return fields.Spec(spec)
+	return f.View(payload, count), nil
 }
 
-// ReadForm undoes AppendForm.
-func ReadForm(reader *wire.Reader) (tensor.Spec, *table.Spec, error) {
-	if !reader.Bool() {
-		return reader.Spec(), nil, reader.Err()
-	}
-	of, err := table.ReadSpec(reader)
-	return SpecOfTable(of), &of, err
+// SetRows overwrites rows, which are in WriteFormat.
+type SetRows struct{ Data []byte }
+
+func (m *SetRows) code(c *codec) { c.data(&m.Data) }
+
+// DeleteRows drops the rows of a table whose ids are in Data.
+type DeleteRows struct{ Data []byte }
+
+func (m *DeleteRows) code(c *codec) { c.data(&m.Data) }
+
+// CountRows asks a table for its Room for the ids in Data.
+type CountRows struct{ Data []byte }
+
+func (m *CountRows) code(c *codec) { c.data(&m.Data) }
+
+// Room says how many of the ids have no row, and how many more rows fit.
+type Room struct{ Absent, Free int }
+
+func (m *Room) code(c *codec) {
+	number(c, &m.Absent)
+	number(c, &m.Free)
+}
+
+// ScanRows asks a table for a Page of up to Count rows from Cursor on, in WriteFormat.
+type ScanRows struct{ Cursor, Count int }
+
+func (m *ScanRows) code(c *codec) {
+	number(c, &m.Cursor)
+	number(c, &m.Count)
 }

@@ -21,7 +21,9 @@ type Distinct struct {
 // Reset forgets every id, and makes room for most of them.
 func (d *Distinct) Reset(most int) {
 	width := bits.Len(uint(most)) + 1
-	d.IDs, d.shift, d.cells = d.IDs[:0], 64-width, resized(d.cells, 1<<width)
+	d.IDs = d.IDs[:0]
+	d.shift = 64 - width
+	d.cells = resized(d.cells, 1<<width)
 	clear(d.cells)
 }
 

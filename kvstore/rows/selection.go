@@ -18,7 +18,7 @@ type Selection struct {
 
 // Occurrence says where an id is, and how often.
 type Occurrence struct {
-	First, last int32
+	First, Last int32
 	Count       uint32
 }
 
@@ -39,7 +39,7 @@ func (s *Selection) Append(ids []int64) {
 			continue
 		}
 		seen := &s.Occurrences[number]
-		s.Next[seen.last], seen.last = position, position
+		s.Next[seen.Last], seen.Last = position, position
 		seen.Count++
 	}
 }

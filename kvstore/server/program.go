@@ -2,16 +2,20 @@ package server
 
 import (
 	"slices"
+	"sync"
 	"time"
 
-	"github.com/gradwire/gradwire/core"
-	"github.com/gradwire/gradwire/core/buffer"
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/fifo"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/fifo"
-	"github.com/gradwire/gradwire/core/status"
-	"github.com/gradwire/gradwire/core/tensor"
-	"github.com/gradwire/gradwire/core/trace"
+	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/shard"
 )
 
 // EventKind is a bit of gradwire.h's event mask.
@@ -44,120 +48,138 @@ type Event struct {
 	// Spare is for whoever passes the event on.
 	Spare []byte
 
-	group   *group
-	update  *update
-	request wire.Header
-	lent    []*buffer.Buffer
-	span    *trace.Span
+	group *group
+	// An update has shard and offer, and a command has asker and ticket.
+	shard  *hosted
+	offer  *shard.Offer
+	asker  *loop.Peer
+	ticket uint64
+	lent   []*buffer.Buffer
+	span   *trace.Span
 }
 
-// Program is the queue between a dedicated server and the threads of whoever started it.
+// Program is the queue between a dedicated server's loops and the threads of whoever started it.
 // Any thread may call its exported methods.
 type Program struct {
-	Node  *core.Node
+	Node  *node.Node
 	kinds EventKind
 	queue *fifo.Blocking[*Event]
 
-	// Events get copies from a pool of their own, which outlives the node: it can stop while a thread holds one.
+	// mutex guards the rest. It is taken before a loop's lock, and never by a loop.
+	mutex sync.Mutex
+	// Events get copies from a pool of their own, since the node can stop while a thread holds one.
 	pool   buffer.Pool
 	taken  map[uint64]*Event
 	lastID uint64
 }
 
 // RunProgram starts a dedicated server whose events of the given kinds go to the caller.
-func RunProgram(process *core.Process, settings config.Config, kinds EventKind) (*Program, error) {
+func RunProgram(process *node.Process, settings config.Config, kinds EventKind) (*Program, error) {
 	if kinds&^(UpdateEvent|CommandEvent) != 0 {
 		return nil, status.Errorf(status.Argument, "%d is not a mask of kinds of event", kinds)
 	}
 	p := &Program{kinds: kinds, queue: fifo.NewBlocking[*Event](), taken: map[uint64]*Event{}}
-	node, err := process.RunServer(settings, func(node *core.Node) { p.Node, core.ServiceOf[*Server](node).program = node, p })
+	started, err := process.RunServer(settings, func(site *node.Site) node.Server { return install(site, p) })
 	if err != nil {
 		return nil, err
 	}
-	node.Done.Watch(p.queue.Close)
+	p.Node = started
+	started.Done.Watch(p.queue.Close)
 	return p, nil
 }
 
-func (p *Program) takesUpdates() bool { return p != nil && p.kinds&UpdateEvent != 0 }
+// takes may be called on nil.
+func (p *Program) takes(kind EventKind) bool { return p != nil && p.kinds&kind != 0 }
 
-func (p *Program) offerUpdate(u *update) {
-	s := u.shard
-	offset, _ := s.grid.Span(s.part.First + u.index)
-	event := &Event{Kind: UpdateEvent, Sender: config.Unset, Key: s.name, Offset: offset, DType: s.dtype.Accumulator(), group: s.group, update: u}
-	if u.round == nil {
-		event.Sender = s.group.Members[u.sender.member]
+func (p *Program) offer(h *hosted, offer *shard.Offer) {
+	key := h.shard.Layout()
+	event := &Event{
+		Kind: UpdateEvent, Sender: config.Unset, Key: key.Name, Offset: offer.Offset, DType: key.Spec.DType.Accumulator(),
+		group: h.group, shard: h, offer: offer,
+	}
+	if offer.Sender >= 0 {
+		event.Sender = h.group.Members[offer.Sender]
 	}
 	p.queue.Push(event)
 }
 
-func (g *group) command(sender int, frame *wire.Frame) {
-	if p := g.server.program; p != nil && p.kinds&CommandEvent != 0 {
-		p.queue.Push(&Event{Kind: CommandEvent, Sender: g.Members[sender], Head: int32(frame.Key),
-			Body: slices.Clone(frame.Payload), group: g, request: frame.Header})
-		return
+// command may be called on nil.
+func (p *Program) command(g *group, sender int, ticket uint64, command *protocol.Command) {
+	event := &Event{
+		Kind: CommandEvent, Sender: g.Members[sender], Head: command.Head, Body: slices.Clone(command.Data),
+		group: g, asker: g.members[sender].peer, ticket: ticket,
 	}
-	g.refuse(sender, frame.Header, "it has no command handler; start it from a server program that sets one")
+	if p.takes(CommandEvent) {
+		p.queue.Push(event)
+	} else {
+		event.answer(nil, new("it has no command handler; start it from a server program that sets one"))
+	}
 }
 
 var errStopped = status.Errorf(status.Cancelled, "the server has stopped")
 
-// Next passes an event to deliver, under the lock, where no Close can unmap it. It returns false if timeout passes first.
+// Next passes an event to deliver, during which no Close can unmap it. It returns false if timeout passes first.
 func (p *Program) Next(timeout time.Duration, deliver func(*Event)) (delivered bool, err error) {
 	for !delivered && err == nil {
-		queued, found := p.queue.Pop(timeout)
+		event, found := p.queue.Pop(timeout)
+		if !found && p.queue.Closed() {
+			return false, errStopped
+		}
 		if !found {
-			if p.queue.Closed() {
-				return false, errStopped
-			}
 			return false, nil
 		}
-		p.Node.Engine.Do(func() {
-			var event *Event
-			if event, err = p.take(queued); event != nil {
-				deliver(event)
-				delivered = true
-			}
-		})
+		delivered, err = p.take(event, deliver)
 	}
 	return delivered, err
 }
 
-// take returns neither an event nor an error for one that nobody waits for any more.
-func (p *Program) take(event *Event) (*Event, error) {
-	if p.Node.Engine.Closed() {
-		return nil, errStopped
+// take returns false for an event that nobody waits for any more.
+func (p *Program) take(event *Event, deliver func(*Event)) (taken bool, err error) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	owner := event.group.server.site.Loop
+	owner.Do(func() {
+		if owner.Closed() {
+			err = errStopped
+		} else if event.shard == nil || !event.shard.freed {
+			taken = event.copyTo(&p.pool)
+		}
+	})
+	if taken {
+		p.lastID++
+		event.ID = p.lastID
+		event.CustomerID = event.group.CustomerID
+		p.taken[event.ID] = event
+		deliver(event)
 	}
-	u := event.update
-	if u != nil && u.shard.freed() {
-		u.Finish()
-		return nil, nil
-	}
+	return taken, err
+}
+
+// copyTo fails the group, and returns false, if memory runs out.
+func (e *Event) copyTo(pool *buffer.Pool) bool {
 	var failure error
 	lend := func(data []byte) []byte {
-		copied, err := p.pool.Copy(data)
+		copied, err := pool.Copy(data)
 		if err != nil {
 			failure = err
 			return nil
 		}
-		event.lent = append(event.lent, copied)
+		e.lent = append(e.lent, copied)
 		return copied.Data
 	}
-	if u != nil {
-		event.span = u.beginSpan("updater")
-		event.Gradient, event.Value = lend(u.gradient.Data), lend(u.weights.Data)
+	if e.offer != nil {
+		e.span = e.shard.shard.BeginSpan(e.offer)
+		e.Gradient = lend(e.offer.Gradient.Data)
+		e.Value = lend(e.offer.Weights.Data)
 	} else {
-		event.Body = lend(event.Body)
+		e.Body = lend(e.Body)
 	}
-	if event.Spare = lend(make([]byte, SpareBytes)); failure != nil {
-		event.release()
-		if event.group.fail(failure); u != nil {
-			u.abort()
-		}
-		return nil, nil
+	e.Spare = lend(make([]byte, SpareBytes))
+	if failure != nil {
+		e.release()
+		e.group.fail(failure)
 	}
-	p.lastID++
-	event.ID, event.CustomerID, p.taken[p.lastID] = p.lastID, event.group.CustomerID, event
-	return event, nil
+	return failure == nil
 }
 
 func (e *Event) release() {
@@ -167,46 +189,51 @@ func (e *Event) release() {
 }
 
 // Answer ends an event. failure is nil if it succeeded.
-func (p *Program) Answer(id uint64, reply []byte, failure *string) (err error) {
+func (p *Program) Answer(id uint64, reply []byte, failure *string) error {
 	if len(reply) > wire.MaxPayloadBytes {
 		return status.Errorf(status.Argument, "a reply has %d bytes; the limit is %d", len(reply), wire.MaxPayloadBytes)
 	}
-	p.Node.Engine.Do(func() {
-		event := p.taken[id]
-		if event == nil {
-			err = status.Errorf(status.Argument, "%d is not the ID of an event that awaits its answer", id)
-			return
-		}
-		delete(p.taken, id)
-		if !p.Node.Engine.Closed() {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	event := p.taken[id]
+	if event == nil {
+		return status.Errorf(status.Argument, "%d is not the ID of an event that awaits its answer", id)
+	}
+	delete(p.taken, id)
+	owner := event.group.server.site.Loop
+	owner.Do(func() {
+		if !owner.Closed() {
 			event.answer(reply, failure)
 		}
-		event.release()
 	})
-	return err
+	event.release()
+	return nil
 }
 
 func (e *Event) answer(reply []byte, failure *string) {
 	e.span.End(nil)
-	g, u := e.group, e.update
+	g := e.group
 	switch {
-	case u == nil && failure != nil:
-		g.refuse(g.positions[e.Sender], e.request, *failure)
-	case u == nil:
-		g.reply(g.positions[e.Sender], e.request, nil, reply)
+	case e.offer == nil && e.asker != g.members[g.positions[e.Sender]].peer:
+		// The asker has departed, and its replacement would take the reply for that to a ticket of its own.
+	case e.offer == nil:
+		done := &protocol.Done{Data: reply}
+		if failure != nil {
+			done = &protocol.Done{Refusal: status.Errorf(status.Argument, "%s refused command %d: %s", g.Server, e.Head, *failure)}
+		}
+		g.post(g.positions[e.Sender], protocol.Address{Ticket: e.ticket}, done)
+	case e.shard.freed:
 	case failure != nil:
-		u.shard.fail(status.Errorf(status.PeerLost, "its updater failed: %s", *failure))
-		u.abort()
+		g.fail(status.Errorf(status.PeerLost, "key %s: its updater failed: %s", e.Key, *failure))
 	default:
-		copy(u.gradient.Data, e.Value)
-		u.narrow()
-		u.Finish()
+		copy(e.offer.Gradient.Data, e.Value)
+		e.shard.notify(0, shard.Updated{Offer: e.offer})
 	}
 }
 
 // Rank is the server's, once the job has formed.
 func (p *Program) Rank() (rank int, known bool) {
-	p.Node.Engine.Do(func() {
+	p.Node.Loop.Do(func() {
 		if roster := p.Node.Roster; roster != nil {
 			rank, known = p.Node.ID-roster.Workers, true
 		}
@@ -217,9 +244,9 @@ func (p *Program) Rank() (rank int, known bool) {
 // Close stops the server, frees every event, and returns the job's outcome.
 func (p *Program) Close() error {
 	p.Node.Done.Cancel()
-	p.Node.Engine.Do(func() {
-		clear(p.taken)
-		p.pool.Close()
-	})
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	clear(p.taken)
+	p.pool.Close()
 	return p.Node.Done.Result()
 }

@@ -64,6 +64,25 @@ void point_to_point(KVStoreDist &kv, float rank) {
   CHECK(seen == 6);
 }
 
+void residuals(KVStoreDist &kv) {
+  Floats sum(1);
+  kv.init("held", sum);
+  kv.set_gradient_compression({{"type", "2bit"}, {"threshold", "1"}, {"undo", "true"}}, "held");
+  const auto push = [&](float value) {
+    kv.pushpull("held", Floats{value}, sum);
+    return sum[0];
+  };
+  CHECK(push(0.75f) == 0);
+  CHECK(kv.residual_keys() == R"([{"key":"held","shape":[1]}])");
+  const std::string saved = kv.residuals("held");
+  CHECK(push(0.25f) == workers);
+  kv.undo_push("held");
+  CHECK(push(0.25f) == workers);
+  CHECK(push(0.25f) == 0);
+  kv.set_residuals("held", saved);
+  CHECK(push(0.25f) == workers);
+}
+
 void state(KVStoreDist &kv) {
   Floats value{1, 2}, momentum(2);
   kv.init("w", value);
@@ -97,6 +116,7 @@ void work(const std::string &folder, int rank) {
   options.timeout = 60;
   KVStoreDist kv("dist_sync", options);
   for (auto check : {rooted, uneven, point_to_point}) check(kv, static_cast<float>(rank));
+  residuals(kv);
   state(kv);
   kv.close();
 }

@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "team.h"
 
 static const int64_t three = 3, four = 4;
 
@@ -21,18 +21,35 @@ static void bad_stores(void) {
   FAILS(gw_barrier(0, NULL), GW_ERR_ARGUMENT, "not the handle of a store");
 }
 
-/* A program built before `elastic` passes a shorter struct. What lies after it is not read. */
-static void options_of_the_first_release(void) {
+/* A later header's field is never ignored, whether it follows the last field directly or makes the struct larger. */
+static void fields_of_a_later_release(void) {
   gw_store store;
-  char membership[256];
-  gw_options options = GW_OPTIONS_INIT;
-  options.elastic = 1;
-  FAILS(gw_store_create("dist_sync", &options, &store), GW_ERR_CONFIG, "server");
-  options.struct_size = offsetof(gw_options, elastic);
-  OK(gw_store_create("dist_sync", &options, &store));
-  OK(gw_join(store, NULL));
-  OK(gw_membership(store, membership, sizeof membership, NULL));
-  CHECK(strstr(membership, "\"elastic\":false") != NULL);
+  struct {
+    gw_options known;
+    int64_t later;
+  } options = {GW_OPTIONS_INIT, 0};
+  struct {
+    gw_key known;
+    int64_t later;
+  } keys[2] = {{{sizeof keys[0], "a", 0}, 0}, {{sizeof keys[0], "b", 0}, 1}};
+  float data[3] = {0};
+  gw_tensor values[2];
+  values[0] = values[1] = floats(data, &three);
+
+  *(&options.known.elastic + 1) = 1;
+  FAILS(gw_store_create("local", &options.known, &store), GW_ERR_ARGUMENT, "does not know");
+  *(&options.known.elastic + 1) = 0;
+  options.known.struct_size = offsetof(gw_options, elastic);
+  FAILS(gw_store_create("local", &options.known, &store), GW_ERR_ARGUMENT, "struct_size");
+  options.known.struct_size = sizeof options;
+  options.later = 1;
+  FAILS(gw_store_create("local", &options.known, &store), GW_ERR_ARGUMENT, "does not know");
+  options.later = 0;
+  OK(gw_store_create("local", &options.known, &store));
+
+  FAILS(gw_init(store, 2, &keys[0].known, values, NULL), GW_ERR_ARGUMENT, "does not know");
+  keys[1].later = 0;
+  OK(gw_init(store, 2, &keys[0].known, values, NULL));
   OK(gw_store_close(store));
 }
 
@@ -87,6 +104,33 @@ static void queue_and_stale_request(gw_store store) {
   FAILS(gw_queue_next(queue, 0, &completed), GW_ERR_ARGUMENT, "queue");
 }
 
+/* Rank 0's call must outlast its wait, since rank 1 has yet to make its own. Later calls reuse what earlier ones held. */
+static void collective_with_a_short_wait(void) {
+  team job;
+  gw_request requests[WORKERS];
+  team_plan(&job, 0);
+  team_open(&job, "dist_sync", GW_UNSET);
+  for (int call = 0; call < 6; call++) {
+    float data[WORKERS][4] = {{1, 2, (float)call}, {10, 20, 30}};
+    gw_tensor values[WORKERS];
+    gw_collective_args args = {sizeof args, GW_ALLREDUCE, GW_SUM, 0, 0, call % 2 ? "odd" : NULL, NULL, 1, NULL, 1};
+    values[0] = floats(data[0], &three), values[1] = floats(data[1], call == 4 ? &four : &three);
+    args.inputs = args.outputs = &values[0];
+    FAILS(gw_collective_wait(job.workers[0], &args, 0, NULL), GW_ERR_ARGUMENT, "request is NULL");
+    FAILS(gw_collective_wait(job.workers[0], &args, NAN, &requests[0]), GW_ERR_ARGUMENT, "not a number");
+    CHECK(gw_collective_wait(job.workers[0], &args, 0.001, &requests[0]) == GW_PENDING);
+    args.inputs = args.outputs = &values[1];
+    requests[1] = 7;
+    gw_status expected = call == 4 ? GW_ERR_MISMATCH : GW_OK;
+    CHECK(gw_collective_wait(job.workers[1], &args, 60, &requests[1]) == expected && requests[1] == 0);
+    CHECK(gw_wait(requests[0], -1) == expected);
+    OK(gw_release(requests[0]));
+    CHECK(call == 4 || (data[0][0] == 11 && data[0][2] == (float)(30 + call) && data[1][2] == data[0][2]));
+  }
+  team_close(&job);
+  team_end(&job);
+}
+
 static void *fail_elsewhere(void *unused) {
   FAILS(gw_release(0), GW_ERR_ARGUMENT, "request");
   return unused;
@@ -126,7 +170,7 @@ int main(void) {
   OK(gw_init(store, 1, &key, &value, NULL));
 
   bad_stores();
-  options_of_the_first_release();
+  fields_of_a_later_release();
   bad_tensors(store, key);
   queue_and_stale_request(store);
   messages_are_per_thread();
@@ -137,5 +181,6 @@ int main(void) {
   CHECK(memcmp(out, first, sizeof out) == 0);
   OK(gw_store_close(store));
   FAILS(gw_pull(store, 1, &key, &pulled, 0, NULL), GW_ERR_ARGUMENT, "closed");
+  collective_with_a_short_wait();
   return 0;
 }

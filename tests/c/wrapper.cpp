@@ -1,5 +1,7 @@
 // gradwire.hpp, with threads as ranks. The sanitizers watch the lifetimes.
+#include <csignal>
 #include <filesystem>
+#include <map>
 #include <thread>
 
 #include "check.h"
@@ -44,6 +46,11 @@ void keys_and_tensors() {
   values[0][0] = 0;
   kv.pull(names, values);
   CHECK(values[0][0] == 7);
+
+  gradwire::Array<float> shared = kv.array<float>(2);
+  kv.pull(0, shared);
+  CHECK(shared[0] == 11 && shared[1] == 22);
+  THROWS(kv.array<float>(SIZE_MAX / 16), GW_ERR_RESOURCE, "cannot allocate");
 
   THROWS(kv.pull<int32_t>(0), GW_ERR_ARGUMENT, "int32");
   THROWS(kv.pull<float>("nobody"), GW_ERR_ARGUMENT, "ArgumentError: key \"nobody\"");
@@ -256,6 +263,38 @@ void rows_and_tables() {
   THROWS(kv.init_table("narrow", 0), GW_ERR_ARGUMENT, "dim");
 }
 
+void written_rows() {
+  using Ids = std::vector<int64_t>;
+  KVStoreDist kv("local");
+  kv.init_table("table", 2);
+  const Floats written{1, 2, 3, 4, 5, 6};
+  kv.set_rows("table", Ids{7, -1, 9}, ConstTensor(written.data(), {3, 2}));
+  kv.delete_rows("table", Ids{-1});
+  gradwire::TableOptions fives;
+  fives.initializer = GW_UNIFORM, fives.mean = 5, fives.scale = 0;
+  kv.set_initializer("table", fives);
+  CHECK((kv.row_sparse_pull<float>("table", Ids{7, -1}) == Floats{1, 2, 5, 5}));
+
+  std::map<int64_t, Floats> found;
+  Ids id(1);
+  Floats row(2);
+  for (int64_t cursor = 0; kv.scan_rows("table", cursor, id, Tensor(row.data(), {1, 2})) == 1;) {
+    CHECK(found.emplace(id[0], row).second);
+  }
+  CHECK((found == std::map<int64_t, Floats>{{7, {1, 2}}, {9, {5, 6}}}));
+  THROWS(kv.set_rows("table", Ids{7}, ConstTensor(written.data(), {3, 2})), GW_ERR_ARGUMENT, "table");
+}
+
+volatile std::sig_atomic_t handled = 0;
+
+void interrupts_are_counted_and_passed_on() {
+  const auto earlier = std::signal(SIGINT, [](int) { handled = 1; });
+  const uint32_t before = gradwire::count_interrupts();
+  std::raise(SIGINT);
+  CHECK(handled == 1 && gradwire::count_interrupts() == before + 1);
+  std::signal(SIGINT, earlier);
+}
+
 void a_server_can_be_stopped(gradwire::Options options) {
   options.num_servers = 1;
   gradwire::Server server(options);
@@ -278,6 +317,8 @@ int main() {
 
   keys_and_tensors();
   rows_and_tables();
+  written_rows();
+  interrupts_are_counted_and_passed_on();
   two_ranks_on_one_thread(options);
   optimizers_and_checkpoints(folder);
   compression();

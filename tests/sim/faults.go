@@ -1,135 +1,147 @@
 package sim
 
-import "slices"
+import (
+	"slices"
+	"time"
 
-func (w *world) planFaults() {
-	w.restarts = w.IntN(6)
-	messages := len(w.steps) * w.size.Workers * w.size.Servers * 12
-	for range w.IntN(5) {
-		w.faultsAt = append(w.faultsAt, w.IntN(messages))
-	}
+	"github.com/gradwire/gradwire/core/config"
+)
+
+// trigger is a fault that is to follow some more messages. A worker arms one as it makes a call, so most fall within calls.
+type trigger struct {
+	messages int
+	near     *trainer
 }
 
-// countDelivery lets a fault follow any message.
 func (w *world) countDelivery() {
-	if w.delivered++; !slices.Contains(w.faultsAt, w.delivered) {
-		return
-	}
-	victim := w.workers[w.IntN(len(w.workers))]
-	switch {
-	case w.oneIn(10):
-		w.afflict(w.processes[w.IntN(1+w.size.Servers)])
-	case w.oneIn(5) && victim.running():
-		w.tally["worker leaves early"]++
-		w.log("FAULT: %v leaves early", victim)
-		victim.writtenOff = true
-		victim.leave()
-		w.restart(victim.process)
-	default:
-		w.afflict(victim.process)
-	}
-}
-
-func (w *world) afflict(victim *process) {
-	if victim.exited || victim.afflicted {
-		return
-	}
-	switch w.IntN(3) {
-	case 0:
-		w.crash(victim)
-	case 1:
-		w.freeze(victim)
-	default:
-		w.partition(victim)
-	}
-}
-
-// crash loses any amount of what the victim had yet to get through.
-func (w *world) crash(victim *process) {
-	w.tally[victim.role+" crashes"]++
-	w.log("FAULT: %v crashes", victim)
-	for _, l := range w.links {
-		if l.from == victim {
-			l.queue = l.queue[:w.IntN(len(l.queue)+1)]
+	for i := 0; i < len(w.triggers); i++ {
+		w.triggers[i].messages--
+		if due := w.triggers[i]; due.messages < 0 {
+			w.triggers = slices.Delete(w.triggers, i, i+1)
+			w.strike(due.near)
+			return
 		}
 	}
-	victim.writtenOff = true
-	victim.exit()
-	w.restart(victim)
 }
 
-func (w *world) freeze(victim *process) {
-	w.log("FAULT: %v freezes", victim)
-	victim.frozen = true
-	w.outage("freeze", victim, victim.peers, func() {
-		victim.frozen = false
-		for _, timer := range victim.timers {
-			victim.after(0, timer)
+func (w *world) strike(near *trainer) {
+	victim := near.process
+	if w.oneIn(7) {
+		victim = pick(w, slices.DeleteFunc(slices.Clone(w.processes), func(p *process) bool {
+			return p.role == config.Worker && w.size.Servers > 0
+		})...)
+	}
+	// Joining is not simulated, so a node that has yet to hear of its welcome has nothing to test.
+	if victim.exited || victim.afflicted || victim.node.Node != nil && victim.node.Sites() == nil {
+		return
+	}
+	switch choice := w.IntN(8); {
+	case choice < 3:
+		w.note(victim, string(victim.role)+" crashes")
+		victim.crashed = true
+		victim.writeOff()
+		victim.exit()
+		w.restart(victim)
+	case choice < 5:
+		victim.freeze()
+	case choice < 7 || victim != near.process:
+		victim.cut()
+	case !near.leaving:
+		w.note(victim, "worker closes early")
+		near.closedEarly = true
+		victim.run(near.leave)
+		w.restart(victim)
+	}
+}
+
+// writeOff lets the job go on without the process. If it has keys or the scheduler, no worker can be sure to go on.
+func (p *process) writeOff() {
+	p.writtenOff = true
+	if p.role != config.Worker || p.size.Servers == 0 {
+		p.doomed = true
+	}
+}
+
+// mayBeDropped is false while all that the process sends must count.
+func (p *process) mayBeDropped() bool { return p.writtenOff || p.doomed }
+
+func (p *process) others() []*process {
+	return slices.DeleteFunc(slices.Clone(p.processes), func(other *process) bool { return other == p })
+}
+
+func (p *process) freeze() {
+	p.frozen = true
+	p.outage("freeze", p.others, func() {
+		p.frozen = false
+		for _, work := range p.postponed {
+			p.After(0, work)
 		}
-		victim.timers = nil
+		p.postponed = nil
 	})
 }
 
-// partition cuts a worker off from all of its peers or from some, or else a server from the scheduler.
-func (w *world) partition(victim *process) {
-	far, whole := victim.peers(), w.oneIn(2)
-	far = slices.DeleteFunc(far, func(peer *process) bool { return peer.role == "worker" || peer.afflicted || !whole && w.oneIn(2) })
-	if len(far) == 0 {
-		return
-	}
-	w.log("FAULT: %v is cut off from %v", victim, far)
+// cut parts the process from all others, or from some.
+func (p *process) cut() {
+	whole := p.oneIn(2)
+	far := slices.DeleteFunc(p.others(), func(other *process) bool { return other.afflicted || !whole && p.oneIn(2) })
 	setCut := func(cut bool) {
-		for _, peer := range far {
-			victim.linkTo(peer).cut, peer.linkTo(victim).cut = cut, cut
+		for _, other := range far {
+			p.cutFrom[other], other.cutFrom[p] = cut, cut
 		}
 	}
 	setCut(true)
-	w.outage("partition", victim, func() []*process { return far }, func() { setCut(false) })
+	p.outage("cut", func() []*process { return far }, func() { setCut(false) })
 }
 
-// outage ends before the time-out, after it, or never. What was sent meanwhile arrives when it ends, even if the
-// peers have given up by then, so that fencing does not rest on a closed socket.
-func (w *world) outage(kind string, victim *process, far func() []*process, end func()) {
-	victim.afflicted = true
-	endAfter := func(delay int) {
-		w.schedule(delay, func() {
-			w.log("the %s of %v ends", kind, victim)
-			victim.afflicted = victim.writtenOff
+// outage ends well before the time-out, after it, or never. What was sent meanwhile arrives when it ends, even if the
+// peers have given up by then, so that nothing may rest on a closed socket alone.
+func (p *process) outage(kind string, far func() []*process, end func()) {
+	p.afflicted = true
+	endAfter := func(delay time.Duration) {
+		p.schedule(delay, func() {
+			p.log("%v: the %s ends", p, kind)
+			p.afflicted = p.writtenOff
 			end()
-			w.retryStalled()
+			for _, path := range p.paths {
+				for ; path.stalled > 0; path.stalled-- {
+					p.schedule(p.upTo(path.slowest), path.deliver)
+				}
+			}
 		})
 	}
-	switch w.IntN(3) {
+	switch p.IntN(3) {
 	case 0:
-		w.tally[kind+" ends in time"]++
-		endAfter(w.IntN(peerTimeout))
+		p.note(p, kind+" ends in time")
+		endAfter(p.upTo(peerTimeout / 4))
 		return
 	case 1:
-		w.tally[kind+" ends too late"]++
-		endAfter(peerTimeout + w.between(1, 2*peerTimeout))
+		p.note(p, kind+" ends too late")
+		endAfter(peerTimeout + p.upTo(peerTimeout/2))
 	default:
-		w.tally[kind+" never ends"]++
+		p.note(p, kind+" never ends")
 	}
-	w.schedule(peerTimeout, func() {
-		w.log("the %s of %v times out", kind, victim)
-		victim.writtenOff = true
-		for _, peer := range far() {
-			peer.after(w.IntN(lossGrace), func() { peer.linkBroken(victim) })
-			victim.after(w.IntN(peerTimeout), func() { victim.linkBroken(peer) })
+	p.schedule(peerTimeout, func() { p.sever(far()) })
+}
+
+// sever times out the process's connections to others, each at a moment of its own.
+func (p *process) sever(others []*process) {
+	p.log("%v: its connections to %v begin to time out", p, others)
+	p.writeOff()
+	for _, other := range others {
+		p.severed[other], other.severed[p] = true, true
+	}
+	for _, path := range p.paths {
+		if (path.from == p || path.to == p) && path.from.severed[path.to] {
+			path.to.After(p.upTo(peerTimeout/2), path.timedOut)
 		}
-		w.restart(victim)
-	})
+	}
+	p.restart(p)
 }
 
 // restart does what the launcher does, which may be before anyone has noticed the loss.
 func (w *world) restart(lost *process) {
-	if !w.elastic || lost.role != "worker" || lost.node < 0 || w.restarts == 0 {
-		return
+	if w.elastic && lost.role == config.Worker && w.restarts > 0 {
+		w.restarts--
+		w.schedule(w.upTo(pick(w, peerTimeout/40, peerTimeout/4)), func() { w.startWorker(lost.id) })
 	}
-	w.restarts--
-	rank := lost.node
-	if w.oneIn(3) {
-		rank = -1
-	}
-	w.schedule(w.IntN(verdictWait), func() { w.startWorker(rank) })
 }

@@ -4,29 +4,38 @@ import (
 	"flag"
 	"maps"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
 )
 
 var (
-	seeds  = flag.Uint64("seeds", 1000, "how many seeds to run")
+	seeds  = flag.Uint64("seeds", defaultSeeds(), "how many seeds to run")
 	replay = flag.Int64("seed", -1, "run this seed alone, and print its transcript")
 )
 
+// defaultSeeds is fewer under the race detector, which is slow, and has only one goroutine to watch.
+func defaultSeeds() uint64 {
+	if build, ok := debug.ReadBuildInfo(); ok && slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return 150
+	}
+	return 1000
+}
+
 // expected must each happen in one job in 200, on average, or the checks would prove little.
 var expected = []string{
-	"worker crashes", "server crashes", "scheduler crashes", "worker leaves early",
-	"freeze ends in time", "freeze ends too late", "freeze never ends",
-	"partition ends in time", "partition ends too late", "partition never ends",
-	"replacement is told to try again", "replacement pulls before joining", "replacement joins and trains", "replacement is lost while joining",
-	"node learns that it was dropped", "scheduler hears from a fenced node", "server gets a fenced worker's push",
-	"push is skipped", "chunk is sealed by survivors", "chunk is sealed without the rest of a push", "chunk of a whole round is sealed",
-	"pulled chunk is checked", "meeting passes with survivors", "elastic job outlives a worker",
-	"pull fails and names a departed node", "meeting fails and names a departed node", "store fails and names a departed node",
+	"worker crashes", "server crashes", "scheduler crashes", "worker closes early",
+	"freeze ends in time", "freeze ends too late", "freeze never ends", "cut ends in time", "cut ends too late", "cut never ends",
+	"replacement is told to try again", "replacement joins", "dropped worker learns of it", "elastic job outlives a worker",
+	"call fails for a departed worker", "call fails for a lost server or scheduler",
+	"push is skipped", "barrier passes", "pull is checked", "mean is of the survivors", "node ends with its memory free",
+	"lost worker's last push is applied whole", "lost worker's last push is dropped whole",
+	"full table refuses a push", "refused round is applied nowhere",
 }
 
 func TestSeeds(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // almost nothing outlives a seed
 	tally := Tally{}
 	if *replay >= 0 {
 		if err := Run(uint64(*replay), tally, os.Stdout); err != nil {

@@ -5,7 +5,7 @@ package loopback
 import (
 	"slices"
 
-	"github.com/gradwire/gradwire/core/fifo"
+	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
 )
@@ -99,9 +99,6 @@ func (l *Link) Descriptor() int { return -1 }
 
 // Polled implements transport.Link.
 func (l *Link) Polled() bool { return true }
-
-// WantsWrite implements transport.Link.
-func (l *Link) WantsWrite() bool { return false }
 
 // Notify implements transport.Link.
 func (l *Link) Notify() {}

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/base/forkguard"
 )
 
 const built = true

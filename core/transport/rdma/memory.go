@@ -8,15 +8,13 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/gradwire/gradwire/core/wire"
 )
 
-// linkBytes is the memory that one end registers: two rings, in whole pages. A frame that begins near the end of a
+// linkBytes is the memory that one end registers for each rail: two rings, in whole pages. A frame that begins near the end of a
 // ring runs on into spare room instead of wrapping. Two such frames are a lap apart, so never there together.
 func linkBytes() int {
 	page := os.Getpagesize()
-	return 2 * ((ringBytes + wire.MaxFrameBytes + page - 1) / page * page)
+	return 2 * ((ringBytes + maxSlotBytes + page - 1) / page * page)
 }
 
 // mapRings returns pages that hold nothing else. A forked child does not inherit registered pages,
@@ -34,6 +32,12 @@ func lockLimit() uint64 {
 	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
 	return limit.Cur
+}
+
+// affordableRails leaves room under the memlock limit for many links, since a link with no rail must use TCP.
+func affordableRails() int {
+	const links = 64
+	return int(min(max(lockLimit()/uint64(links*linkBytes()), 1), mostRails))
 }
 
 func registrationError(cause error) error {

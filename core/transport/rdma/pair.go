@@ -15,12 +15,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/base/forkguard"
 )
 
 // endpoint is what the peer needs in order to connect to a pair and write to its ring.
 type endpoint struct {
-	Fabric   string   `json:"fabric"`
 	GID      [16]byte `json:"gid"`
 	LID      uint16   `json:"lid"`
 	MTU      uint8    `json:"mtu"`
@@ -69,7 +68,7 @@ func openPair(from source) (*pair, error) {
 		return nil, registrationError(err)
 	}
 	p.own = endpoint{
-		Fabric: from.fabric, GID: from.gid.As16(), LID: uint16(p.verbs.port.lid), MTU: uint8(p.verbs.port.active_mtu),
+		GID: from.gid.As16(), LID: uint16(p.verbs.port.lid), MTU: uint8(p.verbs.port.active_mtu),
 		Number: uint32(p.verbs.queues.qp_num), Sequence: rand.Uint32N(1 << 24),
 		Ring: uint64(uintptr(p.verbs.incoming.addr)), Key: uint32(p.verbs.incoming.rkey),
 	}
@@ -83,9 +82,6 @@ func retryExponent(peerTimeout time.Duration) int {
 }
 
 func (p *pair) connect(peer endpoint, peerTimeout time.Duration) error {
-	if peer.Fabric != p.own.Fabric {
-		return fmt.Errorf("%v cannot reach a port on %q; choose ports of one fabric with GRADWIRE_RDMA_DEVICE", p.source, peer.Fabric)
-	}
 	route := C.struct_route{
 		port: C.uint8_t(p.source.number), gid_index: C.uint8_t(p.source.gidIndex), mtu: C.uint8_t(min(p.own.MTU, peer.MTU)),
 		timeout: C.uint8_t(retryExponent(peerTimeout)), sequence: C.uint32_t(p.own.Sequence),
@@ -95,7 +91,7 @@ func (p *pair) connect(peer endpoint, peerTimeout time.Duration) error {
 		route.peer_gid[i] = C.uint8_t(octet)
 	}
 	// Within an InfiniBand subnet the LID is enough, unless the port says otherwise.
-	if p.own.Fabric == roce || [8]byte(p.own.GID[:]) != [8]byte(peer.GID[:]) || p.verbs.port.flags&C.IBV_QPF_GRH_REQUIRED != 0 {
+	if p.source.fabric == roce || [8]byte(p.own.GID[:]) != [8]byte(peer.GID[:]) || p.verbs.port.flags&C.IBV_QPF_GRH_REQUIRED != 0 {
 		route.global = 1
 	}
 	p.verbs.peer_ring, p.verbs.peer_key = C.uint64_t(peer.Ring), C.uint32_t(peer.Key)
@@ -106,7 +102,7 @@ func (p *pair) connect(peer endpoint, peerTimeout time.Duration) error {
 }
 
 func (p *pair) unreachable(cause error) error {
-	return fmt.Errorf("%v does not reach the peer (%w); choose a port with GRADWIRE_INTERFACE or GRADWIRE_RDMA_DEVICE", p.source, cause)
+	return fmt.Errorf("%v does not reach the peer (%w); check the fabric's cables and MTU, or choose a port with GRADWIRE_RDMA_DEVICE", p.source, cause)
 }
 
 func (p *pair) write(offset, bytes uint64, immediate uint32) error {

@@ -1,11 +1,8 @@
 package rdma
 
 import (
-	"cmp"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/netip"
 	"path"
 	"slices"
 	"strconv"
@@ -25,6 +22,8 @@ type port struct {
 	number int
 	fabric string
 	state  string
+	// megabits is its rate, or 0 if that is unknown.
+	megabits int
 }
 
 func (p port) String() string {
@@ -62,6 +61,9 @@ func listPorts(system fs.FS) (ports []port) {
 				p.fabric = infiniBand
 			}
 			_, p.state, _ = strings.Cut(strings.ToLower(attribute(system, p.folder(), "state")), ": ")
+			var gigabits float64
+			_, _ = fmt.Sscan(attribute(system, p.folder(), "rate"), &gigabits) // as in "100 Gb/sec (4X EDR)"
+			p.megabits = int(gigabits * 1000)
 			ports = append(ports, p)
 		}
 	}
@@ -106,74 +108,4 @@ func eligiblePorts(ports []port, device string) ([]port, error) {
 		return nil, fmt.Errorf("GRADWIRE_RDMA_DEVICE=%q names no active InfiniBand or RoCE port; this host has %v", device, ports)
 	}
 	return nil, fmt.Errorf("no InfiniBand or RoCE port is active; this host has %v", ports)
-}
-
-// source is where a connection leaves this host: a port, and one of its addresses.
-type source struct {
-	port
-	gidIndex int
-	gid      netip.Addr
-	merit    int
-}
-
-func (s source) String() string {
-	return fmt.Sprintf("%s:%d:%d (%s)", s.device, s.number, s.gidIndex, s.fabric)
-}
-
-// What makes a source better, least first. Each outweighs all before it.
-const (
-	meritRoutable = 1 << iota
-	meritIPv4
-	meritRoCEv2
-	meritInfiniBand
-	meritJobInterface
-	meritJobAddress
-)
-
-// chooseSource prefers the port behind the job's own address, since that is known to reach the peer.
-func chooseSource(system fs.FS, ports []port, device string, jobAddress netip.Addr, jobInterface string) (source, error) {
-	chosen, err := parseChoice(device)
-	if err != nil {
-		return source{}, err
-	}
-	var sources []source
-	for _, p := range ports {
-		for _, index := range numbered(system, p.folder(), "gids") {
-			if chosen.gid >= 0 && chosen.gid != index {
-				continue
-			}
-			gid, err := netip.ParseAddr(attribute(system, p.folder(), "gids", strconv.Itoa(index)))
-			if err == nil && [8]byte(gid.AsSlice()[8:]) != [8]byte{} { // an unused entry is at most a prefix
-				s := source{port: p, gidIndex: index, gid: gid}
-				s.merit = s.rate(system, jobAddress, jobInterface)
-				sources = append(sources, s)
-			}
-		}
-	}
-	if len(sources) == 0 {
-		return source{}, fmt.Errorf("%v has no such address (GID); give its network interface an IP address, "+
-			"or change GRADWIRE_RDMA_DEVICE=%q", ports, device)
-	}
-	return slices.MaxFunc(sources, func(a, b source) int { return cmp.Compare(a.merit, b.merit) }), nil
-}
-
-func (s source) rate(system fs.FS, jobAddress netip.Addr, jobInterface string) (merit int) {
-	add := func(worth int, holds bool) {
-		if holds {
-			merit += worth
-		}
-	}
-	if s.fabric == infiniBand {
-		// The hardware address of an IP-over-InfiniBand interface ends in its port's GID.
-		hardware, _ := net.ParseMAC(attribute(system, "net", jobInterface, "address"))
-		add(meritJobInterface, len(hardware) == 20 && slices.Equal(hardware[12:], s.gid.AsSlice()[8:]))
-		return merit + meritInfiniBand
-	}
-	index := strconv.Itoa(s.gidIndex)
-	add(meritRoutable, !s.gid.IsLinkLocalUnicast())
-	add(meritIPv4, s.gid.Is4In6())
-	add(meritRoCEv2, attribute(system, s.folder(), "gid_attrs/types", index) == "RoCE v2")
-	add(meritJobInterface, jobInterface != "" && attribute(system, s.folder(), "gid_attrs/ndevs", index) == jobInterface)
-	add(meritJobAddress, s.gid.Unmap() == jobAddress.Unmap())
-	return merit
 }

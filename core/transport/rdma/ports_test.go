@@ -17,6 +17,7 @@ func mixedHost() fstest.MapFS {
 		put("infiniband/"+device+"/node_type", kind)
 		put(folder+"/link_layer", layer)
 		put(folder+"/state", state)
+		put(folder+"/rate", map[string]string{"Ethernet": "25 Gb/sec (1X EDR)", "InfiniBand": "200 Gb/sec (4X HDR)"}[layer])
 		for index, gid := range gids {
 			for i, table := range []string{"gids", "gid_attrs/types", "gid_attrs/ndevs"} {
 				put(fmt.Sprintf("%s/%s/%d", folder, table, index), gid[i])
@@ -36,15 +37,23 @@ func mixedHost() fstest.MapFS {
 	return system
 }
 
-func TestTheSourceFollowsTheJobUnlessOneIsNamed(t *testing.T) {
+func sourcesOf(system fstest.MapFS, options Options, address, networkInterface string) ([]source, error) {
+	ports, err := eligiblePorts(listPorts(system), options.Device)
+	if err != nil {
+		return nil, err
+	}
+	return listSources(system, ports, options, network{jobAddress: netip.MustParseAddr(address), jobInterface: networkInterface})
+}
+
+func TestTheUserMayChooseThePortByItsNameOrItsInterface(t *testing.T) {
 	system := mixedHost()
 	for _, c := range []struct{ device, address, networkInterface, want string }{
-		{"", "10.0.1.1", "eth1", "roce1:1:3 (RoCE)"},
-		{"", "10.9.9.9", "eth0", "roce0:1:3 (RoCE)"},
-		{"", "10.2.0.1", "ipoib", "ib2:1:0 (InfiniBand)"},
-		{"", "10.3.0.1", "management", "ib1:1:0 (InfiniBand)"},
-		{"roce0", "10.0.1.1", "eth1", "roce0:1:3 (RoCE)"},
-		{"roce0:1:1", "10.0.1.1", "eth1", "roce0:1:1 (RoCE)"},
+		{"", "10.0.1.1", "eth1", "[roce1:1:3 (RoCE)]"},
+		{"", "10.9.9.9", "eth0", "[roce0:1:3 (RoCE)]"},
+		{"", "10.2.0.1", "ipoib", "[ib2:1:0 (InfiniBand)]"},
+		{"", "10.3.0.1", "management", "[ib1:1:0 (InfiniBand) ib2:1:0 (InfiniBand) roce0:1:3 (RoCE) roce1:1:3 (RoCE)]"},
+		{"roce0", "10.0.1.1", "eth1", "[roce0:1:3 (RoCE)]"},
+		{"roce0:1:1", "10.0.1.1", "eth1", "[roce0:1:1 (RoCE)]"},
 		{"roce0:1:4", "10.0.1.1", "eth1", "no such address"},
 		{"roce0:2", "10.0.1.1", "eth1", "names no active"},
 		{"ib0", "10.0.1.1", "eth1", "ib0:1 (InfiniBand, down)"},
@@ -52,11 +61,7 @@ func TestTheSourceFollowsTheJobUnlessOneIsNamed(t *testing.T) {
 		{"roce0:x", "10.0.1.1", "eth1", "is not valid"},
 		{"roce0:1:1:1", "10.0.1.1", "eth1", "is not valid"},
 	} {
-		var chosen source
-		ports, err := eligiblePorts(listPorts(system), c.device)
-		if err == nil {
-			chosen, err = chooseSource(system, ports, c.device, netip.MustParseAddr(c.address), c.networkInterface)
-		}
+		chosen, err := sourcesOf(system, Options{Device: c.device, InterfaceChosen: true}, c.address, c.networkInterface)
 		if got := fmt.Sprint(chosen, err); !strings.Contains(got, c.want) {
 			t.Errorf("%+v: got %s", c, got)
 		}

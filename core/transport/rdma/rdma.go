@@ -1,4 +1,5 @@
-// Package rdma links two nodes through a reliable connection of InfiniBand or RoCE.
+// Package rdma links two nodes through reliable connections of InfiniBand or RoCE: one, called a rail, for each port
+// of the fastest fabric that reaches from one to the other.
 //
 // Each end writes frames into a ring in the other's memory. The authenticated TCP socket over which the
 // connection was set up stays open, to report the peer's death. The verbs are built in by the tag "rdma",
@@ -9,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -19,8 +19,14 @@ import (
 type Options struct {
 	// Device is GRADWIRE_RDMA_DEVICE: NAME[:PORT[:GID]], or empty to choose.
 	Device string
+	// InterfaceChosen says that the user named the job's network interface, which then decides the port too.
+	InterfaceChosen bool
+	// Avoided, unless it is nil, hears why a link does without some of the best ports.
+	Avoided func(cause error)
 	// PeerTimeout is the silence after which a peer is dead.
 	PeerTimeout time.Duration
+	// Sealed has frames encrypted. It is the same at both ends.
+	Sealed bool
 }
 
 // UnavailableError says why two nodes cannot use RDMA. Both ends get one, and their socket is still fit for TCP.
@@ -53,12 +59,13 @@ func Inspect(device string) Report {
 	}
 	usable, err := usablePorts(ports, device)
 	if err == nil && device != "" { // it may name a GID that the port lacks
-		_, err = chooseSource(sysfs, usable, device, netip.Addr{}, "")
+		_, err = listSources(sysfs, usable, Options{Device: device}, network{})
 	}
 	if err == nil {
 		err = checkLockLimit()
 	}
-	if report.Usable = err == nil; err != nil {
+	report.Usable = err == nil
+	if err != nil {
 		report.Reason = err.Error()
 	}
 	return report
@@ -78,7 +85,8 @@ func usablePorts(ports []port, device string) ([]port, error) {
 		return nil, err
 	}
 	first := ports[0].device
-	if ports = slices.DeleteFunc(ports, func(p port) bool { return !slices.Contains(names, p.device) }); len(ports) == 0 {
+	ports = slices.DeleteFunc(ports, func(p port) bool { return !slices.Contains(names, p.device) })
+	if len(ports) == 0 {
 		return nil, fmt.Errorf("libibverbs cannot open %s; install its driver (ibverbs-providers), "+
 			"and give this process access to /dev/infiniband", first)
 	}

@@ -10,21 +10,22 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gradwire/gradwire/core/forkguard"
+	"github.com/gradwire/gradwire/core/arena"
+	"github.com/gradwire/gradwire/core/base/forkguard"
 	"github.com/gradwire/gradwire/core/transport"
 )
 
-// The sizes that a ring may have: powers of two that hold the largest frame.
-const (
-	MinRingBytes = 512 << 10
-	MaxRingBytes = 1 << 20
-)
+// queueBytes is a power of two that holds the largest entry, and a multiple of every size of page.
+const queueBytes = 64 << 10
 
-// side is the shared state that one end writes. Each word has its own pair of cache lines.
+// SegmentBytes is all the memory that a pair of loops has to itself.
+var SegmentBytes = os.Getpagesize() + 2*queueBytes
+
+// side is the shared state that one end writes. Words that change often have their own pair of cache lines.
 type side struct {
-	written  atomic.Uint64 // bytes ever put in this side's outgoing ring
+	written  atomic.Uint64 // bytes ever put in this side's outgoing queue
 	_        [120]byte
-	consumed atomic.Uint64 // bytes ever taken from its incoming ring
+	consumed atomic.Uint64 // bytes ever taken from its incoming queue
 	_        [120]byte
 	awaits   atomic.Uint32 // what it wants to be woken for; the waker clears it
 	_        [124]byte
@@ -32,48 +33,39 @@ type side struct {
 	_        [124]byte
 }
 
-// Segment is an anonymous file: a page of two sides, then two rings. It has no name, so it cannot leak.
+// Segment is an anonymous file: a page of two sides, then two queues. It has no name, so it cannot leak.
 type Segment struct {
 	descriptor int
-	ringBytes  int
 	memory     []byte
 }
 
 // Reserve makes a segment. Its pages are allocated now and its size is sealed, so using it can never raise SIGBUS.
-func Reserve(ringBytes int) (*Segment, error) {
-	descriptor, err := unix.MemfdCreate("gradwire", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+func Reserve() (*Segment, error) {
+	descriptor, err := arena.CreateFile(SegmentBytes)
 	if err != nil {
-		return nil, fmt.Errorf("memfd_create: %w", err)
+		return nil, err
 	}
-	forkguard.Add(descriptor)
-	size := os.Getpagesize() + 2*ringBytes
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Fallocate(descriptor, 0, 0, int64(size))
-	}
-	if err == nil {
-		_, err = unix.FcntlInt(uintptr(descriptor), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW)
-	}
-	if err != nil {
+	if err = arena.Populate(descriptor, 0, SegmentBytes); err != nil {
 		forkguard.Close(descriptor)
-		return nil, fmt.Errorf("reserving %d bytes: %w", size, err)
+		return nil, fmt.Errorf("reserving %d bytes: %w", SegmentBytes, err)
 	}
-	return mapSegment(descriptor, ringBytes)
+	return mapSegment(descriptor)
 }
 
-// mapSegment takes ownership of descriptor. It maps each ring twice in a row, so that a frame
+// mapSegment takes ownership of descriptor. It maps each queue twice in a row, so that an entry
 // which wraps around the end is still contiguous.
-func mapSegment(descriptor, ringBytes int) (*Segment, error) {
+func mapSegment(descriptor int) (*Segment, error) {
 	page := os.Getpagesize()
-	memory, err := unix.Mmap(-1, 0, page+4*ringBytes, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	memory, err := unix.Mmap(-1, 0, page+4*queueBytes, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		forkguard.Close(descriptor)
 		return nil, fmt.Errorf("mmap: %w", err)
 	}
-	segment := &Segment{descriptor, ringBytes, memory}
+	segment := &Segment{descriptor, memory}
 	for _, part := range []struct{ at, fileOffset, size int }{
-		{0, 0, page + ringBytes},
-		{page + ringBytes, page, 2 * ringBytes},
-		{page + 3*ringBytes, page + ringBytes, ringBytes},
+		{0, 0, page + queueBytes},
+		{page + queueBytes, page, 2 * queueBytes},
+		{page + 3*queueBytes, page + queueBytes, queueBytes},
 	} {
 		_, err := unix.MmapPtr(descriptor, int64(part.fileOffset), unsafe.Pointer(&memory[part.at]), uintptr(part.size),
 			unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE)
@@ -103,67 +95,62 @@ func (s *Segment) side(index int) *side {
 	return &(*[2]side)(unsafe.Pointer(&s.memory[0]))[index]
 }
 
-func (s *Segment) ring(index int) []byte {
-	start := os.Getpagesize() + 2*index*s.ringBytes
-	return s.memory[start : start+2*s.ringBytes]
+func (s *Segment) queue(index int) queue {
+	return s.memory[os.Getpagesize()+2*index*queueBytes:][:2*queueBytes]
 }
 
-// Offer passes the segment over an authenticated Unix socket, whose other end calls Accept.
-// It takes ownership of both.
-func Offer(socket *transport.Socket, segment *Segment) (*Link, error) {
-	_, _, err := socket.Conn.(*net.UnixConn).WriteMsgUnix([]byte{0}, unix.UnixRights(segment.descriptor), nil)
-	if err == nil {
-		_, err = socket.Read(make([]byte, 1)) // the other end has mapped it
+// queue is both mappings of one direction's entries.
+type queue []byte
+
+// at returns a whole queue's worth of bytes from a position.
+func (q queue) at(position uint64) []byte { return q[position%queueBytes:][:queueBytes] }
+
+// Offer passes the segment over an authenticated Unix socket, whose other end calls Accept, and shows that end the
+// region. It takes ownership of the socket and the segment.
+func Offer(socket *transport.Socket, segment *Segment, region *arena.Region) (*Link, error) {
+	if err := arena.SendFile(socket.Conn.(*net.UnixConn), segment.descriptor, []byte{0}); err != nil {
+		segment.Close()
+		_ = socket.Close()
+		return nil, err
 	}
+	return connect(socket, segment, region, 0)
+}
+
+// Accept is the other end of Offer. It takes ownership of socket.
+func Accept(socket *transport.Socket, region *arena.Region) (*Link, error) {
+	segment, err := receiveSegment(socket.Conn.(*net.UnixConn))
+	if err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	return connect(socket, segment, region, 1)
+}
+
+func receiveSegment(conn *net.UnixConn) (*Segment, error) {
+	descriptor, bytes, err := arena.ReceiveFile(conn, []byte{0})
+	if err != nil {
+		return nil, err
+	}
+	if bytes != SegmentBytes {
+		forkguard.Close(descriptor)
+		return nil, errors.New("the shared memory that was passed is not a segment")
+	}
+	return mapSegment(descriptor)
+}
+
+func connect(socket *transport.Socket, segment *Segment, region *arena.Region, index int) (*Link, error) {
+	segment.closeDescriptor()
+	view, err := region.Exchange(socket.Conn.(*net.UnixConn))
 	if err != nil {
 		segment.Close()
 		_ = socket.Close()
 		return nil, err
 	}
-	return newLink(socket, segment, 0)
-}
-
-// Accept is the other end of Offer. It takes ownership of socket.
-func Accept(socket *transport.Socket) (*Link, error) {
-	segment, err := receiveSegment(socket.Conn.(*net.UnixConn))
-	if err == nil {
-		if _, err = socket.Write([]byte{0}); err != nil {
-			segment.Close()
-		}
-	}
+	descriptor, err := socket.Detach()
 	if err != nil {
-		_ = socket.Close()
+		view.Close()
+		segment.Close()
 		return nil, err
 	}
-	return newLink(socket, segment, 1)
-}
-
-func receiveSegment(conn *net.UnixConn) (*Segment, error) {
-	control := make([]byte, unix.CmsgSpace(4))
-	_, controlBytes, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
-	if err != nil {
-		return nil, err
-	}
-	var descriptors []int
-	if messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(messages) == 1 {
-		descriptors, _ = unix.ParseUnixRights(&messages[0])
-	}
-	if len(descriptors) != 1 {
-		for _, descriptor := range descriptors {
-			forkguard.Close(descriptor)
-		}
-		return nil, errors.New("no shared memory was passed")
-	}
-	descriptor := descriptors[0]
-	forkguard.Add(descriptor)
-	var file unix.Stat_t
-	seals, sealsErr := unix.FcntlInt(uintptr(descriptor), unix.F_GET_SEALS, 0)
-	statErr := unix.Fstat(descriptor, &file)
-	ringBytes := (int(file.Size) - os.Getpagesize()) / 2
-	if sealsErr != nil || statErr != nil || seals&unix.F_SEAL_SHRINK == 0 ||
-		ringBytes < MinRingBytes || ringBytes > MaxRingBytes || ringBytes&(ringBytes-1) != 0 {
-		forkguard.Close(descriptor)
-		return nil, errors.New("the shared memory that was passed is not a sealed segment")
-	}
-	return mapSegment(descriptor, ringBytes)
+	return newLink(descriptor, segment, view, index), nil
 }

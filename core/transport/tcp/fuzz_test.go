@@ -8,10 +8,10 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// FuzzReceive gives a lane that has sent two frames whatever a peer might write, on a first connection or a later one.
+// FuzzReceive gives a subflow that has sent two frames whatever a peer might write, on a first connection or a later one.
 func FuzzReceive(f *testing.F) {
-	var sender lane
-	sender.send(&wire.Frame{Header: wire.Header{Service: wire.ServiceEngine}, Meta: []byte("meta"), Payload: []byte("payload")}, nil)
+	var sender subflow
+	sender.send(&wire.Frame{Header: wire.Header{Service: wire.ServiceLoop}, Meta: []byte("meta"), Payload: []byte("payload")}, nil)
 	sender.enqueue(&wire.Frame{}, nil)
 	stream := sender.outgoing.At(0).copied.B
 	f.Add(stream, false)
@@ -26,28 +26,28 @@ func FuzzReceive(f *testing.F) {
 		defer near.close()
 		defer far.close()
 		written, _ := unix.Write(far.socket, stream)
-		l := &lane{connection: near, incoming: incoming, keeper: newKeeper(Options{}, 0, near, func() {})}
-		defer l.keeper.close()
+		f := &subflow{connection: near, incoming: incoming, redialer: newRedialer(Options{}, 0, near, func() {})}
+		defer f.redialer.close()
 		for range 2 {
-			l.send(&wire.Frame{Header: wire.Header{Service: wire.ServiceEngine}}, nil)
+			f.send(&wire.Frame{Header: wire.Header{Service: wire.ServiceLoop}}, nil)
 		}
 		if resumed {
-			l.resume(connection{near.socket, 1})
+			f.resume(connection{socket: near.socket, number: 1})
 		}
-		l.notify()
+		f.notify()
 		var frame wire.Frame
-		for count, bytes := uint32(1), 0; l.flush() == nil; count++ {
-			if arrived, _ := l.receive(&frame); !arrived {
+		for count, bytes := uint32(1), 0; f.flush() == nil; count++ {
+			if arrived, _ := f.receive(&frame); !arrived {
 				break
 			}
 			bytes += wire.HeaderBytes + len(frame.Meta) + len(frame.Payload)
-			if frame.Sequence != count || frame.Service == wire.ServiceLink || bytes > written {
+			if frame.Sequence != count || !numbered(&frame) || bytes > written {
 				t.Fatalf("frame %d is %+v, and ends at byte %d of %d", count, frame.Header, bytes, written)
 			}
-			l.consume()
+			f.consume()
 		}
-		if l.acknowledged > l.sent || l.inFlight < 0 {
-			t.Fatalf("%d of %d frames are acknowledged, with %d bytes in flight", l.acknowledged, l.sent, l.inFlight)
+		if f.acknowledged > f.sent || f.inFlight < 0 {
+			t.Fatalf("%d of %d frames are acknowledged, with %d bytes in flight", f.acknowledged, f.sent, f.inFlight)
 		}
 	})
 }

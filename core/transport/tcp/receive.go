@@ -1,104 +1,97 @@
 package tcp
 
 import (
-	"unsafe"
-
-	"golang.org/x/sys/unix"
-
 	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/seal"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// readAheadBytes lets one read fetch many small frames.
-const readAheadBytes = 64 << 10
+// readAheadBytes lets one read fetch many small frames, and leaves room for a record behind any part of a frame.
+const readAheadBytes = seal.MaxRecordBytes
 
 // missingBytes is how much of the next frame, or of its header, has yet to be read.
 // It is not positive if the frame is whole, or if its header is bad.
-func (l *lane) missingBytes() int {
-	have := l.end - l.start
+func (f *subflow) missingBytes() int {
+	have := f.end - f.start
 	if have < wire.HeaderBytes {
 		return wire.HeaderBytes - have
 	}
-	extent, _ := wire.ReadExtent(l.incoming[l.start:], alignment)
+	extent, _ := wire.ReadExtent(f.incoming[f.start:], alignment)
 	return extent.End - have
 }
 
-func (l *lane) receive(frame *wire.Frame) (bool, error) {
+func (f *subflow) receive(frame *wire.Frame) (bool, error) {
 	for {
-		if missing := l.missingBytes(); missing > 0 {
-			if !l.readable {
-				return false, l.failure
+		if missing := f.missingBytes(); missing > 0 {
+			if !f.hasInput() {
+				return false, f.failure
 			}
-			l.read(missing)
+			if err := f.read(missing); err != nil {
+				return false, err
+			}
 			continue
 		}
-		extent, err := wire.ReadExtent(l.incoming[l.start:], alignment)
+		extent, err := wire.ReadExtent(f.incoming[f.start:], alignment)
 		if err != nil {
 			return false, err
 		}
-		frame.Parse(l.incoming[l.start:], extent)
-		if err := l.checkAcknowledgement(frame.Acknowledged); err != nil {
+		frame.Parse(f.incoming[f.start:], extent)
+		if err := f.checkAcknowledgement(frame.Acknowledged); err != nil {
 			return false, err
 		}
-		l.acknowledge(frame.Acknowledged)
+		f.acknowledge(frame.Acknowledged)
 		if frame.Service == wire.ServiceLink && frame.Kind == kindGoodbye {
-			l.keeper.close()
-			l.drop()
+			f.redialer.close()
+			f.drop()
 			return false, transport.ErrClosed
 		}
-		if frame.Service == wire.ServiceLink || l.repeats(frame) {
-			l.start += extent.End
+		if !numbered(frame) || f.repeats(frame) {
+			f.start += extent.End
 			continue
 		}
-		if frame.Sequence != l.consumed+1 {
-			return false, wire.Malformed("frame %d follows frame %d", frame.Sequence, l.consumed)
+		if frame.Sequence != f.consumed+1 {
+			return false, wire.Malformed("frame %d follows frame %d", frame.Sequence, f.consumed)
 		}
-		l.lent = extent
+		f.lent = extent
 		return true, nil
 	}
 }
 
 // read fetches at least some of the missing bytes. The frame always starts at the front of the
 // buffer, so the same memory, still in cache, serves every chunk.
-func (l *lane) read(missing int) {
-	if l.start > 0 {
-		l.start, l.end = 0, copy(l.incoming, l.incoming[l.start:l.end])
+func (f *subflow) read(missing int) error {
+	if f.start > 0 {
+		f.start, f.end = 0, copy(f.incoming, f.incoming[f.start:f.end])
 	}
 	// After a large frame, take only the next header, so that little has to move to the front.
 	wanted := readAheadBytes
-	if l.end+missing >= readAheadBytes {
+	if f.end+missing >= readAheadBytes && f.records.reader == nil {
 		wanted = missing + wire.HeaderBytes
 	}
-	space := l.incoming[l.end : l.end+wanted]
-	count, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(l.socket), uintptr(unsafe.Pointer(&space[0])), uintptr(len(space)))
-	switch {
-	case errno == unix.EAGAIN:
-		l.readable = false
-	case errno == unix.EINTR:
-	case errno != 0 || count == 0:
-		l.drop()
-		l.readable = false
-	default:
-		l.end += int(count)
-		l.readable = int(count) == len(space) || l.dropped // nothing will tell of the rest
-	}
+	count, err := f.take(f.incoming[f.end : f.end+wanted])
+	f.end += count
+	return err
 }
 
-// holdsAcknowledgement reports whether the next frame is one that receive takes for itself.
-func (l *lane) holdsAcknowledgement() bool {
-	if l.missingBytes() > 0 {
-		return false
+// holdsAcknowledgement reports whether the next frame is, or may be, one that receive takes for itself.
+func (f *subflow) holdsAcknowledgement() bool {
+	if f.missingBytes() > 0 {
+		return f.greetingBytes == 0 && f.records.unopened()
 	}
 	var next wire.Frame
-	next.Parse(l.incoming[l.start:], wire.Extent{})
-	return next.Service == wire.ServiceLink || l.repeats(&next)
+	next.Parse(f.incoming[f.start:], wire.Extent{})
+	return !numbered(&next) || f.repeats(&next)
 }
 
-func (l *lane) consume() {
-	l.start += l.lent.End
-	l.consumed++
-	l.owedBytes += l.lent.End
-	if l.lent.End-l.lent.PayloadStart >= borrowBytes {
-		l.owedBytes += acknowledgeBytes // its owner is waiting to have it back
+func numbered(frame *wire.Frame) bool {
+	return frame.Service != wire.ServiceLink || frame.Kind > kindGoodbye
+}
+
+func (f *subflow) consume() {
+	f.start += f.lent.End
+	f.consumed++
+	f.owedBytes += f.lent.End
+	if f.lent.End-f.lent.PayloadStart >= borrowBytes {
+		f.owedBytes += acknowledgeBytes // its owner is waiting to have it back
 	}
 }

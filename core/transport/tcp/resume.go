@@ -2,76 +2,75 @@ package tcp
 
 import (
 	"encoding/binary"
-	"errors"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// On a lane's later connections, each end first sends a greeting: the number of the last frame that it consumed.
+// On a subflow's later connections, each end first sends a greeting: the number of the last frame that it consumed.
 // The other end then writes again every segment that holds a later frame. A segment may also hold earlier
 // frames, which the receiver knows by their numbers and skips.
 
-// drop stops writing, and has the keeper find another connection.
-func (l *lane) drop() {
-	if !l.dropped {
-		l.dropped, l.readable = true, l.greetingBytes == 0
-		l.keeper.reportDrop(l.number)
+// drop stops writing, and has the redialer find another connection.
+func (f *subflow) drop() {
+	if !f.dropped {
+		f.dropped = true
+		f.readable = f.greetingBytes == 0
+		f.redialer.reportDrop(f.number)
 	}
 }
 
 // resume moves to a new connection. The caller has closed the old one.
-func (l *lane) resume(fresh connection) {
+func (f *subflow) resume(fresh connection) {
 	// A whole frame at the front may be on loan. Whatever else was read will come again.
 	kept := 0
-	if l.missingBytes() <= 0 {
-		extent, _ := wire.ReadExtent(l.incoming[l.start:], alignment)
+	if f.missingBytes() <= 0 {
+		extent, _ := wire.ReadExtent(f.incoming[f.start:], alignment)
 		kept = max(extent.End, wire.HeaderBytes)
 	}
-	l.connection, l.end, l.greetingBytes = fresh, l.start+kept, len(l.greeting)
-	l.dropped, l.readable, l.blocked = false, false, false
-	greeting := binary.LittleEndian.AppendUint32(nil, l.consumed)
-	if count, _ := unix.SendmsgN(l.socket, greeting, nil, nil, unix.MSG_NOSIGNAL); count != len(greeting) {
-		l.drop()
+	f.use(fresh)
+	f.end = f.start + kept
+	f.greetingBytes = len(f.greeting)
+	f.dropped, f.readable, f.blocked = false, false, false
+	if !f.say(binary.LittleEndian.AppendUint32(nil, f.consumed)) {
+		f.drop()
 	}
 }
 
-func (l *lane) readGreeting() {
-	count, err := unix.Read(l.socket, l.greeting[len(l.greeting)-l.greetingBytes:])
-	switch {
-	case errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR):
-	case count <= 0:
-		l.drop()
-	default:
-		if l.greetingBytes -= count; l.greetingBytes == 0 {
-			l.rewind(binary.LittleEndian.Uint32(l.greeting[:]))
-		}
-	}
-}
-
-func (l *lane) rewind(peerConsumed uint32) {
-	if err := l.checkAcknowledgement(peerConsumed); err != nil {
-		l.failure = err
+func (f *subflow) readGreeting() {
+	count, err := f.take(f.greeting[len(f.greeting)-f.greetingBytes:])
+	if err != nil {
+		f.failure = err
 		return
 	}
-	l.unwritten = l.outgoing.Len()
-	l.acknowledge(peerConsumed)
-	l.unwritten, l.partialBytes = 0, 0
-	l.owedBytes = acknowledgeBytes // a bare acknowledgement may just have been retired unwritten
+	f.greetingBytes -= count
+	if f.greetingBytes == 0 {
+		f.greeted = true
+		f.rewind(binary.LittleEndian.Uint32(f.greeting[:]))
+	}
+}
+
+func (f *subflow) rewind(peerConsumed uint32) {
+	if err := f.checkAcknowledgement(peerConsumed); err != nil {
+		f.failure = err
+		return
+	}
+	f.unwritten = f.outgoing.Len()
+	f.acknowledge(peerConsumed)
+	f.unwritten, f.partialBytes = 0, 0
+	f.owedBytes = acknowledgeBytes // a bare acknowledgement may just have been retired unwritten
 }
 
 // repeats reports whether a frame is one that was consumed from an earlier connection.
-func (l *lane) repeats(frame *wire.Frame) bool {
-	return l.number > 0 && int32(l.consumed-frame.Sequence) >= 0
+func (f *subflow) repeats(frame *wire.Frame) bool {
+	return f.number > 0 && int32(f.consumed-frame.Sequence) >= 0
 }
 
 // sayGoodbye spares the peer a redial. If there is no room for it, that redial is refused, with the same outcome.
-func (l *lane) sayGoodbye() {
-	if !l.paused() && l.partialBytes == 0 {
+func (f *subflow) sayGoodbye() {
+	if !f.paused() && f.partialBytes == 0 && !f.records.unsent() {
 		var encoded [wire.HeaderBytes]byte
-		goodbye := wire.Frame{Header: wire.Header{Kind: kindGoodbye, Acknowledged: l.consumed}}
+		goodbye := wire.Frame{Header: wire.Header{Kind: kindGoodbye, Acknowledged: f.consumed}}
 		goodbye.PutHeader(encoded[:])
-		_ = unix.Send(l.socket, encoded[:], unix.MSG_NOSIGNAL)
+		f.say(encoded[:])
 	}
 }

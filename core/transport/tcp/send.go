@@ -3,7 +3,6 @@ package tcp
 import (
 	"slices"
 	"time"
-	"unsafe"
 
 	"github.com/valyala/bytebufferpool"
 	"golang.org/x/sys/unix"
@@ -12,10 +11,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-const (
-	batchBytes = 64 << 10
-	maxVectors = 64
-)
+const batchBytes = 64 << 10
 
 var (
 	segmentBytes bytebufferpool.Pool
@@ -37,31 +33,33 @@ func (s *segment) parts() [3][]byte {
 
 func (s *segment) size() int { return len(s.copied.B) + len(s.borrowed) + s.paddingBytes }
 
-func (l *lane) send(frame *wire.Frame, lender transport.Lender) {
-	l.sent++
-	l.enqueue(frame, lender)
-	l.gauge.sent(l.inFlight, time.Now)
+func (f *subflow) send(frame *wire.Frame, lender transport.Lender) {
+	f.sent++
+	f.enqueue(frame, lender)
+	f.windowSizer.sent(f.inFlight, time.Now)
 }
 
 // enqueue adds a frame to the byte stream. Small frames share a segment, and so one write.
-func (l *lane) enqueue(frame *wire.Frame, lender transport.Lender) {
-	count := l.outgoing.Len()
-	if count == l.unwritten || l.outgoing.At(count-1).borrowed != nil || l.outgoing.At(count-1).size() > batchBytes {
-		l.outgoing.Push(segment{copied: segmentBytes.Get()})
+func (f *subflow) enqueue(frame *wire.Frame, lender transport.Lender) {
+	count := f.outgoing.Len()
+	if count == f.unwritten || f.outgoing.At(count-1).borrowed != nil || f.outgoing.At(count-1).size() > batchBytes {
+		f.outgoing.Push(segment{copied: segmentBytes.Get()})
 	}
-	last := l.outgoing.At(l.outgoing.Len() - 1)
-	frame.Sequence, frame.Acknowledged = l.sent, l.consumed
-	last.lastSequence, l.owedBytes = l.sent, 0
+	last := f.outgoing.At(f.outgoing.Len() - 1)
+	frame.Sequence, frame.Acknowledged = f.sent, f.consumed
+	last.lastSequence = f.sent
+	f.owedBytes = 0
 
 	extent := wire.Measure(len(frame.Meta), len(frame.Payload), alignment)
-	l.inFlight += extent.End
+	f.inFlight += extent.End
 	start := len(last.copied.B)
 	bytes := append(append(last.copied.B, padding[:]...), frame.Meta...)
 	frame.PutHeader(bytes[start:])
 	bytes = append(bytes, padding[:start+extent.PayloadStart-len(bytes)]...)
 	paddingBytes := extent.End - extent.PayloadStart - len(frame.Payload)
 	if lender != nil && len(frame.Payload) >= borrowBytes {
-		last.copied.B, last.borrowed, last.paddingBytes, last.lender = bytes, frame.Payload, paddingBytes, lender
+		last.copied.B = bytes
+		*last = segment{copied: last.copied, borrowed: frame.Payload, paddingBytes: paddingBytes, lender: lender, lastSequence: f.sent}
 		return
 	}
 	last.copied.B = append(append(bytes, frame.Payload...), padding[:paddingBytes]...)
@@ -70,92 +68,82 @@ func (l *lane) enqueue(frame *wire.Frame, lender transport.Lender) {
 	}
 }
 
-func (l *lane) flush() error {
-	if l.owedBytes >= acknowledgeBytes && !l.paused() {
-		l.enqueue(&wire.Frame{}, nil)
+func (f *subflow) flush() error {
+	if f.owedBytes >= acknowledgeBytes && !f.paused() {
+		f.enqueue(&wire.Frame{}, nil)
 	}
-	for l.wantsWrite() && !l.blocked {
-		written, errno := l.write()
-		switch errno {
-		case 0:
-			l.advance(written)
+	for f.wantsWrite() && !f.blocked {
+		switch errno := f.write(); errno {
+		case 0, unix.EINTR:
 		case unix.EAGAIN:
-			l.blocked = true
-		case unix.EINTR:
+			f.blocked = true
 		case unix.EFAULT, unix.ENOMEM, unix.ENOBUFS: // another connection would do no better
 			return errno
 		default:
-			l.drop()
+			f.drop()
 		}
 	}
 	return nil
 }
 
-func (l *lane) write() (int, unix.Errno) {
-	l.vectors = l.vectors[:0]
-	skip := l.partialBytes
-	for i := l.unwritten; i < l.outgoing.Len() && len(l.vectors) < maxVectors; i++ {
-		for _, part := range l.outgoing.At(i).parts() {
-			if skip < len(part) {
-				vector := unix.Iovec{Base: &part[skip]}
-				vector.SetLen(len(part) - skip)
-				l.vectors = append(l.vectors, vector)
+// unwrittenParts yields the rest of the byte stream.
+func (f *subflow) unwrittenParts(yield func([]byte) bool) {
+	skip := f.partialBytes
+	for i := f.unwritten; i < f.outgoing.Len(); i++ {
+		for _, part := range f.outgoing.At(i).parts() {
+			if skip < len(part) && !yield(part[skip:]) {
+				return
 			}
 			skip = max(0, skip-len(part))
 		}
 	}
-	message := unix.Msghdr{Iov: &l.vectors[0]}
-	message.SetIovlen(len(l.vectors))
-	// The call cannot block, so it need not tell Go's scheduler, which would hand our processor to another thread.
-	written, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(l.socket), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
-	clear(l.vectors) // keep no pointer into memory that its owner may free
-	return int(written), errno
 }
 
-func (l *lane) advance(written int) {
-	l.partialBytes += written
-	for l.wantsWrite() && l.partialBytes >= l.outgoing.At(l.unwritten).size() {
-		l.partialBytes -= l.outgoing.At(l.unwritten).size()
-		l.unwritten++
+func (f *subflow) advance(written int) {
+	f.partialBytes += written
+	for f.unwritten < f.outgoing.Len() && f.partialBytes >= f.outgoing.At(f.unwritten).size() {
+		f.partialBytes -= f.outgoing.At(f.unwritten).size()
+		f.unwritten++
 	}
 	// Bare acknowledgements are never acknowledged themselves, and go as soon as they are written.
-	l.acknowledge(l.acknowledged)
+	f.acknowledge(f.acknowledged)
 }
 
-func (l *lane) checkAcknowledgement(sequence uint32) error {
-	if int32(l.sent-sequence) < 0 {
+func (f *subflow) checkAcknowledgement(sequence uint32) error {
+	if int32(f.sent-sequence) < 0 {
 		return wire.Malformed("frame %d was acknowledged but never sent", sequence)
 	}
 	return nil
 }
 
 // acknowledge retires the segments whose frames, up to sequence, the peer has all consumed.
-func (l *lane) acknowledge(sequence uint32) {
-	before := l.inFlight
-	if int32(sequence-l.acknowledged) > 0 { // a frame that is written again carries an old one
-		l.acknowledged = sequence
+func (f *subflow) acknowledge(sequence uint32) {
+	before := f.inFlight
+	if int32(sequence-f.acknowledged) > 0 { // a frame that is written again carries an old one
+		f.acknowledged = sequence
 	}
-	for l.unwritten > 0 && int32(l.acknowledged-l.outgoing.At(0).lastSequence) >= 0 {
-		l.unwritten--
-		l.retire()
+	for f.unwritten > 0 && int32(f.acknowledged-f.outgoing.At(0).lastSequence) >= 0 {
+		f.unwritten--
+		f.retire()
 	}
-	if l.gauge.acknowledged(before-l.inFlight, l.inFlight, time.Now) {
-		l.gauge.resize(l.leastRoundTrip())
+	f.deliveredBytes += before - f.inFlight
+	if f.windowSizer.acknowledged(before-f.inFlight, f.inFlight, time.Now) {
+		f.windowSizer.resize(f.leastRoundTrip())
 	}
 }
 
-func (l *lane) retire() {
-	oldest := l.outgoing.Pop()
-	l.inFlight -= oldest.size()
+func (f *subflow) retire() {
+	oldest := f.outgoing.Pop()
+	f.inFlight -= oldest.size()
 	segmentBytes.Put(oldest.copied)
 	if oldest.lender != nil {
 		oldest.lender.Release()
 	}
 }
 
-func (l *lane) reclaim() {
-	for i := range l.outgoing.Len() {
-		if entry := l.outgoing.At(i); entry.lender != nil {
+func (f *subflow) reclaim() {
+	for i := range f.outgoing.Len() {
+		if entry := f.outgoing.At(i); entry.lender != nil {
 			lender := entry.lender
 			entry.borrowed, entry.lender = slices.Clone(entry.borrowed), nil
 			lender.Release()

@@ -14,10 +14,13 @@ const (
 	maxQueueBytes  = 4 << 20
 	minWindowBytes = 256 << 10
 	maxWindowBytes = 256 << 20
+	// Within a host, what is in flight should still be in cache when it is read.
+	maxLocalWindowBytes = 1 << 20
 )
 
-// gauge measures a link's rate, over the time in which it has enough in flight to be owed an acknowledgement.
-type gauge struct {
+// windowSizer measures a link's rate, over the time in which it has enough in flight to be owed an acknowledgement.
+type windowSizer struct {
+	withinHost  bool
 	windowBytes int
 	rate        float64 // bytes a second
 
@@ -27,41 +30,47 @@ type gauge struct {
 }
 
 // sent takes the bytes in flight after a frame was added.
-func (g *gauge) sent(inFlight int, now func() time.Time) {
-	if g.busySince.IsZero() && inFlight >= acknowledgeBytes {
-		g.busySince = now()
+func (w *windowSizer) sent(inFlight int, now func() time.Time) {
+	if w.busySince.IsZero() && inFlight >= acknowledgeBytes {
+		w.busySince = now()
 	}
 }
 
 // acknowledged takes the bytes that were just delivered, and those still in flight. It reports whether a sample is due.
-func (g *gauge) acknowledged(bytes, inFlight int, now func() time.Time) bool {
-	if g.busySince.IsZero() || bytes == 0 {
+func (w *windowSizer) acknowledged(bytes, inFlight int, now func() time.Time) bool {
+	if w.busySince.IsZero() || bytes == 0 {
 		return false
 	}
 	at := now()
-	g.busy, g.delivered, g.busySince = g.busy+at.Sub(g.busySince), g.delivered+bytes, at
+	w.busy += at.Sub(w.busySince)
+	w.delivered += bytes
+	w.busySince = at
 	if inFlight < acknowledgeBytes {
-		g.busySince = time.Time{}
+		w.busySince = time.Time{}
 	}
-	return g.delivered >= 2*g.windowBytes && g.busy > 0
+	return w.delivered >= 2*w.windowBytes && w.busy > 0
 }
 
 // resize takes the sample. A window that limits the rate doubles each time, until the link is the limit.
-func (g *gauge) resize(leastRoundTrip time.Duration) {
-	sample := float64(g.delivered) / g.busy.Seconds()
-	if g.busy, g.delivered = 0, 0; g.rate == 0 {
-		g.rate = sample
+func (w *windowSizer) resize(leastRoundTrip time.Duration) {
+	sample := float64(w.delivered) / w.busy.Seconds()
+	w.busy, w.delivered = 0, 0
+	if w.rate == 0 {
+		w.rate = sample
 	}
-	g.rate += (min(sample, 4*g.rate) - g.rate) / 2
-	wanted := 2*g.rate*leastRoundTrip.Seconds() + min(g.rate*queueTime.Seconds(), maxQueueBytes)
-	g.windowBytes = max(minWindowBytes, min(int(wanted), 2*g.windowBytes, maxWindowBytes))
+	w.rate += (min(sample, 4*w.rate) - w.rate) / 2
+	wanted := 2*w.rate*leastRoundTrip.Seconds() + min(w.rate*queueTime.Seconds(), maxQueueBytes)
+	w.windowBytes = max(minWindowBytes, min(int(wanted), 2*w.windowBytes, maxWindowBytes))
+	if w.withinHost {
+		w.windowBytes = min(w.windowBytes, maxLocalWindowBytes)
+	}
 }
 
-func (l *lane) leastRoundTrip() time.Duration {
+func (f *subflow) leastRoundTrip() time.Duration {
 	// unix.GetsockoptTCPInfo would allocate.
 	var info unix.TCPInfo
 	size := uint32(unsafe.Sizeof(info))
-	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(l.socket), unix.IPPROTO_TCP, unix.TCP_INFO,
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(f.socket), unix.IPPROTO_TCP, unix.TCP_INFO,
 		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	if errno != 0 {
 		return 0

@@ -6,15 +6,15 @@ import (
 )
 
 // settle runs a saturated link of the given rate and round trip on a made-up clock, and returns its window and throughput.
-func settle(g *gauge, bytesPerSecond float64, roundTrip time.Duration) (window int, throughput float64) {
+func settle(w *windowSizer, bytesPerSecond float64, roundTrip time.Duration) (window int, throughput float64) {
 	now := time.Unix(1, 0)
 	clock := func() time.Time { return now }
 	for range 100 {
-		window = g.windowBytes
-		g.sent(window, clock)
+		window = w.windowBytes
+		w.sent(window, clock)
 		took := max(roundTrip, time.Duration(float64(window)/bytesPerSecond*float64(time.Second)))
-		if now = now.Add(took); g.acknowledged(window, 0, clock) {
-			g.resize(roundTrip)
+		if now = now.Add(took); w.acknowledged(window, 0, clock) {
+			w.resize(roundTrip)
 		}
 		throughput = float64(window) / took.Seconds()
 		now = now.Add(time.Second) // idle time must not count
@@ -23,7 +23,7 @@ func settle(g *gauge, bytesPerSecond float64, roundTrip time.Duration) (window i
 }
 
 func TestTheWindowFollowsTheLink(t *testing.T) {
-	g := &gauge{windowBytes: minWindowBytes}
+	w := &windowSizer{windowBytes: minWindowBytes}
 	for _, link := range []struct {
 		name      string
 		rate      float64
@@ -35,7 +35,7 @@ func TestTheWindowFollowsTheLink(t *testing.T) {
 		{"a continent away", 1.25e9, 60 * time.Millisecond, 200 << 20},
 		{"100 Mbit/s", 12.5e6, 100 * time.Microsecond, 256 << 10},
 	} {
-		if window, throughput := settle(g, link.rate, link.roundTrip); throughput < 0.99*link.rate || window > link.mostBytes {
+		if window, throughput := settle(w, link.rate, link.roundTrip); throughput < 0.99*link.rate || window > link.mostBytes {
 			t.Errorf("%s: a window of %d bytes carries %.3g bytes a second", link.name, window, throughput)
 		}
 	}

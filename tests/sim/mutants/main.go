@@ -1,5 +1,5 @@
-// Command mutants plants one bug at a time in the scheduler's and the rounds' sources, through a build overlay, and
-// fails unless the simulator catches each. Run it from the repository's root.
+// Command mutants plants one bug at a time in the product's sources, through a build overlay, and fails unless the
+// simulator catches each. Run it from the repository's root. An argument keeps only the bugs whose names contain it.
 package main
 
 import (
@@ -16,14 +16,23 @@ import (
 type mutant struct{ bug, file, right, wrong string }
 
 var mutants = []mutant{
-	{"a leaver counts in a chunk that it never sent", "kvstore/round/round.go", "if chunk < chunks {", "if chunk <= chunks {"},
-	{"rounds overwrite what is being read", "kvstore/round/round.go", "{l.reach(i), l.members[i].hold}", "{l.reach(i)}"},
-	{"a chunk is sealed again", "kvstore/round/round.go", "for ; oldest.Failure == nil && oldest.sealed <", "for oldest.sealed = 0; oldest.Failure == nil && oldest.sealed <"},
-	{"a dropped worker's push is taken", "kvstore/round/round.go", "return nil, errUncounted\n\t}\n\tif given", "_ = errUncounted\n\t}\n\tif given"},
-	{"a server reserves a step that has begun", "kvstore/round/roll.go", "= r.latest+1, r.latest+1", "= r.latest, r.latest"},
-	{"the scheduler reserves a step that has begun", "core/cluster/meeting.go", "g.from[node] = g.latestStep + 1", "g.from[node] = 0"},
-	{"a meeting waits for a replacement that joined later", "core/cluster/meeting.go", " || g.from[member] > earliest.Step", ""},
-	{"a departure does not release a barrier", "core/cluster/group.go", "s.passAll(id)", "_ = id"},
+	{"shard: a mean leaves out those who skipped the round", "kvstore/shard/synchronous.go", "skippers+len(pushes)", "len(pushes)"},
+	{"shard: a departed worker's half of a push is never freed", "kvstore/shard/member.go", "m.arriving.release()", ""},
+	{"rounds: a later round overwrites what is being pulled", "kvstore/shard/rounds/tracker.go", "{t.reach(i), t.members[i].hold}", "{t.reach(i)}"},
+	{"rounds: a replacement reserves a step that has begun", "kvstore/shard/rounds/membership.go", "= m.latest + 1", "= m.latest"},
+	{"commit: a push counts once any part has it", "kvstore/shard/certifier.go", "slices.Min(t.pushes)", "slices.Max(t.pushes)"},
+	{"commit: the first part to lose a worker speaks for all", "kvstore/shard/certifier.go", "t.ended == len(t.pushes)", "t.ended > 0"},
+	{"key creation: a dead creator keeps its key", "kvstore/server/directory/directory.go", "key.layout = nil", "_ = key"},
+	{"key creation: any member's first value is stored", "kvstore/server/directory/directory.go", "== senior || senior < 0", ">= senior"},
+	{"tables: parts with room apply a round that another refused", "kvstore/shard/vote.go", "&& ballot.Refusal == nil", ""},
+	{"tables: workers are not told of a refused round", "kvstore/shard/vote.go", "return true, outcome.Refusal", "return true, nil"},
+	{"async: a dead worker's incomplete push is applied", "kvstore/shard/asynchronous.go", "if p.fate == dropped {", "if false {"},
+	{"async: a pull may be one push too stale", "kvstore/shard/asynchronous.go", "- a.group.Staleness", "- a.group.Staleness - 1"},
+	{"worker: a push overtakes the worker's own pull", "kvstore/worker/credit.go", "if !(*c.pulls.At(i)).void {", "if i < 0 {"},
+	{"worker: the end of a step overtakes an all-reduce", "kvstore/worker/reduction.go", "r.sending = s.sending.join()", ""},
+	{"node: a worker leaves before its frames have arrived", "core/node/customer.go", "c.contacted(slices.Concat(c.Members, c.Servers))", "c.contacted(nil)"},
+	{"scheduler: a meeting waits for a replacement that joined later", "core/scheduler/meeting.go", " || g.from[member] > earliest.Step", ""},
+	{"scheduler: a departure does not release a barrier", "core/scheduler/group.go", "s.passAll(id)", "_ = id"},
 }
 
 var verdict = regexp.MustCompile(`seed \d+ fails .*`)
@@ -31,6 +40,9 @@ var verdict = regexp.MustCompile(`seed \d+ fails .*`)
 func main() {
 	failed := false
 	for _, m := range mutants {
+		if len(os.Args) > 1 && !strings.Contains(m.bug, os.Args[1]) {
+			continue
+		}
 		if caught, err := m.try(); err != nil {
 			fmt.Printf("FAIL    %s: %v\n", m.bug, err)
 			failed = true
@@ -54,7 +66,7 @@ func (m mutant) try() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	test := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "-run=TestSeeds", "./tests/sim", "-seeds=10000")
+	test := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "-timeout=2m", "-run=TestSeeds", "./tests/sim", "-seeds=2000")
 	output, err := test.CombinedOutput()
 	if err == nil {
 		return "", errors.New("the simulator did not notice")

@@ -1,0 +1,76 @@
+package node
+
+import (
+	"errors"
+	"time"
+
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node/mesh"
+	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/scheduler/control"
+	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/loopback"
+	"github.com/gradwire/gradwire/core/transport/shm"
+)
+
+// A link also breaks when its peer leaves in good order. The scheduler gets this long to say which it was.
+const verdictWait = time.Second
+
+// Linker opens links between loops, as mesh.Mesh does.
+type Linker interface {
+	Connect(mesh.Route)
+	Ban(peer int)
+	Replace(peer int, contact scheduler.Contact)
+	Reconnections() uint64
+	Close()
+}
+
+func (s *Site) connect(peer *loop.Peer) {
+	if peer.ID == s.Node.ID && peer.Loop == s.Loop.Index {
+		s.Loop.Defer(func() { peer.Attach(new(loopback.Link)) })
+		return
+	}
+	s.Node.linker.Connect(mesh.Route{From: s.Loop.Index, Peer: peer.ID, To: peer.Loop})
+}
+
+// linked takes loop 0's lock first. A replacement is announced to all loops under that lock, so its link cannot
+// reach a loop that has yet to hear of it.
+func (n *Node) linked(route mesh.Route, incarnation int, link transport.Link, err error) {
+	n.Loop.Do(func() {
+		n.sites[route.From].fromLoop0(func(s *Site) {
+			switch current := incarnation == s.roster.Contacts[route.Peer].Incarnation; {
+			case current && err != nil:
+				s.Loop.PeerAt(route.Peer, route.To).Break(transport.ExplainLimit(err))
+			case current:
+				n.Log.Debug("linked", "peer", s.Name(route.Peer), "transport", link.Name(), "loop", route.From, "peer_loop", route.To)
+				if shared, ok := link.(*shm.Link); ok {
+					shared.StageIn(s.staging)
+				}
+				s.Loop.PeerAt(route.Peer, route.To).Attach(link)
+			case link != nil:
+				link.Close()
+			}
+		})
+	})
+}
+
+func (s *Site) linkBroken(peer *loop.Peer, cause error) {
+	if peer != s.Loop.PeerAt(peer.ID, peer.Loop) {
+		return // it has been replaced
+	}
+	n, contact := s.Node, s.roster.Contacts[peer.ID]
+	loss := status.Errorf(status.PeerLost, "%s was lost: the link to it at %s failed: %v", s.Describe(peer.ID), contact.TCP, cause)
+	switch {
+	case errors.Is(cause, loop.ErrStalled):
+		loss = status.Errorf(status.Resource, "%s was given up: %v; check whether it is frozen, or wait for earlier calls before making more",
+			s.Describe(peer.ID), cause)
+	case peer.ID == n.ID:
+		loss = status.Errorf(status.Resource, "the link between two threads of %s failed: %v", s.Describe(n.ID), cause)
+	}
+	if peer.ID == n.ID {
+		n.stop(loss)
+		return
+	}
+	n.afterUnlessReplaced(verdictWait+control.Slack(n.Config), peer.ID, contact.Incarnation, func() { n.peerLost(peer.ID, loss) })
+}

@@ -1,0 +1,93 @@
+package node
+
+import (
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/observe/metrics"
+	"github.com/gradwire/gradwire/core/observe/survey"
+	"github.com/gradwire/gradwire/core/scheduler/control"
+)
+
+// endpoint is the process's, as are the goroutines and descriptors that it counts.
+var endpoint metrics.Endpoint
+
+// serveMetrics does nothing unless GRADWIRE_METRICS is set. A dedicated scheduler's node ID follows the last server's.
+func serveMetrics(settings config.Config, node int, log *slog.Logger, collect func(*metrics.Page)) (address string, stop func()) {
+	if settings.Metrics == (config.Metrics{}) {
+		return "", func() {}
+	}
+	rank := node
+	switch settings.Role {
+	case config.Server:
+		rank -= settings.NumWorkers
+	case config.Scheduler:
+		rank = 0
+	}
+	labels := []metrics.Label{{Name: "role", Value: string(settings.Role)}, {Name: "rank", Value: strconv.Itoa(rank)}}
+	return endpoint.Add(settings.Metrics.Address(node), log, labels, func(page *metrics.Page) {
+		page.Add("gradwire_info", "Always 1, for each node of the process.", 1, metrics.Label{Name: "version", Value: core.Version})
+		collect(page)
+	})
+}
+
+// collectMetrics takes the lock itself.
+func (n *Node) collectMetrics(page *metrics.Page) {
+	n.Loop.Do(func() {
+		if n.Roster == nil || n.Loop.Closed() {
+			return
+		}
+		stats, a := n.Stats(), &n.activity
+		page.Add("gradwire_sent_bytes_total", "Wire bytes sent to other nodes.", float64(stats.BytesSent))
+		page.Add("gradwire_received_bytes_total", "Wire bytes received from other nodes.", float64(stats.BytesReceived))
+		page.Add("gradwire_reconnections_total", "Data connections that replaced a dropped one.", float64(stats.Reconnections))
+		page.Add("gradwire_mapped_bytes", "Memory mapped for tensor data.", float64(stats.MappedBytes))
+		page.Add("gradwire_links", "Open links to other nodes.", float64(len(stats.Links)))
+		page.Add("gradwire_lost_peers_total", "Nodes that this one has heard to be lost.", float64(a.lostPeers))
+		page.Add("gradwire_pending_requests", "Requests that have yet to complete.", float64(a.pending))
+		page.Add("gradwire_wait_seconds_total", "Time with at least one request pending.", a.timeWaited().Seconds())
+		for _, kind := range slices.Sorted(maps.Keys(a.requests)) {
+			page.Add("gradwire_requests_total", "Requests begun.", float64(a.requests[kind]), metrics.Label{Name: "kind", Value: kind})
+		}
+		for _, late := range slices.Sorted(maps.Keys(a.delays)) {
+			page.Add("gradwire_delay_seconds_total", "Sampled time spent waiting for a worker to make its call.", a.delays[late],
+				metrics.Label{Name: "late_rank", Value: strconv.Itoa(late)})
+		}
+		page.Add("gradwire_rounds_total", "Rounds that this node's server has closed.", float64(stats.closedRounds))
+		page.Add("gradwire_stored_bytes", "Values on this node's server.", float64(stats.StoredBytes))
+	})
+}
+
+// hostedScheduler is a scheduler that its user's other processes can find.
+type hostedScheduler struct {
+	*control.Service
+	withdraw func()
+}
+
+func hostScheduler(settings config.Config, host int, log *slog.Logger) (*hostedScheduler, error) {
+	service, err := control.Serve(settings, host, log)
+	if err != nil {
+		return nil, err
+	}
+	hosted := &hostedScheduler{service, func() {}}
+	if settings.Alone() {
+		return hosted, nil
+	}
+	settings.Rendezvous = service.Rendezvous
+	if withdraw, err := survey.Record(settings); err != nil {
+		log.Info("gradwire top will need this job's rendezvous and token, since it cannot be recorded", "cause", err)
+	} else {
+		hosted.withdraw = withdraw
+	}
+	return hosted, nil
+}
+
+// Close stops the scheduler, and returns the job's failure.
+func (h *hostedScheduler) Close() error {
+	h.withdraw()
+	return h.Service.Close()
+}

@@ -1,0 +1,53 @@
+package node
+
+import (
+	"time"
+
+	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node/mesh"
+	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/transport"
+)
+
+// Simulator stands in for the clock, the compute pool and the goroutines of a process's nodes.
+// Such a node opens no socket, and runs only when it is called.
+type Simulator interface {
+	Now() time.Time
+	// After calls work, without a lock, once delay has passed.
+	After(delay time.Duration, work func())
+	// Compute must lead to the job's Run, and then to its Finish within the loop's Do, unless the loop closes first.
+	Compute(on *loop.Loop, job loop.Job)
+	// Start is given each new node.
+	Start(Simulated)
+}
+
+// Simulated has the calls that a real node's goroutines make. They take the locks themselves.
+type Simulated struct {
+	*Node
+	process *Process
+}
+
+// Welcome takes the scheduler's answer to the node's application, which the simulator makes for it.
+func (s Simulated) Welcome(id int, roster *scheduler.Roster, channel Channel, linker Linker) {
+	s.Loop.Do(func() { s.welcomed(id, roster, channel, linker) })
+}
+
+// Hear takes one of the scheduler's later messages.
+func (s Simulated) Hear(message scheduler.Message) { s.receive(message) }
+
+// LoseScheduler says that the connection to the scheduler has ended.
+func (s Simulated) LoseScheduler(cause error) { s.Loop.Do(func() { s.schedulerLost(cause) }) }
+
+// Linked is mesh.Hooks.Linked.
+func (s Simulated) Linked(route mesh.Route, incarnation int, link transport.Link, err error) {
+	s.linked(route, incarnation, link, err)
+}
+
+// Sites has one site for each loop, once the node has been welcomed.
+func (s Simulated) Sites() []*Site { return s.sites }
+
+// Stopped reports whether the node is due for End.
+func (s Simulated) Stopped() bool { return s.ctx.Err() != nil }
+
+// End frees a node that has stopped, and completes its Done.
+func (s Simulated) End() { s.process.end(s.Node) }

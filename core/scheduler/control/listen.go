@@ -1,0 +1,136 @@
+package control
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+
+	"github.com/gradwire/gradwire/core/base/host"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/transport"
+)
+
+const loopback = "127.0.0.1"
+
+// ErrTaken is wrapped by Serve's error when another process holds the rendezvous.
+var ErrTaken = errors.New("another process holds it")
+
+var errNotOurs = errors.New("it is not an address of this host")
+
+type takenError struct{ error }
+
+func (e takenError) Unwrap() []error { return []error{e.error, ErrTaken} }
+
+func taken(rendezvous config.Rendezvous) error {
+	return takenError{status.Errorf(status.Config, "cannot start the scheduler at %v: the address is already in use, "+
+		"by another program or job; end that, or choose another with GRADWIRE_RENDEZVOUS", rendezvous)}
+}
+
+func (s *Service) listen() error {
+	if s.Rendezvous.File != "" {
+		return s.listenAndPublish()
+	}
+	name, port, _ := net.SplitHostPort(s.Rendezvous.Address)
+	bound := name
+	if aliasOfLoopback(name) || unresolvedOwnName(name) {
+		bound = ""
+	}
+	err := s.bind(bound, port)
+	if errors.Is(err, errNotOurs) {
+		s.forwarded = true
+		err = s.bind("", port)
+	}
+	if err != nil {
+		return err
+	}
+	s.Rendezvous.Address = net.JoinHostPort(name, portOf(s.listener().Address()))
+	return nil
+}
+
+func (s *Service) bind(name, port string) error {
+	listener, err := transport.Listen("tcp", net.JoinHostPort(name, port))
+	_, unresolved := errors.AsType[*net.DNSError](err) // as a headless Service is, until its pod is ready
+	switch {
+	case errors.Is(err, syscall.EADDRINUSE):
+		return taken(s.Rendezvous)
+	case s.Rendezvous.Address != "" && name != "" && !meansLoopback(name) && (unresolved || errors.Is(err, syscall.EADDRNOTAVAIL)):
+		return errNotOurs
+	case err != nil:
+		return status.Errorf(status.Config, "cannot start the scheduler at %v: %v; "+
+			"set GRADWIRE_RENDEZVOUS to an address of the host that runs the scheduler", s.Rendezvous, err)
+	}
+	s.listeners = append(s.listeners, listener)
+	return nil
+}
+
+// meansLoopback spots the names that nothing forwards here, whether or not this host can resolve or bind them.
+func meansLoopback(name string) bool {
+	return isLoopback(name) || strings.HasSuffix("."+strings.ToLower(strings.TrimSuffix(name, ".")), ".localhost")
+}
+
+// listener is the one that new members are sent to.
+func (s *Service) listener() *transport.Listener { return s.listeners[len(s.listeners)-1] }
+
+// aliasOfLoopback spots a host name that its own host resolves to loopback, as Debian's 127.0.1.1.
+// Other hosts resolve it to a real address, so a node that meets one listens on all.
+func aliasOfLoopback(name string) bool {
+	if _, err := netip.ParseAddr(name); err == nil || strings.EqualFold(name, "localhost") {
+		return false
+	}
+	addresses, _ := net.LookupIP(name)
+	return len(addresses) > 0 && addresses[0].IsLoopback()
+}
+
+// unresolvedOwnName spots this host's name where only other hosts can resolve it, as in a pod that has just started.
+func unresolvedOwnName(name string) bool {
+	short, _, _ := strings.Cut(name, ".")
+	if own, _, _ := strings.Cut(host.Name(), "."); !strings.EqualFold(short, own) {
+		return false
+	}
+	_, err := net.LookupIP(name)
+	return err != nil
+}
+
+func (s *Service) listenAndPublish() (err error) {
+	bound, reachable := loopback, []string{loopback}
+	switch {
+	case s.config.Interface != "":
+		address, err := host.InterfaceAddress(s.config.Interface)
+		if err != nil {
+			return err
+		}
+		bound, reachable = address, []string{address}
+	case s.config.SpansHosts || host.OnNetworkFileSystem(s.Rendezvous.File):
+		if outward := host.OutwardAddresses(); len(outward) > 0 {
+			bound, reachable = "", outward
+		}
+	}
+	if err := s.bind(bound, "0"); err != nil {
+		return err
+	}
+	if s.file, err = publish(s.Rendezvous, s.notice(reachable)); err != nil {
+		s.listener().Close()
+	}
+	return err
+}
+
+func (s *Service) notice(reachable []string) notice {
+	return notice{Job: s.gate.Job, Hosts: reachable, Port: portOf(s.listener().Address()), HostID: host.ID()}
+}
+
+// hostOf is empty for the address of a listener on all of a host's addresses.
+func hostOf(address net.Addr) string {
+	ip := address.(*net.TCPAddr).AddrPort().Addr().Unmap()
+	if ip.IsUnspecified() {
+		return ""
+	}
+	return ip.String()
+}
+
+func portOf(address net.Addr) string {
+	_, port, _ := net.SplitHostPort(address.String())
+	return port
+}

@@ -1,0 +1,136 @@
+// Package scheduler is a job's membership as a pure state machine: joining, ranks, groups, barriers and departures.
+// Package control drives it over sockets, and the simulator without them.
+//
+// Invariants:
+//   - It has no I/O, clock or goroutine, so the same messages in always give the same messages out.
+//   - A node's ID never changes. A replacement takes a departed worker's ID, with a higher incarnation.
+//   - A worker is released only once no group needs it as a member or as a server.
+//   - Joining, opening, barriers and leaving need no message that grows with the job. The roster goes in pages, and
+//     a list of nodes as its runs.
+package scheduler
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/gradwire/gradwire/core/base/ids"
+	"github.com/gradwire/gradwire/core/base/status"
+)
+
+// Kind says what a Message means, and so which of its fields are set.
+type Kind string
+
+// From a node to the scheduler.
+const (
+	Join    Kind = "join"    // Application
+	Open    Kind = "open"    // Group, Spec
+	Leave   Kind = "leave"   // Group, Step: the collectives that the customer finished, and Failure if it failed
+	Arrive  Kind = "arrive"  // Group, Text: at its meeting of that name. Step, Nodes, Share and Exclusive if it is elastic.
+	Inquire Kind = "inquire" // Group, Text: who keeps that meeting waiting?
+	Reserve Kind = "reserve" // Group: a replacement is about to join
+	Admit   Kind = "admit"   // Group, Step: it has
+	Resume  Kind = "resume"  // Group: the member has done what it met exclusively for
+	Finish  Kind = "finish"  // the worker will open no more groups
+)
+
+// From the scheduler to a node.
+const (
+	Missing   Kind = "missing"   // Text names who has yet to join
+	Listed    Kind = "listed"    // Page: the next of the roster
+	Welcome   Kind = "welcome"   // Node: the receiver's ID, after the last page
+	Refused   Kind = "refused"   // Failure
+	Stale     Kind = "stale"     // this job is ending, or has moved: go back to the rendezvous
+	Left      Kind = "left"      // Group, Nodes, and the Step and Failure of their Leave
+	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
+	Dissolved Kind = "dissolved" // Group: every member has left, and none of its frames is in flight
+	Passed    Kind = "passed"    // Group, Text: that meeting. Nodes and Shares if it is elastic.
+	Reserved  Kind = "reserved"  // Group, Step
+	Admitted  Kind = "admitted"  // Group: the replacement may now change the store
+	Replaced  Kind = "replaced"  // Node, Contact: a new process has a departed worker's ID
+	Awaited   Kind = "awaited"   // Group, Text, Nodes
+	Finished  Kind = "finished"  // Nodes have left every group, present and future, and may still serve
+	Gone      Kind = "gone"      // Nodes have finished, and serve no more
+	Lost      Kind = "lost"      // Node, Failure
+	Released  Kind = "released"  // the receiver may stop; Failure if the job failed
+)
+
+// Message is everything that crosses a control connection.
+type Message struct {
+	Kind        Kind          `json:"kind"`
+	Application *Application  `json:"application,omitempty"`
+	Page        Page          `json:"page,omitempty"`
+	Spec        *GroupSpec    `json:"spec,omitempty"`
+	Census      *Census       `json:"census,omitempty"`
+	Poll        *Poll         `json:"poll,omitempty"`
+	Report      *Report       `json:"report,omitempty"`
+	Group       uint64        `json:"group,omitempty"`
+	Node        int           `json:"node,omitempty"`
+	Nodes       ids.List      `json:"nodes,omitempty"`
+	Text        string        `json:"text,omitempty"`
+	Failure     *status.Error `json:"failure,omitempty"`
+	Contact     *Contact      `json:"contact,omitempty"`
+	Step        uint32        `json:"step,omitempty"`
+	Share       []byte        `json:"share,omitempty"`
+	Shares      [][]byte      `json:"shares,omitempty"`
+	Exclusive   bool          `json:"exclusive,omitempty"`
+}
+
+// Size is a job's size. Node IDs number its workers from 0, then its dedicated servers.
+type Size struct {
+	Workers int `json:"workers"`
+	Servers int `json:"servers"`
+}
+
+// Application asks for a place in the job.
+type Application struct {
+	Server bool `json:"server"`
+	// Rank is negative to have one assigned.
+	Rank    int     `json:"rank"`
+	Size    Size    `json:"size"`
+	Contact Contact `json:"contact"`
+	Cores   Cores   `json:"cores"`
+	// Encryption is its GRADWIRE_ENCRYPTION, or empty for auto.
+	Encryption string `json:"encryption,omitempty"`
+}
+
+// GroupSpec is what the members of a group must agree on.
+type GroupSpec struct {
+	// Label names the group to users, as in "store 3".
+	Label string `json:"label"`
+	// Settings are its settings, in words.
+	Settings string   `json:"settings"`
+	Members  ids.List `json:"members"`
+	// Servers hold its keys.
+	Servers ids.List `json:"servers,omitempty"`
+	// Elastic goes on without the members that depart.
+	Elastic bool `json:"elastic,omitempty"`
+}
+
+// Name is what users call a node.
+func (s Size) Name(node int) string {
+	if node < s.Workers {
+		return fmt.Sprintf("rank %d", node)
+	}
+	return fmt.Sprintf("server %d", node-s.Workers)
+}
+
+const mostNames = 16
+
+// Names lists nodes, and cuts a long list short.
+func (s Size) Names(nodes []int) string {
+	return s.namesOf(nodes[:min(len(nodes), mostNames)], len(nodes))
+}
+
+// namesOf lists the first of count nodes.
+func (s Size) namesOf(first []int, count int) string {
+	var names []string
+	for _, node := range first {
+		names = append(names, s.Name(node))
+	}
+	if count > len(first) {
+		names = append(names, fmt.Sprintf("%d more", count-len(first)))
+	}
+	return strings.Join(names, ", ")
+}
+
+func (s Size) String() string { return fmt.Sprintf("%d workers and %d servers", s.Workers, s.Servers) }

@@ -1,0 +1,210 @@
+package scheduler
+
+import (
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/status"
+)
+
+// Session identifies one control connection. It is never reused.
+type Session int
+
+// Delivery is a message that the scheduler wants sent to each of some sessions.
+type Delivery struct {
+	To      []Session
+	Message Message
+}
+
+type state uint8
+
+const (
+	active   state = iota
+	finished       // makes no more calls, and serves while it is needed
+	gone
+	lost
+)
+
+// nodeRecord is what the scheduler knows of a node that has joined.
+type nodeRecord struct {
+	session    Session
+	state      state
+	everOpened bool
+	failed     bool // it left a group after a failure
+	loss       *status.Error
+}
+
+// Scheduler is one job's membership. It is not safe for concurrent use.
+type Scheduler struct {
+	// Encryption is what every Application must have. It is set before the first event.
+	Encryption string
+
+	roster Roster
+	// host is the node that embeds this scheduler, and so leaves last, or negative.
+	host int
+
+	applicants applicants
+	spansHosts bool
+	nodes      []nodeRecord // by node ID, once the job has formed
+	cores      []Cores      // likewise
+	nodeOf     map[Session]int
+	groups     map[uint64]*group
+
+	elastic     bool // some group has been elastic
+	serverLost  bool
+	anyFinished bool            // some worker has finished without a failure
+	dissolved   map[uint64]bool // the elastic groups that have ended, which a late replacement must not open again
+
+	ended   bool
+	failure error
+	outbox  []Delivery
+	news    news
+}
+
+// NewScheduler makes the scheduler of a job. host is the ID of the node that embeds it, or negative.
+func NewScheduler(size Size, host int) *Scheduler {
+	return &Scheduler{roster: Roster{Size: size}, host: host, nodeOf: map[Session]int{}, groups: map[uint64]*group{},
+		dissolved: map[uint64]bool{}, applicants: newApplicants(size)}
+}
+
+// Drain returns the messages to send, in order.
+func (s *Scheduler) Drain() []Delivery {
+	deliveries := s.outbox
+	s.outbox = nil
+	return deliveries
+}
+
+// Formed reports whether every node has joined.
+func (s *Scheduler) Formed() bool { return s.nodes != nil }
+
+// Outcome reports whether the job has ended, and its first failure.
+func (s *Scheduler) Outcome() (ended bool, failure error) { return s.ended, s.failure }
+
+// Receive takes a node's message.
+func (s *Scheduler) Receive(from Session, message Message) {
+	if s.relaySurvey(from, message) {
+		return
+	}
+	node, joined := s.nodeOf[from]
+	if !joined {
+		if message.Kind == Join && message.Application != nil {
+			s.apply(applicant{from, *message.Application})
+		}
+		return
+	}
+	if s.nodes[node].state != active || s.ended {
+		return
+	}
+	switch message.Kind {
+	case Open:
+		s.open(node, message.Group, message.Spec)
+	case Leave:
+		s.leave(node, message.Group, message.Step, message.Failure)
+	case Arrive:
+		s.arrive(node, message)
+	case Inquire:
+		s.inquire(node, message.Group, message.Text)
+	case Reserve:
+		s.reserve(node, message.Group)
+	case Resume:
+		s.resume(node, message.Group)
+	case Admit:
+		s.admit(node, message.Group, message.Step)
+	case Finish:
+		s.nodes[node].state = finished
+		s.anyFinished = s.anyFinished || !s.nodes[node].failed
+		s.news.add(topic{kind: Finished}, node)
+		s.settle()
+	}
+}
+
+// Disconnected takes the end of a session. cause completes "rank 1 was lost: ...".
+func (s *Scheduler) Disconnected(session Session, cause string) {
+	node, joined := s.nodeOf[session]
+	if !joined {
+		s.withdraw(session, cause)
+		return
+	}
+	delete(s.nodeOf, session)
+	record := &s.nodes[node]
+	switch {
+	case record.state == gone || s.ended:
+		return
+	case node < s.roster.Workers && (record.everOpened || record.state == finished) && !s.needed(node):
+		// It closed every store and skipped its exit hooks, which harms nobody.
+		record.state = gone
+		s.anyFinished = s.anyFinished || !record.failed
+		s.news.add(topic{kind: Gone}, node)
+	default:
+		failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)
+		if s.failure == nil {
+			s.failure = failure
+		}
+		record.loss = status.From(failure)
+		s.serverLost = s.serverLost || node >= s.roster.Workers
+		s.broadcast(Message{Kind: Lost, Node: node, Failure: record.loss})
+		record.state = lost // after the broadcast, which a frozen node reads if it wakes
+	}
+	s.settle()
+}
+
+// needed reports whether a group has the node as a server, or as a member that has opened it and not left.
+func (s *Scheduler) needed(node int) bool {
+	for _, group := range s.groups {
+		if group.serving[node] || group.states[node] == present && s.nodes[node].state == active {
+			return true
+		}
+	}
+	return false
+}
+
+// settle dissolves the groups that have no member left, then releases the nodes that nobody needs.
+func (s *Scheduler) settle() {
+	s.settleGroups()
+	workers := s.nodes[:s.roster.Workers]
+	if !slices.ContainsFunc(workers, func(record nodeRecord) bool { return record.state == active }) {
+		s.ended = true
+		if s.survived() {
+			s.failure = nil
+		}
+		s.broadcast(Message{Kind: Released, Failure: status.From(s.failure)})
+		return
+	}
+	for node := range workers {
+		if workers[node].state == finished && node != s.host && !s.needed(node) {
+			// It is about to stop, so it needs none of the news that is held.
+			s.reply(workers[node].session, Message{Kind: Released})
+			workers[node].state = gone
+			s.news.add(topic{kind: Gone}, node)
+		}
+	}
+}
+
+func (s *Scheduler) post(to []Session, message Message) {
+	if len(to) > 0 {
+		s.outbox = append(s.outbox, Delivery{to, message})
+	}
+}
+
+func (s *Scheduler) reply(to Session, message Message) { s.post([]Session{to}, message) }
+
+// send skips the nodes that are gone or lost.
+func (s *Scheduler) send(message Message, nodes ...int) {
+	s.Flush()
+	sessions := make([]Session, 0, len(nodes))
+	for _, node := range nodes {
+		if record := &s.nodes[node]; record.state <= finished {
+			sessions = append(sessions, record.session)
+		}
+	}
+	s.post(sessions, message)
+}
+
+func (s *Scheduler) broadcast(message Message) { s.send(message, s.everyone()...) }
+
+func (s *Scheduler) everyone() []int {
+	nodes := make([]int, len(s.nodes))
+	for node := range nodes {
+		nodes[node] = node
+	}
+	return nodes
+}

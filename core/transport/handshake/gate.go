@@ -1,0 +1,137 @@
+package handshake
+
+import (
+	"container/list"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/gradwire/gradwire/core/transport"
+)
+
+// MaxPending bounds the connections that a Gate has not yet authenticated, beyond one for each of its Nodes.
+const MaxPending = 256
+
+// Gate authenticates a listener's connections. It is safe for concurrent use.
+type Gate struct {
+	Token   string
+	Job     JobID
+	Timeout time.Duration
+	// Nodes is the size of the job, all of which may dial at once.
+	Nodes int
+
+	derive      sync.Once
+	identity    *tls.Config
+	identityErr error
+
+	mutex sync.Mutex
+	// The pending connections, oldest first: those that have yet to say hello, and the rest.
+	silent, greeted list.List
+	closed          bool
+}
+
+// Dial is the package's Dial to another process of the gate's job. It derives the job's key only once.
+func (g *Gate) Dial(socket *transport.Socket) error {
+	if _, err := greet(socket, g.Job); err != nil {
+		return err
+	}
+	return g.secure(socket, dialer)
+}
+
+func (g *Gate) secure(socket *transport.Socket, own side) error {
+	g.derive.Do(func() { g.identity, g.identityErr = newIdentity(g.Token, g.Job) })
+	if g.identityErr != nil {
+		return g.identityErr
+	}
+	return secure(socket, own, g.identity)
+}
+
+// Admit secures socket. On success it has no deadline; on failure it is closed.
+func (g *Gate) Admit(socket *transport.Socket) error {
+	return g.AdmitWith(socket, func() error { return nil })
+}
+
+// AdmitWith is Admit, and then runs introduce, which reads what the dialer must say first. Until that
+// returns, socket keeps its deadline and counts as pending.
+func (g *Gate) AdmitWith(socket *transport.Socket, introduce func() error) error {
+	_ = socket.SetDeadline(time.Now().Add(g.Timeout))
+	hello := make([]byte, helloBytes)
+	err := g.hold(&g.silent, socket, func() error {
+		_, err := io.ReadFull(socket, hello)
+		return err
+	})
+	if err == nil {
+		err = g.hold(&g.greeted, socket, func() error {
+			if err := g.answer(socket, hello); err != nil {
+				return err
+			}
+			return introduce()
+		})
+	}
+	if err == nil {
+		err = socket.SetDeadline(time.Time{}) // fails if it was evicted just as it passed
+	}
+	if err != nil {
+		_ = socket.Close()
+	}
+	return err
+}
+
+// answer tells even a dialer that it refuses what listens here, so that the dialer can say what is wrong.
+func (g *Gate) answer(socket *transport.Socket, hello []byte) error {
+	expected, err := parseHello(hello)
+	if errors.Is(err, ErrNotGradwire) {
+		return errors.New("it is not gradwire")
+	}
+	_, unsent := socket.Write(newHello(g.Job))
+	switch {
+	case err != nil:
+		return err
+	case unsent != nil:
+		return unsent
+	case expected != JobID{} && expected != g.Job:
+		return errors.New("it dialed another gradwire job")
+	}
+	return g.secure(socket, listener)
+}
+
+// hold counts conn as pending while stage runs.
+func (g *Gate) hold(pending *list.List, conn net.Conn, stage func() error) error {
+	g.mutex.Lock()
+	if g.closed {
+		_ = conn.Close()
+	}
+	// Evicting the oldest, instead of refusing the newest, keeps silent clients from locking real ones out.
+	// Taking it from the longer list keeps a stream of them from cutting off a handshake on a slow link.
+	if g.silent.Len()+g.greeted.Len() >= MaxPending+g.Nodes {
+		longer := &g.silent
+		if g.greeted.Len() > g.silent.Len() {
+			longer = &g.greeted
+		}
+		_ = longer.Remove(longer.Front()).(net.Conn).Close()
+	}
+	entry := pending.PushBack(conn)
+	g.mutex.Unlock()
+
+	err := stage()
+
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	pending.Remove(entry)
+	return err
+}
+
+// Close ends the handshakes under way, and fails later ones.
+func (g *Gate) Close() {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.closed = true
+	for _, pending := range []*list.List{&g.silent, &g.greeted} {
+		for entry := pending.Front(); entry != nil; entry = entry.Next() {
+			_ = entry.Value.(net.Conn).Close()
+		}
+	}
+}

@@ -1,0 +1,425 @@
+package shard
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/observe/trace"
+	"github.com/gradwire/gradwire/core/reduce"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/shard/rounds"
+)
+
+// synchronous sums each round's pushes, and makes one update of them.
+type synchronous struct {
+	*scope
+	queue      *queue
+	membership *rounds.Membership
+	tracker    rounds.Tracker[sum]
+}
+
+func newSynchronous(s *scope, q *queue) *synchronous {
+	membership := s.group.Membership
+	if s.layout.IsReduction() && !s.group.Elastic {
+		// All-reduces do not count steps, unless a replacement needs those to find its place.
+		membership = rounds.NewMembership(len(s.members))
+	}
+	return &synchronous{scope: s, queue: q, membership: membership, tracker: rounds.NewTracker[sum](s.part.Chunks, membership)}
+}
+
+// forfeit is a round's failure, with the number of barriers that the member who caused it had begun.
+type forfeit struct {
+	error
+	barriers uint64
+}
+
+var errDiscarded = errors.New("a load discarded the round")
+
+// pushChunk adds a chunk to its round's sum, or holds it until lower ranks have added theirs.
+func (y *synchronous) pushChunk(from *member, chunk int, pushed *protocol.Push) error {
+	open, err := y.tracker.Contribute(from.position, pushed.Round, chunk)
+	if err != nil {
+		return err
+	}
+	if open != nil && chunk == 0 {
+		y.agree(open, from, &from.rule, false)
+	}
+	ordered, live := y.group.Ordered(from.rule.codec != nil), open != nil && open.Failure == nil
+	if live {
+		open.State.span.Bytes(len(pushed.Data))
+	}
+	if live && ordered && !y.inTurn(from.position, pushed.Round, chunk) {
+		y.holdChunk(open, from, chunk, pushed)
+	} else {
+		if live {
+			y.accumulate(&open.State.chunks[chunk], chunk, pushed.Data, pushed.Encoding, from.rule.codec)
+		}
+		if ordered {
+			from.credit.Released++
+		}
+	}
+	if chunk == y.part.Chunks-1 {
+		y.pushed(from, open)
+	}
+	return nil
+}
+
+// inTurn reports whether every lower rank has contributed a chunk or skipped it. If so, what they gave has been added.
+func (y *synchronous) inTurn(member int, of protocol.Round, chunk int) bool {
+	for lower := range member {
+		if y.tracker.Progress(lower, of) <= chunk {
+			return false
+		}
+	}
+	return true
+}
+
+func (y *synchronous) holdChunk(open *round, from *member, chunk int, pushed *protocol.Push) {
+	if open.State.heldFrom(from.position) == nil {
+		open.State.hold(&push{from: from, fate: counts, chunks: make([]heldChunk, y.part.Chunks)}, len(y.members))
+	}
+	open.State.held[from.position].chunks[chunk] = y.hold(pushed)
+}
+
+// pushed counts a push that has all arrived. open is nil if its round has failed.
+func (y *synchronous) pushed(from *member, open *round) {
+	from.pushes++
+	if open == nil {
+		from.credit.Closed++
+		return
+	}
+	open.State.span.From(y.node(from.position))
+	open.State.pushers = append(open.State.pushers, from)
+}
+
+func (y *synchronous) pushWhole(p *push) error {
+	open, err := y.tracker.ContributeWhole(p.from.position, p.round)
+	if err != nil {
+		return err
+	}
+	y.pushed(p.from, open)
+	if open == nil {
+		p.release()
+		return nil
+	}
+	y.agree(open, p.from, &p.rule, p.byRows)
+	open.State.hold(p, len(y.members))
+	open.State.span.Bytes(p.rows.Len() * y.layout.Width() * y.layout.Spec.DType.Accumulator().Size())
+	for _, held := range p.chunks {
+		open.State.span.Bytes(len(held.Data))
+	}
+	return nil
+}
+
+// decided only gives credit. A push that counts is added to its sum by advance, or when its round closes.
+func (y *synchronous) decided(p *push) {
+	if !p.byRows {
+		p.from.credit.Released++
+	}
+}
+
+// agree compares a push's rule with its round's. No chunk is sealed before every member's has been compared.
+func (y *synchronous) agree(open *round, by *member, given *rule, byRows bool) {
+	s := &open.State
+	if !s.hasRule {
+		*s = sum{rule: *given, hasRule: true, ruleOf: by.position, nonceOf: by.position, byRows: byRows, begun: y.now, pushers: s.pushers}
+		s.span = y.group.Trace.Begin(trace.Rounds, y.layout.Name, "round").Round(open.Step, open.Turn)
+		if !byRows {
+			s.chunks = make([]*buffer.Buffer, y.part.Chunks)
+		}
+		return
+	}
+	if first, others, remedy := s.disagreement(given, byRows); remedy != "" {
+		cause := status.Errorf(status.Mismatch, "workers disagree on key %s: rank %d pushed %s, but rank %d %s; %s",
+			y.layout.Name, y.node(s.ruleOf), first, y.node(by.position), others, remedy)
+		open.Failure = forfeit{cause, max(given.barriers, s.rule.barriers)}
+	} else if by.position < s.nonceOf {
+		s.rule.nonce = given.nonce
+		s.nonceOf = by.position
+	}
+}
+
+// foldsAtClose reports whether a round needs all its pushes at once, as an all-reduce's minimum or exact mean does.
+func (y *synchronous) foldsAtClose(s *sum) bool {
+	return s.byRows || y.layout.IsReduction() && s.rule.codec == nil && y.group.Elastic
+}
+
+// foldHeld adds what is held and may now be added: in rank order, if the round is summed so.
+func (y *synchronous) foldHeld(open *round) {
+	s := &open.State
+	if open.Failure != nil || y.foldsAtClose(s) {
+		return
+	}
+	ordered, limit := y.group.Ordered(s.rule.codec != nil), y.part.Chunks
+	for member, p := range s.held {
+		reached := min(limit, y.tracker.Progress(member, open.Round))
+		if p != nil && p.fate == undecided {
+			reached = 0
+		}
+		for ; p != nil && p.folded < reached; p.folded++ {
+			if held := &p.chunks[p.folded]; held.Buffer != nil {
+				y.fold(&s.chunks[p.folded], p.folded, held, s.rule.codec)
+				y.releaseChunk(p)
+			}
+		}
+		if ordered {
+			limit = reached
+		}
+	}
+}
+
+// releaseChunk gives credit for a chunk that was held out of turn. A staged push has its credit once it is decided.
+func (y *synchronous) releaseChunk(of *push) {
+	if !y.layout.Staged(&y.group.GroupSpec) {
+		of.from.credit.Released++
+	}
+}
+
+func (y *synchronous) newUpdate(open *round, chunk int, gradient *buffer.Buffer, contributors int) update {
+	open.State.unapplied++
+	return update{origin: origin{round: open}, chunk: chunk, gradient: gradient, rule: open.State.rule, contributors: contributors}
+}
+
+// takeSum returns a complete chunk of a round that had so many pushes.
+func (y *synchronous) takeSum(s *sum, chunk, pushes int) *buffer.Buffer {
+	taken := s.take(chunk)
+	if s.rule.op == reduce.Mean {
+		reduce.Divide(y.layout.Spec.DType.Accumulator(), taken.Data, pushes)
+	}
+	return taken
+}
+
+// Seal implements rounds.Sink. Only a group that cannot lose a member streams its rounds, so all of them count.
+func (y *synchronous) Seal(open *round, chunk int) {
+	if !y.failed {
+		y.queue.submit(y.newUpdate(open, chunk, y.takeSum(&open.State, chunk, len(y.members)), len(y.members)))
+	}
+}
+
+// Close implements rounds.Sink.
+func (y *synchronous) Close(open *round) {
+	y.effects.ClosedRounds++
+	s := &open.State
+	s.span.End(open.Failure)
+	s.closed = true
+	s.unapplied++
+	switch {
+	case open.Failure != nil:
+		y.fail(open)
+	case open.Whole:
+		y.closeWhole(open)
+		return
+	}
+	s.applied()
+}
+
+func (y *synchronous) fail(open *round) {
+	for _, p := range open.State.held {
+		for i := 0; p != nil && i < len(p.chunks); i++ {
+			if p.chunks[i].Buffer != nil {
+				y.releaseChunk(p)
+			}
+		}
+	}
+	open.State.release()
+	y.queue.abstain(open.Round)
+	if cause, forfeited := errors.AsType[forfeit](open.Failure); forfeited {
+		y.announce(open, &protocol.Fault{Forfeit: protocol.Forfeit{Round: open.Round, Barriers: cause.barriers, Cause: cause.error}})
+	} else {
+		y.announce(open, &protocol.Discarded{Round: open.Round})
+	}
+}
+
+// announce tells every member of a round that changed nothing.
+func (y *synchronous) announce(open *round, message protocol.Message) {
+	for member := range y.members {
+		if y.membership.Counts(member, open.Step) {
+			y.send(member, message)
+		}
+	}
+}
+
+// closeWhole queues a round of whole pushes, which waits in its turn until all of them are decided.
+func (y *synchronous) closeWhole(open *round) {
+	s := &open.State
+	skippers := 0 // They gave zeros, and count towards a mean.
+	for member := range y.members {
+		if y.membership.Counts(member, open.Step) && s.heldFrom(member) == nil {
+			skippers++
+		}
+	}
+	y.queue.exclusive(func() bool {
+		pushes, decided := s.counted()
+		if !decided || len(pushes) > 0 && !y.applyWhole(open, pushes, skippers+len(pushes)) {
+			return false
+		}
+		s.release()
+		s.applied()
+		return true
+	}, s.release)
+}
+
+// applyWhole returns false while it waits for a vote.
+func (y *synchronous) applyWhole(open *round, pushes []*push, contributors int) bool {
+	s := &open.State
+	if s.byRows {
+		u := rowUpdate{origin: origin{round: open}, number: open.Round, rule: s.rule, contributors: contributors}
+		for _, p := range pushes {
+			u.pushes = append(u.pushes, &p.rows)
+		}
+		done, refusal := y.queue.applyRows(&u)
+		if refusal != nil {
+			y.announce(open, &protocol.Fault{Forfeit: protocol.Forfeit{Round: open.Round, Barriers: s.rule.barriers, Cause: refusal}, Refused: true})
+		}
+		return done
+	}
+	y.foldHeld(open)
+	for chunk := 0; chunk < y.part.Chunks && !y.failed; chunk++ {
+		var gradient *buffer.Buffer
+		if y.foldsAtClose(s) {
+			gradient = y.reduce(s.rule.op, pushes, chunk)
+		} else {
+			gradient = y.takeSum(s, chunk, len(pushes))
+		}
+		if gradient != nil {
+			y.queue.apply(y.newUpdate(open, chunk, gradient, contributors))
+		}
+	}
+	return true
+}
+
+// reduce combines one chunk of every push, in rank order. It returns nil if the shard has failed.
+func (y *synchronous) reduce(op reduce.Op, pushes []*push, chunk int) *buffer.Buffer {
+	sources := make([][]byte, len(pushes))
+	for i, p := range pushes {
+		var wide *buffer.Buffer
+		y.fold(&wide, chunk, &p.chunks[chunk], nil)
+		p.chunks[chunk] = heldChunk{wide, protocol.Widened}
+		if y.failed {
+			return nil
+		}
+		sources[i] = wide.Data
+	}
+	reduce.Fold(op, y.layout.Spec.DType.Accumulator(), sources[0], sources)
+	return pushes[0].chunks[chunk].Retain()
+}
+
+func (y *synchronous) handle(from *member, body any) error {
+	switch body := body.(type) {
+	case Departed:
+		y.tracker.Forget(from.position)
+	case *protocol.Forfeit:
+		open, err := y.tracker.ContributeWhole(from.position, body.Round)
+		if open != nil {
+			open.Failure = forfeit{body.Cause, body.Barriers}
+		}
+		return err
+	case *protocol.Discard:
+		// Only a replacement that is about to join can have pushed to a later step, and that push stays.
+		for _, open := range y.tracker.Pending() {
+			if open.Step <= body.Step && open.Failure == nil {
+				open.Failure = errDiscarded
+			}
+		}
+	}
+	return nil
+}
+
+// moved keeps later rounds off what has yet to be sent. A second pull of the same value needs every chunk again.
+func (y *synchronous) moved(reader *member) {
+	if reader.pulls.Len() == 0 {
+		y.tracker.Unhold(reader.position)
+		return
+	}
+	bound := reader.oldestPull().bound
+	first, _ := reader.needs(y.part.Chunks)
+	if reader.pulls.Len() > 1 && reader.pulls.At(1).bound == bound {
+		first = 0
+	}
+	y.tracker.Hold(reader.position, bound, first)
+}
+
+func (y *synchronous) answerable(reader *member) bool {
+	first, last := reader.needs(y.part.Chunks)
+	return y.tracker.Sealed(reader.oldestPull().bound, last) && y.queue.settled(first, last)
+}
+
+func (y *synchronous) advance() bool {
+	for _, open := range y.tracker.Pending() {
+		y.foldHeld(open)
+	}
+	y.tracker.Advance(y)
+	for i := 0; len(y.group.Departures) > 0 && i < len(y.members); i++ {
+		y.checkStranded(y.members[i])
+	}
+	return len(y.tracker.Pending()) > 0
+}
+
+// stranding explains why the rounds before bound can never all close, or is nil.
+func (y *synchronous) stranding(bound protocol.Round) error {
+	for member := range y.members {
+		if departure := y.group.Departures[member]; departure != nil && y.tracker.Reach(member).Before(bound) {
+			return departure
+		}
+	}
+	return nil
+}
+
+// checkStranded tells a member of the waits that a departed member will never end.
+func (y *synchronous) checkStranded(m *member) {
+	if m.pulls.Len() > 0 {
+		if cause := y.stranding(m.oldestPull().bound); cause != nil {
+			y.send(m.position, &protocol.Failure{Cause: fmt.Errorf("pull of key %s cannot complete: %w", y.layout.Name, cause)})
+			m.dropPulls()
+			y.moved(m)
+		}
+	}
+	pending, open := y.tracker.Pending(), uint64(0)
+	for _, round := range pending {
+		if slices.Contains(round.State.pushers, m) {
+			open++
+		}
+	}
+	// Rounds that have closed and are still being applied will bring credit.
+	if m.stranded || open < protocol.MaxOpenRounds {
+		return
+	}
+	if cause := y.stranding(pending[0].Next()); cause != nil {
+		m.stranded = true
+		y.send(m.position, &protocol.Stranded{Closed: m.pushes - open, Cause: cause})
+	}
+}
+
+func (y *synchronous) shortOf(bound protocol.Round) []int {
+	return y.nodesWhere(func(member int) bool { return y.tracker.Reach(member).Before(bound) })
+}
+
+func (y *synchronous) awaited(asker *member) []int {
+	bound := y.tracker.Reach(asker.position)
+	if asker.pulls.Len() > 0 {
+		bound = protocol.Later(bound, asker.oldestPull().bound)
+	}
+	return slices.DeleteFunc(y.shortOf(bound), func(node int) bool { return node == y.node(asker.position) })
+}
+
+func (y *synchronous) wait() (nodes []int, since int64) {
+	if pending := y.tracker.Pending(); len(pending) > 0 {
+		return y.shortOf(pending[0].Next()), pending[0].State.begun
+	}
+	for i := 0; i < len(y.members) && len(nodes) == 0; i++ {
+		if reader := y.members[i]; reader.pulls.Len() > 0 {
+			nodes = y.shortOf(reader.oldestPull().bound)
+		}
+	}
+	return nodes, since
+}
+
+func (y *synchronous) free() {
+	for _, open := range y.tracker.Pending() {
+		open.State.span.End(nil)
+		open.State.release()
+	}
+}

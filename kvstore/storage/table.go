@@ -1,0 +1,170 @@
+package storage
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
+)
+
+// Table is one part of a hash table.
+type Table struct {
+	pool *buffer.Pool
+	form protocol.Form
+	rows *table.Table
+}
+
+// NewTable makes an empty part.
+func NewTable(pool *buffer.Pool, layout *protocol.Layout) *Table {
+	return &Table{pool, layout.Form, table.New(*layout.Table, len(layout.Parts))}
+}
+
+// CheckIDs implements Part. A table holds any id.
+func (*Table) CheckIDs([]int64) error { return nil }
+
+// ReadRows implements Part.
+func (t *Table) ReadRows(ids []int64, into []byte) { t.rows.Read(ids, tensor.View[float32](into)) }
+
+// Bytes implements Part.
+func (t *Table) Bytes() int { return int(t.rows.Stats().Rows) * 4 * t.form.Width() }
+
+// Free implements Part.
+func (t *Table) Free() { t.rows.Free() }
+
+func (t *Table) stateFor(rule Rule) (state table.State) {
+	for slot := 0; rule.Optimizer != nil && slot < optim.MaxSlots; slot++ {
+		state.Class = rule.Optimizer.Class()
+		state.Widths[slot] = rule.slotWidth(slot, t.form.Width())
+		state.Initial[slot] = float32(rule.Optimizer.InitialState(slot))
+	}
+	return state
+}
+
+func (s *RowSum) makeSlots() []int32 {
+	s.slots = slices.Grow(s.slots[:0], len(s.IDs))[:len(s.IDs)]
+	return s.slots
+}
+
+// Fits returns the error that UpdateRows would, and changes nothing.
+func (t *Table) Fits(sum *RowSum, rule Rule) error {
+	return t.rows.Fits(t.stateFor(rule), sum.IDs, sum.counts, sum.makeSlots())
+}
+
+// Skip counts a refused update as one of no rows. Rows go on ageing, which may make room.
+func (t *Table) Skip() { _ = t.rows.Round(nil, nil, nil) }
+
+// UpdateRows implements Part. An update that fails counts as Skip does.
+func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
+	if err := t.rows.SetState(t.stateFor(rule)); err != nil {
+		t.Skip()
+		return err
+	}
+	if err := t.rows.Round(sum.IDs, sum.counts, sum.makeSlots()); err != nil {
+		return err
+	}
+	if rule.Optimizer != nil {
+		t.rows.Steps++
+	}
+	sum.apply(rule, t.rows.Steps, func(number int) {
+		at := sum.slots[number]
+		if at < 0 {
+			return
+		}
+		row := sum.addToBlock(number)
+		row.weights = tensor.BytesOf(t.rows.Weights(at))
+		for slot, bytes := range sum.slotBytes {
+			if bytes > 0 {
+				row.state[slot] = tensor.BytesOf(t.rows.Slot(slot, at))
+			}
+		}
+		row.prefetch()
+	})
+	return nil
+}
+
+// Serve implements Part.
+func (t *Table) Serve(request protocol.Message, reply Reply) error {
+	switch request := request.(type) {
+	case *protocol.Describe:
+		reply(t.describe(), nil)
+	case *protocol.Initialize:
+		t.rows.Initialize(*request.Table)
+	case *protocol.SetRows:
+		given, err := readRows(t, t.form.WriteFormat(), request.Data)
+		reply(&protocol.Done{Refusal: t.setRows(given)}, nil)
+		return err
+	case *protocol.DeleteRows:
+		given, err := readRows(t, protocol.IDFormat, request.Data)
+		for _, id := range given.IDs {
+			t.rows.Delete(id)
+		}
+		return err
+	case *protocol.CountRows:
+		given, err := readRows(t, protocol.IDFormat, request.Data)
+		absent, free := t.rows.Count(given.IDs)
+		reply(&protocol.Room{Absent: absent, Free: free}, nil)
+		return err
+	case *protocol.ScanRows:
+		return t.scanRows(request, reply)
+	case *protocol.ExportTable:
+		return t.export(request, reply)
+	case *protocol.Reset:
+		return t.reset(&request.State)
+	case *protocol.ImportTable:
+		return t.importEntries(request)
+	case *protocol.ImportEnd:
+		t.rows.Restored()
+	default:
+		return errUnknown(request)
+	}
+	return nil
+}
+
+func (t *Table) describe() *protocol.State {
+	held, spec := t.rows.State(), t.rows.Spec()
+	state := &protocol.State{Class: held.Class, Steps: t.rows.Steps, Planes: []protocol.Plane{protocol.ValuePlane}, Table: &spec, Stats: t.rows.Stats()}
+	for slot, width := range held.Widths {
+		if width > 0 {
+			state.Planes = append(state.Planes, protocol.FirstSlotPlane+protocol.Plane(slot))
+		}
+	}
+	return state
+}
+
+func (t *Table) setRows(given protocol.RowBatch) error {
+	rowBytes := 4 * t.form.Width()
+	for i, id := range given.IDs {
+		at, err := t.rows.Place(id)
+		if err != nil {
+			return err
+		}
+		weights, row := tensor.BytesOf(t.rows.Weights(at)), given.Rows[i*rowBytes:][:rowBytes]
+		if slot := optim.WeightSlot(t.rows.State().Class); slot >= 0 && !bytes.Equal(weights, row) {
+			clear(t.rows.Slot(slot, at))
+		}
+		copy(weights, row)
+	}
+	return nil
+}
+
+func (t *Table) scanRows(request *protocol.ScanRows, reply Reply) error {
+	format := t.form.WriteFormat()
+	slots := make([]int32, min(request.Count, wire.MaxPayloadBytes/format.Bytes(1)))
+	count, cursor := t.rows.Scan(request.Cursor, slots)
+	page, err := t.pool.Get(format.Bytes(count))
+	if err != nil {
+		return err
+	}
+	batch := format.View(page.Data, count)
+	for i, at := range slots[:count] {
+		batch.IDs[i] = t.rows.ID(at)
+		copy(batch.Rows[i*format.RowBytes:], tensor.BytesOf(t.rows.Weights(at)))
+	}
+	reply(&protocol.Page{Cursor: cursor, Data: page.Data}, page)
+	return nil
+}

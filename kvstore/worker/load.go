@@ -1,0 +1,330 @@
+package worker
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math"
+
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/checkpoint"
+	"github.com/gradwire/gradwire/kvstore/compress"
+	"github.com/gradwire/gradwire/kvstore/optim"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/snapshot"
+)
+
+// Load restores a checkpoint. Every member calls it, and the leader alone opens the directory.
+func (s *Store) Load(directory string) (*node.Task, error) {
+	return s.runExclusive("load", func(p *procedure) error {
+		var l loader
+		err := together(p, func(members *lockstep) error {
+			l.lockstep = members
+			return l.load(directory)
+		})
+		if err != nil && l.changed {
+			// It must never serve half a checkpoint.
+			s.Node.Loop.Do(func() { s.Fail(fmt.Errorf("%s has failed partway through a load: %w", s.Label, err)) })
+		}
+		if err == nil {
+			savers.loaded(s, directory)
+		}
+		return err
+	})
+}
+
+// loader is one member's part in a load.
+type loader struct {
+	*lockstep
+	// changed is set while the store holds a part of the checkpoint.
+	changed bool
+}
+
+func (l *loader) load(directory string) (outcome error) {
+	var reader *checkpoint.Reader
+	var listing wire.Fields
+	if l.leads() {
+		if reader, outcome = checkpoint.Open(l.ctx, directory); outcome == nil {
+			defer reader.Close()
+			listing, outcome = l.list(reader)
+		}
+	}
+	listed, err := l.share(l.leader, outcome, listing)
+	if err != nil {
+		return err
+	}
+	l.changed = true
+	err = l.restore(listed, reader)
+	if l.store.Elastic && (err == nil || l.leads()) {
+		_, err = l.share(l.leader, err, nil) // This tells the others whether the leader lived to finish.
+	}
+	if err != nil {
+		return err
+	}
+	l.changed = false
+	return l.pause()
+}
+
+// restore takes a nil reader on all members but the leader.
+func (l *loader) restore(listed *wire.Reader, reader *checkpoint.Reader) error {
+	if err := l.adopt(listed); err != nil {
+		return err
+	}
+	compression, err := readCompression(listed)
+	if err == nil {
+		err = l.adoptCompression(compression)
+	}
+	residuals := residualTransfer{lockstep: l.lockstep}
+	if err == nil && l.store.Elastic {
+		err = residuals.scatter(nil, nil) // An elastic store keeps no worker's residuals in checkpoints.
+	} else if err == nil {
+		err = residuals.scatter(compression, reader)
+	}
+	if err != nil || reader == nil {
+		return err
+	}
+	return l.install(reader)
+}
+
+func keyOf(saved *checkpoint.Key) Key {
+	return Key{Named: saved.Named, Name: saved.Name, Number: saved.Number}
+}
+
+func appendOptimizer(fields wire.Fields, saved *checkpoint.Optimizer) (wire.Fields, error) {
+	if saved == nil {
+		return fields.Bytes(nil), nil
+	}
+	settings, err := optim.New(saved.Class, saved.Settings)
+	if err != nil {
+		return nil, err
+	}
+	return fields.Bytes(settings.Encoded()), nil
+}
+
+func readOptimizer(listed *wire.Reader) (*optim.Settings, error) {
+	if encoded := listed.Bytes(); len(encoded) > 0 {
+		return optim.Decode(encoded)
+	}
+	return nil, listed.Err()
+}
+
+// checkFits refuses a saved key that cannot be loaded into known, which is nil if the store lacks the key.
+func checkFits(saved *checkpoint.Key, known *entry) error {
+	key := keyOf(saved)
+	if err := key.check(); err != nil {
+		return err
+	}
+	if saved.Table == nil {
+		if err := checkStateFits(key.String(), saved.Spec, saved.StateClass); err != nil {
+			return err
+		}
+	}
+	form := formOf(saved)
+	switch {
+	case known == nil:
+		return nil
+	case form.Table == nil && form.Agrees(known.Form):
+		return nil
+	case form.Table != nil && known.Table != nil && form.Table.Dim == known.Table.Dim && form.Table.Height == known.Table.Height:
+		return nil // Its first values and limits may differ.
+	}
+	return status.Errorf(status.Mismatch, "the checkpoint has key %v as %v, but the store holds it as %v; nothing was loaded", key, form, known.Form)
+}
+
+// checkRenamed refuses a checkpoint that has a key's values under another name, since that key would resume untrained.
+// The sign is a key on each side that the other side lacks, of one form. A key from an earlier load has its values.
+func (s *Store) checkRenamed(saved []checkpoint.Key) error {
+	describe := func(form protocol.Form) string {
+		if form.Table != nil {
+			return fmt.Sprint(form.Table.Dim, form.Table.Height)
+		}
+		return form.Spec.String()
+	}
+	restored, onlySaved := map[*entry]bool{}, map[string]Key{}
+	for i := range saved {
+		key := keyOf(&saved[i])
+		if known := s.keys[key]; known != nil {
+			restored[known] = true
+		} else {
+			onlySaved[describe(formOf(&saved[i]))] = key
+		}
+	}
+	for _, known := range s.userKeys {
+		if other, found := onlySaved[describe(known.Form)]; found && !restored[known] && !known.loaded {
+			return status.Errorf(status.Mismatch, "the checkpoint lacks key %s, but has key %v of the same shape, which the store lacks; "+
+				"nothing was loaded. If the key was renamed, use its saved name. If it is new, init it after the load", known.name, other)
+		}
+	}
+	return nil
+}
+
+func formOf(saved *checkpoint.Key) protocol.Form {
+	if saved.Table == nil {
+		return protocol.Form{Spec: saved.Spec}
+	}
+	return protocol.TableForm(saved.Table.Options)
+}
+
+// list holds the checkpoint against the store, and encodes what every member must know of it.
+func (l *loader) list(reader *checkpoint.Reader) (wire.Fields, error) {
+	listing, err := appendOptimizer(wire.Fields(nil).Int(len(reader.Contents.Keys)), reader.Contents.Default)
+	for i := 0; err == nil && i < len(reader.Contents.Keys); i++ {
+		saved := &reader.Contents.Keys[i]
+		key, form := keyOf(saved), formOf(saved)
+		known := l.store.keys[key]
+		if err := checkFits(saved, known); err != nil {
+			return nil, err
+		}
+		if known != nil {
+			form = known.Form // The store's limits stay in force.
+		}
+		listing, err = appendOptimizer(form.Append(listing.Text(key.String())), saved.Optimizer)
+	}
+	if err == nil {
+		err = l.store.checkRenamed(reader.Contents.Keys)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return appendCompression(listing, reader.Contents.Compression)
+}
+
+// listedKey is what list says of one key.
+type listedKey struct {
+	key      Key
+	form     protocol.Form
+	settings *optim.Settings
+}
+
+func readListedKey(listed *wire.Reader) (listedKey, error) {
+	key, keyErr := ParseKey(listed.Text())
+	form, formErr := protocol.ReadForm(listed)
+	settings, err := readOptimizer(listed)
+	return listedKey{key, form, settings}, cmp.Or(keyErr, formErr, err)
+}
+
+// adopt creates the keys that are missing, as zeros or empty tables, and takes over every key's optimizer.
+func (l *loader) adopt(listed *wire.Reader) error {
+	s, count := l.store, listed.Int(math.MaxInt32)
+	forFutureKeys, err := readOptimizer(listed)
+	var all []listedKey
+	var dense []Key
+	var values []tensor.Tensor
+	for err == nil && len(all) < count {
+		var next listedKey
+		next, err = readListedKey(listed)
+		all = append(all, next)
+		if next.form.Table == nil {
+			dense = append(dense, next.key)
+			values = append(values, tensor.Tensor{Spec: next.form.Spec})
+		} else if err == nil {
+			err = l.do(func() (*node.Request, error) { return s.startTable(next.key, *next.form.Table) })
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return l.do(func() (*node.Request, error) {
+		request, err := s.start(&call{verb: verbInit}, dense, values, nil)
+		for i := 0; err == nil && i < count; i++ {
+			s.keys[all[i].key].setOptimizer(all[i].settings)
+			s.keys[all[i].key].loaded = true
+		}
+		s.defaultSettings = forFutureKeys
+		return request, err
+	})
+}
+
+// adoptCompression takes over the codecs, and creates the keys that stand behind named all-reduces.
+func (l *loader) adoptCompression(saved *checkpoint.Compression) error {
+	if saved == nil {
+		return nil
+	}
+	byDefault, err := compress.New(saved.Default)
+	chosen := codecs{byDefault: byDefault}
+	for i := 0; err == nil && i < len(saved.Codecs); i++ {
+		if chosen.byKey == nil {
+			chosen.byKey = map[Key]*compress.Settings{}
+		}
+		chosen.byKey[loadedName(saved.Codecs[i].KeyName)], err = compress.New(saved.Codecs[i].Parameters)
+	}
+	if err != nil {
+		return err
+	}
+	var hidden []Key
+	var values []tensor.Tensor
+	for _, kept := range everyFeedback(saved) {
+		if key, spec := feedbackKey(&kept); kept.AllReduce {
+			hidden = append(hidden, key)
+			values = append(values, tensor.Tensor{Spec: spec})
+		}
+	}
+	return l.do(func() (*node.Request, error) {
+		l.store.codecs = chosen
+		if hidden == nil {
+			return nil, nil
+		}
+		request, err := l.store.start(&call{verb: verbInit}, hidden, values, nil)
+		l.store.hidden.keepAll()
+		return request, err
+	})
+}
+
+// install sends the servers their part of the checkpoint.
+func (l *loader) install(reader *checkpoint.Reader) error {
+	saved := reader.Contents.Keys
+	layoutOf := func(index int) *protocol.Layout { return l.store.keys[keyOf(&saved[index])].layout }
+	for i := range saved {
+		// What only some workers have pushed was computed from the weights that the load replaces.
+		// The load's last barrier brings every member the news.
+		key := layoutOf(i)
+		err := l.Tell(key, snapshot.ToEveryPart(key, &protocol.Discard{Step: l.store.step}))
+		if err == nil && key.Table != nil {
+			err = l.stream.WriteTable(key, reader, i)
+		} else if err == nil {
+			err = l.Tell(key, snapshot.ToEveryPart(key, &protocol.Reset{State: protocol.State{Class: saved[i].StateClass, Steps: saved[i].Steps}}))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := l.installResiduals(reader); err != nil {
+		return err
+	}
+	// This comes last, since its checksums also vouch for the tables and residuals.
+	return reader.Stream(l.ctx, func(index int, plane string, in io.Reader) error {
+		if saved[index].Table != nil {
+			return nil
+		}
+		class := saved[index].StateClass
+		return l.stream.WritePlane(layoutOf(index), snapshot.PlaneNamed(plane, class), class, in)
+	})
+}
+
+// installResiduals replaces the servers' residuals of every key.
+func (l *loader) installResiduals(reader *checkpoint.Reader) (err error) {
+	for _, key := range l.store.keys {
+		if err == nil && key.Table == nil {
+			err = l.Tell(key.layout, snapshot.ToEveryPart(key.layout, new(protocol.DropResiduals)))
+		}
+	}
+	saved := reader.Contents.Compression
+	plane := reader.Plane(checkpoint.FeedbackPlane(checkpoint.Servers))
+	for i := 0; err == nil && saved != nil && i < len(saved.Servers); i++ {
+		key, _ := feedbackKey(&saved.Servers[i])
+		known := l.store.keys[key]
+		byChunk := make([]protocol.Residual, known.grid.Chunks)
+		for chunk, run := range runsByChunk(saved.Servers[i].Runs, known.grid) {
+			byChunk[chunk] = protocol.Residual{Codec: run.Codec, Rate: run.Rate}
+		}
+		var in io.Reader
+		if len(saved.Servers[i].Planes) > 0 {
+			in = plane
+		}
+		err = l.stream.WriteResiduals(known.layout, byChunk, in)
+	}
+	return err
+}

@@ -1,0 +1,142 @@
+package worker
+
+import (
+	"fmt"
+	"hash/crc64"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/rows"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
+)
+
+// InitTable is Init for a hash table.
+func (s *Store) InitTable(key Key, spec table.Spec) (*node.Request, error) {
+	return s.submit(func() (*node.Request, error) { return s.startTable(key, spec) })
+}
+
+func (s *Store) startTable(key Key, spec table.Spec) (*node.Request, error) {
+	if err := spec.Check(); err != nil {
+		return nil, err
+	}
+	if spec.Seed == table.RandomSeed {
+		spec.Seed = s.newSeed(key, spec)
+	}
+	return s.start(&call{verb: verbInit, table: &spec}, []Key{key}, []tensor.Tensor{{Spec: protocol.TableForm(spec).Spec}}, nil)
+}
+
+// newSeed gives each table other first values. They differ between runs too, unless the store is deterministic.
+func (s *Store) newSeed(key Key, spec table.Spec) uint64 {
+	switch {
+	case spec.Initializer == table.Zeros:
+		return 0
+	case s.options.Deterministic:
+		return crc64.Checksum(fmt.Appendln(nil, s.ID, key), crc64.MakeTable(crc64.ECMA))
+	}
+	return rand.Uint64()
+}
+
+// PushRows contributes some rows to each key's next round.
+func (s *Store) PushRows(keys []Key, ids, values []tensor.Tensor, priority int32) (*node.Request, error) {
+	return s.begin(&call{verb: verbPushRows, priority: priority, ids: ids}, keys, values, nil)
+}
+
+// PullRows is Pull for some rows.
+func (s *Store) PullRows(keys []Key, ids, outs []tensor.Tensor, priority int32) (*node.Request, error) {
+	return s.begin(&call{verb: verbPullRows, priority: priority, ids: ids}, keys, nil, outs)
+}
+
+func (e *entry) errNoRows(verb string) error {
+	return status.Errorf(status.Argument, "%s needs a table, or a 2-D key of 1 to %d columns, but key %s holds %v", verb, table.MaxWidth, e.name, e.Spec)
+}
+
+// checkRows holds ids, and the tensor of their rows, against the key.
+func (e *entry) checkRows(v verb, ids, data tensor.Tensor) error {
+	if !e.HasRows() {
+		return e.errNoRows(string(v))
+	}
+	if ids.DType != tensor.Int64 {
+		return status.Errorf(status.Argument, "the ids for key %s are %v; they must be int64", e.name, ids.DType)
+	}
+	last := len(data.Shape) - 1
+	if data.DType != e.Spec.DType || last < 0 || data.Shape[last] != e.Spec.Shape[1] || !slices.Equal(data.Shape[:last], ids.Shape) {
+		wanted := tensor.Spec{DType: e.Spec.DType, Shape: append(slices.Clone(ids.Shape), e.Spec.Shape[1])}
+		return status.Errorf(status.Argument, "%s of key %s has rows of %v, but its ids and the key's width of %d need %v",
+			v, e.name, data.Spec, e.Width(), wanted)
+	}
+	return nil
+}
+
+func (e *entry) checkIDs(ids []int64) error {
+	height := e.Spec.Shape[0]
+	if e.Table != nil {
+		height = e.Table.Height
+		if height == 0 {
+			return nil // The table takes any id.
+		}
+	}
+	for _, id := range ids {
+		if uint64(id) >= uint64(height) {
+			return status.Errorf(status.Argument, "id %d is outside key %s, which has %d rows numbered from 0", id, e.name, height)
+		}
+	}
+	return nil
+}
+
+// includeRows is include for a call by rows. One of value and out is nil.
+func (c *call) includeRows(key *entry, ids, value, out []tensor.Tensor) error {
+	data := value
+	if data == nil {
+		data = out
+	}
+	if err := key.checkRows(c.verb, ids[0], data[0]); err != nil {
+		return err
+	}
+	if a := key.gathering; a != nil {
+		a.ids, a.values, a.outs = append(a.ids, ids...), append(a.values, value...), append(a.outs, out...)
+		return nil
+	}
+	c.accesses = append(c.accesses, access{call: c, key: key, form: key.Form, ids: ids, values: value, outs: out, settings: key.settings})
+	key.gathering = &c.accesses[len(c.accesses)-1]
+	return nil
+}
+
+// selectRows copies the ids, so that what was checked is what is sent.
+func (a *access) selectRows() error {
+	count := 0
+	for _, ids := range a.ids {
+		count += ids.Elements()
+	}
+	if most := rows.MaxIDs / len(a.key.store.Members); count > most {
+		return status.Errorf(status.Argument, "%s of key %s has %d ids; the limit is %d", a.call.verb, a.key.name, count, most)
+	}
+	a.rows = a.key.store.selections.Take()
+	a.rows.Reset(count)
+	for _, ids := range a.ids {
+		a.rows.Append(tensor.View[int64](ids.Data))
+	}
+	return a.key.checkIDs(a.rows.IDs)
+}
+
+// rowAt finds a position's row among the tensors of a key that may be repeated in its call.
+func rowAt(tensors []tensor.Tensor, position int32, rowBytes int) []byte {
+	offset := int(position) * rowBytes
+	for i := range tensors {
+		if data := tensors[i].Data; offset < len(data) {
+			return data[offset : offset+rowBytes]
+		}
+		offset -= len(tensors[i].Data)
+	}
+	panic(fmt.Sprintf("kvstore: position %d has no row", position))
+}
+
+// recycle keeps a finished call's memory for later ones.
+func (s *Store) recycle(used *rows.Selection) {
+	if cap(used.Next) <= rows.LargestKept {
+		s.selections.Give(used, mostSpares)
+	}
+}

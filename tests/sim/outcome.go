@@ -1,0 +1,87 @@
+package sim
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/gradwire/gradwire/core/base/status"
+)
+
+func (w *world) anyDeparted() bool {
+	return slices.ContainsFunc(w.workers, func(t *trainer) bool { return t.writtenOff || t.closedEarly })
+}
+
+// checkFailure requires a reason for a worker's first error.
+func (t *trainer) checkFailure(c call, err error) {
+	lost := status.CodeOf(err) == status.PeerLost
+	switch {
+	case lost && t.writtenOff:
+		t.tally["dropped worker learns of it"]++
+	case lost && t.doomed:
+		t.tally["call fails for a lost server or scheduler"]++
+	case lost && !t.elastic && t.anyDeparted():
+		t.tally["call fails for a departed worker"]++
+	case t.replacement && strings.Contains(err.Error(), "came too late"):
+		t.tally["replacement comes too late"]++
+	default:
+		t.fail("%s %v fails on %v for no reason: %v", c.verb, c.key, t, err)
+	}
+}
+
+// checkBarrier requires each member that is still there to have reached the barrier that this one has passed.
+func (t *trainer) checkBarrier() {
+	t.tally["barrier passes"]++
+	inThisStep := func(of *trainer) int {
+		return len(slices.DeleteFunc(slices.Clone(of.barriers), func(step int) bool { return step != t.step }))
+	}
+	for _, other := range t.workers {
+		member := other.joined && other.from <= t.step && (!t.async || !other.replacement)
+		departed := t.elastic && (other.mayBeDropped() || other.leaving)
+		t.require(!member || departed || inThisStep(other) >= inThisStep(t), "%v passes a barrier in step %d without %v", t, t.step, other)
+	}
+}
+
+// checkMemoryIsFree is for a node that is about to end. A pool unmaps what it finds unused twice.
+func (p *process) checkMemoryIsFree() {
+	for _, site := range p.node.Sites() {
+		if p.jobs > 0 || !site.IsDissolved(p.workers[0].store.Group) {
+			return
+		}
+		site.Loop.Do(func() { site.Loop.Defer(site.Loop.Reclaim) })
+		site.Loop.Do(func() {
+			site.Loop.Pool.Trim()
+			site.Loop.Pool.Trim()
+		})
+	}
+	p.node.Loop.Do(func() {
+		stats := p.node.Stats()
+		p.tally["node ends with its memory free"]++
+		p.require(stats.MappedBytes == 0 && stats.StoredBytes == 0, "%v still has %d bytes mapped and %d stored, after the store has closed",
+			p, stats.MappedBytes, stats.StoredBytes)
+	})
+}
+
+// checkOutcome runs when nothing more can happen.
+func (w *world) checkOutcome() {
+	survivors := 0
+	for _, t := range w.workers {
+		w.require(t.exited || t.frozen || t.pending == 0, "%v waits for ever, in step %d", t, t.step)
+		if t.closed && !t.writtenOff {
+			survivors++
+		}
+	}
+	for _, p := range w.processes {
+		w.require(p.exited || p.frozen, "%v is never released", p)
+	}
+	if w.doomed || !w.elastic && w.anyDeparted() {
+		return
+	}
+	_, failure := w.scheduler.logic.Outcome()
+	w.require(failure == nil || survivors == 0, "the job fails: %v", failure)
+	for _, t := range w.workers[:w.size.Workers] {
+		w.require(t.writtenOff || t.leaving, "%v is stopped in step %d, with %v", t, t.step, t.node.Done.Result())
+	}
+	if w.anyDeparted() && survivors > 0 {
+		w.tally["elastic job outlives a worker"]++
+	}
+}
