@@ -1,8 +1,10 @@
-"""Adds the Go library and its headers to the package. The rest is in pyproject.toml."""
+"""Adds the Go library, its headers and the C extension to the package. The rest is in pyproject.toml."""
 
+import os
 import re
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -23,7 +25,8 @@ def read_version() -> str:
 def make(target: str) -> None:
     if shutil.which("make") is None:
         raise SystemExit("gradwire needs GNU make, a C compiler and Go to build, but make is not on PATH.")
-    status = subprocess.run(["make", "--no-print-directory", target], cwd=ROOT).returncode
+    environment = {"PYTHON_INCLUDE": sysconfig.get_path("include"), **os.environ}
+    status = subprocess.run(["make", "--no-print-directory", target], cwd=ROOT, env=environment).returncode
     if status != 0:
         # make has printed the reason, and a traceback would bury it.
         raise SystemExit(status)
@@ -32,7 +35,7 @@ def make(target: str) -> None:
 class BuildWithLibrary(build_py):
     def run(self) -> None:
         # The Makefile probes for Go and for the RDMA headers, and reads GRADWIRE_WITH_RDMA.
-        make("lib")
+        make("extension")
         if self.editable_mode:
             return
         package = Path(self.build_lib, "gradwire")
@@ -40,7 +43,8 @@ class BuildWithLibrary(build_py):
         shutil.rmtree(package, ignore_errors=True)
         super().run()
         (package / "lib").mkdir(exist_ok=True)
-        shutil.copy(ROOT / "python/gradwire/lib/libgradwire.so", package / "lib")
+        for name in ("libgradwire.so", "extension.abi3.so"):
+            shutil.copy(ROOT / "python/gradwire/lib" / name, package / "lib")
         make(FORWARDER)
         shutil.copy(ROOT / FORWARDER, package / "lib")
         shutil.copytree(ROOT / "include", package / "include")
@@ -52,10 +56,10 @@ class PlatformDistribution(Distribution):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The library is loaded by ctypes, so one wheel serves every Python on its platform."""
+    """The extension keeps to Python 3.10's stable ABI, so one wheel serves that release and every later one."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "cp310", "abi3", super().get_tag()[2]
 
 
 setup(

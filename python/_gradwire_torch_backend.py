@@ -3,6 +3,9 @@
 Every `import torch` in this environment runs this module, so it imports nothing of gradwire until a group is made.
 """
 
+import atexit
+import re
+import sys
 from typing import Any
 
 BACKEND = "gradwire"
@@ -16,13 +19,22 @@ def register() -> None:
 
 def autoload() -> None:
     """An exception here would fail `import torch`. `import gradwire.torch` raises whatever this hides."""
+    atexit.register(_report_gloo_peer_loss)
     try:  # noqa: SIM105
         register()
     except Exception:
         pass
 
 
+def _report_gloo_peer_loss() -> None:
+    """Tells `gradwire launch` if this process is dying because Gloo lost a peer, which has no exception of its own."""
+    if re.search(r"gloo.*Connection (closed|reset) by peer", str(getattr(sys, "last_value", ""))):
+        from gradwire._binding import launcher_status
+
+        launcher_status.report_peer_loss()
+
+
 def _create_group(description: object, backend_options: object) -> Any:
-    from gradwire.torch._group import create_group
+    from gradwire.torch._backend.creation import create_group
 
     return create_group(description, backend_options)

@@ -10,6 +10,7 @@ import gradwire as gw
 from gradwire import roles
 
 LAUNCHER_PREFIXES = ("GRADWIRE_", "DMLC_", "MASTER_", "TORCHELASTIC_", "OMPI_COMM_", "PMI_", "SLURM_")
+LAUNCHER_PREFIXES += ("HOROVOD_", "BYTEPS_", "MV2_", "PMIX_", "PALS_")
 
 
 @pytest.fixture(autouse=True)

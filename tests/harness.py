@@ -2,11 +2,15 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
+import errno
 import importlib
 import os
 import pickle
+import platform
 import secrets
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -30,6 +34,33 @@ def interrupt_after(seconds):
     # A process that a script started in the background inherits an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def forbid_direct_reads():
+    """Makes process_vm_readv fail in this process and its children, by a seccomp filter as a container's does."""
+    seccomp, process_vm_readv = {"x86_64": (317, 310), "aarch64": (277, 270)}[platform.machine()]
+    load_number, skip_unless_equal, answer, refuse, allow = 0x20, 0x15, 0x06, 0x50000 | errno.EPERM, 0x7FFF0000
+    steps = [
+        (load_number, 0, 0, 0),
+        (skip_unless_equal, 0, 1, process_vm_readv),
+        (answer, 0, 0, refuse),
+        (answer, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc = ctypes.CDLL(None)
+    set_no_new_privileges, set_filter, on_every_thread = 38, 1, 1
+    assert libc.prctl(set_no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    assert libc.syscall(seccomp, set_filter, on_every_thread, program) == 0
+
+
+def is_in_arena(address):
+    """Whether this process maps the address from the memory that it shares with its job."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return "memfd:gradwire" in line and line.split()[1] == "rw-s"
+    return False
 
 
 def job_settings(folder, workers, servers=0):

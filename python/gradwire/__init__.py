@@ -4,8 +4,8 @@ Importing this package imports no framework, and the Go library is loaded at fir
 """
 
 from gradwire import optim
-from gradwire._abi import build_info
-from gradwire._customer import shutdown
+from gradwire._binding.abi import build_info
+from gradwire._binding.customer import shutdown
 from gradwire.errors import (
     ArgumentError,
     AuthError,

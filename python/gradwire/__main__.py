@@ -1,6 +1,6 @@
 import sys
 
-from gradwire.cli import main
+from gradwire._cli.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,4 +1,7 @@
-"""`gradwire bench`: how fast the job that this process belongs to moves float32 tensors. It needs only NumPy."""
+"""`gradwire bench`: how fast the job that this process belongs to moves float32 tensors. It needs only NumPy.
+
+measure_ddp and the benchmarks share its timings and tables.
+"""
 
 import argparse
 import json

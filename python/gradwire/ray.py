@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from gradwire import _abi, _host, errors, roles
-from gradwire._customer import shutdown
+from gradwire import errors, roles
+from gradwire._binding import abi, host_info
+from gradwire._binding.customer import shutdown
 
 __all__ = ["JobError", "run"]
 
@@ -80,8 +81,8 @@ def run(
     """
     if not callable(function):
         raise errors.ArgumentError(f"function must be callable, not {type(function).__name__}")
-    num_workers = _abi.c_integer(num_workers, "num_workers", range(1, 2**16), errors.ConfigError)
-    num_servers = _abi.c_integer(num_servers, "num_servers", range(2**16), errors.ConfigError)
+    num_workers = abi.c_integer(num_workers, "num_workers", range(1, 2**16), errors.ConfigError)
+    num_servers = abi.c_integer(num_servers, "num_servers", range(2**16), errors.ConfigError)
     layout = [
         ("worker", num_workers, {"num_cpus": 1, **(worker_options or {})}),
         ("server", num_servers, {"num_cpus": 1, **(server_options or {})}),
@@ -130,10 +131,11 @@ def _shared_environment(members: list[_Member], num_workers: int, num_servers: i
         port, _ = ray.get(scheduler.actor.free_ports.remote(host))
     return {
         **{name: value for name, value in os.environ.items() if name.startswith("GRADWIRE_")},
+        **{name: os.environ[name] for name in host_info.BORROWED_SETTINGS if name in os.environ},
         "GRADWIRE_SERVER_RANKS": "",
         "GRADWIRE_NUM_WORKERS": str(num_workers),
         "GRADWIRE_NUM_SERVERS": str(num_servers),
-        "GRADWIRE_RENDEZVOUS": _host.tcp_url(host, port),
+        "GRADWIRE_RENDEZVOUS": host_info.tcp_url(host, port),
         "GRADWIRE_TOKEN": secrets.token_hex(32),
         "WORLD_SIZE": str(num_workers),
         "MASTER_ADDR": master,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from ctypes import byref, c_int32
 from dataclasses import dataclass
 
-from gradwire import _abi, _requests
-from gradwire._options import make_options
-from gradwire._program import CommandHandler, ServerProgram, Updater
+from gradwire._binding import abi
+from gradwire._binding.options import make_options
+from gradwire._binding.program import CommandHandler, ServerProgram, Updater
 from gradwire.errors import ArgumentError
 
 __all__ = ["ServerEvent", "current_event", "role", "run_scheduler", "run_server"]
@@ -39,12 +38,11 @@ def current_event() -> ServerEvent:
 class _Program(ServerProgram):
     """Sets the current event around each callback."""
 
-    def _handle_event(self, event: _abi.Event) -> None:
-        rank = c_int32()
+    def _handle_event(self, event: abi.Event) -> None:
         # The job has formed, so this fails only once the server has stopped, and then no callback runs.
-        self._library.gw_server_rank(self._handle, byref(rank))
-        sender = None if event.sender == _abi.UNSET else event.sender
-        token = _event.set(ServerEvent(event.customer_id, sender, rank.value))
+        rank = self._library.gw_server_rank(self._handle.value)
+        sender = None if event.sender == abi.UNSET else event.sender
+        token = _event.set(ServerEvent(event.customer_id, sender, rank))
         try:
             super()._handle_event(event)
         finally:
@@ -53,8 +51,7 @@ class _Program(ServerProgram):
 
 def role() -> str:
     """The role that the environment gives this process: "worker" (the default), "server" or "scheduler"."""
-    number = _abi.read_number(_abi.library().gw_role, c_int32)
-    return next(name for name in _abi.ROLES if _abi.ROLES[name] == number)
+    return abi.role()
 
 
 def run_server(
@@ -79,12 +76,12 @@ def run_server(
     for name, callback in (("updater", updater), ("command_handler", command_handler)):
         if callback is not None and not callable(callback):
             raise ArgumentError(f"{name} must be a function or None, not {type(callback).__name__}")
-    threads = _abi.c_integer(threads, "threads", _THREAD_COUNTS)
+    threads = abi.c_integer(threads, "threads", _THREAD_COUNTS)
     options = make_options(
         rank=rank, num_workers=num_workers, num_servers=num_servers, rendezvous=rendezvous, token=token, timeout=timeout
     )
     if updater is None and command_handler is None:
-        _requests.run(_abi.library().gw_run_server, options)
+        abi.library().gw_run_server(options)
     else:
         _Program(updater, command_handler).run(options, threads)
 
@@ -102,4 +99,4 @@ def run_scheduler(
     options = make_options(
         rank=rank, num_workers=num_workers, num_servers=num_servers, rendezvous=rendezvous, token=token, timeout=timeout
     )
-    _requests.run(_abi.library().gw_run_scheduler, options)
+    abi.library().gw_run_scheduler(options)

@@ -7,19 +7,22 @@ import json
 import numbers
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from ctypes import c_int32, c_int64, c_uint64
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
-from gradwire import _abi, _compression, _requests, _rows, _state, optim
-from gradwire._abi import c_priority
-from gradwire._batch import Batch, Key
-from gradwire._customer import Customer
-from gradwire._memory import UPDATE, Loan
-from gradwire._options import make_options
-from gradwire._requests import Request
-from gradwire._rows import RowBatch
+from numpy.typing import DTypeLike, NDArray
+
+from gradwire import optim
+from gradwire._binding import abi, arena, codec_settings, key_state, row_calls
+from gradwire._binding.abi import c_priority
+from gradwire._binding.batch import KEY_LISTS, Batch, Key, one_key
+from gradwire._binding.customer import Customer
+from gradwire._binding.memory import UPDATE, Loan
+from gradwire._binding.options import make_options
+from gradwire._binding.overlap import Use
+from gradwire._binding.requests import Request
+from gradwire._binding.row_calls import RowBatch
 from gradwire.errors import ArgumentError, Error
 
 __all__ = ["Handle", "Store", "create"]
@@ -27,8 +30,12 @@ __all__ = ["Handle", "Store", "create"]
 Keys = Key | Sequence[Key]
 T = TypeVar("T")
 
-# What a call lends, then the function that starts it and that function's arguments.
+# A call first offers its arguments to the extension as they are. If that declines, the call is prepared as one of
+# these: what it lends, then the function that starts it and that function's arguments.
 _Call = tuple[Any, ...]
+
+# Looking a member up on its enum is slow beside a small call.
+_ALLREDUCE = abi.Kind.ALLREDUCE
 
 
 def create(
@@ -101,14 +108,17 @@ class Store:
     """
 
     def __init__(self, type: str, customer: Customer) -> None:
-        library, handle = _abi.library(), customer.handle
+        library, handle = abi.library(), customer.handle
         self._type = type
         self._customer = customer
-        self._ledger = customer.ledger
-        self._rank = _abi.read_number(library.gw_rank, c_int32, handle)
-        self._num_workers = _abi.read_number(library.gw_num_workers, c_int32, handle)
-        self._num_servers = _abi.read_number(library.gw_num_servers, c_int32, handle)
-        self._customer_id = _abi.read_number(library.gw_customer_id, c_int64, handle)
+        self._tracker = customer.tracker
+        self._rank = library.gw_rank(handle)
+        self._num_workers = library.gw_num_workers(handle)
+        self._num_servers = library.gw_num_servers(handle)
+        self._customer_id = library.gw_customer_id(handle)
+        self._broadcast: set[Key] = set()
+        # For a layer above that holds back writes, which a save or a load must not miss.
+        self._before_checkpoint: Callable[[Store], None] | None = None
         self._joined: bool = not self.membership()["replacement"]
         # At exit the library closes what is left, since only it can see the exit status.
         weakref.finalize(self, customer.finalize).atexit = False
@@ -141,8 +151,8 @@ class Store:
         Its first push, allreduce or send_barrier does this if need be. Any other worker just gets its step.
         """
         if not self._joined:
-            self._ledger.flush()
-            _requests.run(_abi.library().gw_join, self._customer.handle)
+            self._tracker.flush()
+            abi.library().gw_join(self._customer.handle)
             self._joined = True
         return int(self.membership()["step"])
 
@@ -151,53 +161,75 @@ class Store:
 
         The step counts the job's send_barrier calls. Workers hear of a departure at slightly different times.
         """
-        found: dict[str, Any] = json.loads(_abi.read_text(_abi.library().gw_membership, self._customer.handle))
+        found: dict[str, Any] = json.loads(abi.library().gw_membership(self._customer.handle))
         return found
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
+        """A NumPy array that the workers on this host reduce where it lies, which makes calls on it faster.
+
+        It is ordinary memory too, and may outlive the store. Making one takes a system call or two, so reuse it.
+        """
+        return arena.empty(self._customer.handle, shape, dtype)
 
     def init(self, key: Keys, value: Any) -> None:
         """Stores rank 0's value. Every worker calls it. On an existing key it only checks shape and dtype."""
         batch = Batch(key)
-        self._ledger.run(batch.loan, _abi.library().gw_init, self._customer.handle, *batch.first_values(value))
+        self._tracker.run(batch.loan, abi.library().gw_init, self._customer.handle, *batch.first_values(value))
 
     def push(self, key: Keys, value: Any, priority: int = 0) -> None:
         """Contributes to the key's next round, and returns once `value` may be reused.
 
         "dist_async" has no rounds: the servers apply each push on arrival, and add it if the key has no optimizer.
         """
-        self._ledger.run(*self._push(key, value, priority))
+        if not self._tracker.try_run(abi.library().gw_push, self._member_handle(), key, value, priority):
+            self._tracker.run(*self._push(key, value, priority))
 
     def push_async(self, key: Keys, value: Any, priority: int = 0) -> Handle[None]:
-        return Handle(self, self._ledger.start(*self._push(key, value, priority)), None)
+        request = self._tracker.try_start(abi.library().gw_push, self._member_handle(), key, value, priority)
+        return Handle(self, request or self._tracker.start(*self._push(key, value, priority)), None)
 
     def pull(self, key: Keys, out: Any = None, priority: int = 0) -> Any:
         """Returns the value after the round of this worker's last push, in `out` or in a new NumPy array."""
-        call, out = self._pull(key, out, priority)
-        self._ledger.run(*call)
+        start, handle = abi.library().gw_pull, self._customer.handle
+        out = Batch(key).new_outs(handle) if out is None else out
+        if not self._tracker.try_run(start, handle, key, out, priority):
+            self._tracker.run(*self._pull(key, out, priority))
         return out
 
     def pull_async(self, key: Keys, out: Any = None, priority: int = 0) -> Handle[Any]:
-        call, out = self._pull(key, out, priority)
-        return Handle(self, self._ledger.start(*call), out)
+        start, handle = abi.library().gw_pull, self._customer.handle
+        out = Batch(key).new_outs(handle) if out is None else out
+        request = self._tracker.try_start(start, handle, key, out, priority)
+        return Handle(self, request or self._tracker.start(*self._pull(key, out, priority)), out)
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> Any:
         """Pushes and pulls in one round trip. Returns `out`, which defaults to `value`."""
         out = value if out is None else out
-        self._ledger.run(*self._pushpull(key, value, out, priority))
+        if not self._tracker.try_run(abi.library().gw_pushpull, self._member_handle(), key, value, out, priority):
+            self._tracker.run(*self._pushpull(key, value, out, priority))
         return out
 
     def pushpull_async(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> Handle[Any]:
         out = value if out is None else out
-        return Handle(self, self._ledger.start(*self._pushpull(key, value, out, priority)), out)
+        request = self._tracker.try_start(abi.library().gw_pushpull, self._member_handle(), key, value, out, priority)
+        return Handle(self, request or self._tracker.start(*self._pushpull(key, value, out, priority)), out)
 
     def broadcast(self, key: Keys, value: Any, out: Any, priority: int = 0) -> Any:
-        """Initializes the key, then pulls it. Returns `out`."""
-        if out is None:
-            self.init(key, value)
-            return self.pull(key, priority=priority)
+        """Initializes the key, then pulls it. Returns `out`. A second broadcast of a key is refused."""
+        Batch(key)  # which refuses what is not a key
+        keys: Any = key if isinstance(key, KEY_LISTS) else [key]
+        if repeated := self._broadcast.intersection(keys):
+            raise ArgumentError(
+                f"key {repeated.pop()!r} has been broadcast already, and would keep its first value; "
+                "use a new key, or pull to read this one"
+            )
         # Prepared first, so that an unusable `out` is refused before anything is sent.
-        pull, _ = self._pull(key, out, priority)
+        pull = None if out is None else self._pull(key, out, priority)
         self.init(key, value)
-        self._ledger.run(*pull)
+        self._broadcast.update(keys)
+        if pull is None:
+            return self.pull(key, priority=priority)
+        self._tracker.run(*pull)
         return out
 
     def init_table(
@@ -208,7 +240,7 @@ class Store:
         *,
         mean: float = 0.0,
         scale: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         height: int | None = None,
         admit_after: int = 1,
         max_age: int | None = None,
@@ -218,51 +250,90 @@ class Store:
     ) -> None:
         """Like init, for a hash table of float32 rows. It takes any int64 id, or with `height` those from 0 below it.
 
-        A row starts as "zeros", "uniform" in mean ± scale or "normal", by `seed` and its id alone. An id reads as zeros
-        until it has been pushed `admit_after` times, and is dropped after `max_age` rounds without a push. At
-        `max_rows` or `max_bytes`, `evict` drops the rows pushed longest ago; without it, new rows raise ResourceError.
+        A row starts as "zeros", "uniform" in mean ± scale or "normal", by its id and rank 0's `seed`, which by default
+        is drawn at random. An id reads as zeros until it has been pushed `admit_after` times, and is dropped after
+        `max_age` rounds without a push. At `max_rows` or `max_bytes`, `evict` drops the rows pushed longest ago;
+        without it, new rows raise ResourceError.
         """
         budget = {"max_age": max_age, "max_rows": max_rows, "max_bytes": max_bytes}
-        options = _rows.table_options(
+        options = row_calls.table_options(
             dim, initializer, mean, scale, seed, evict, height=height, admit_after=admit_after, **budget
         )
-        batch = Batch([key])
-        self._ledger.run(batch.loan, _abi.library().gw_init_table, self._customer.handle, batch.keys()[0], options)
+        self._tracker.run(Loan(), abi.library().gw_init_table, self._customer.handle, one_key(key), options)
 
     def table_info(self, key: Key) -> dict[str, Any]:
         """A table's "options", and its "rows", "candidates" (ids not yet admitted), "evicted" rows and "bytes"."""
-        return _rows.table_info(self._customer, key)
+        return row_calls.table_info(self._customer, key)
+
+    def set_rows(self, key: Key, row_ids: Any, rows: Any) -> None:
+        """Overwrites rows with no round and no optimizer, whose state is kept. One worker may call it."""
+        row_calls.write(self._customer, key, row_ids, rows)
+
+    def delete_rows(self, key: Key, row_ids: Any) -> None:
+        """Drops rows of a table with their state, so that they read as first values again. One worker may call it."""
+        row_calls.delete(self._customer, key, row_ids)
+
+    def scan_rows(self, key: Key) -> Iterator[tuple[Any, Any]]:
+        """Yields every stored row once, as NumPy arrays of ids and rows of a few MiB. One worker may call it."""
+        return row_calls.scan(self._customer, key)
+
+    def set_initializer(
+        self, key: Key, initializer: str, *, mean: float = 0.0, scale: float = 1.0, seed: int | None = None
+    ) -> None:
+        """Changes the first values of a table's rows that are not stored. One worker may call it."""
+        options = row_calls.table_options(1, initializer, mean, scale, seed, evict=False)
+        self._tracker.run(Loan(), abi.library().gw_set_initializer, self._customer.handle, one_key(key), options)
 
     def row_sparse_push(self, key: Keys, row_ids: Any, rows: Any, priority: int = 0) -> None:
         """Like push, for some rows of a 2-D key or a table. Only rows that some worker pushed change.
 
         Ids are integers of any shape and order. The rows of a repeated id are summed, and an empty push counts.
         """
-        self._ledger.run(*self._push_rows(key, row_ids, rows, priority))
+        start, handle = abi.library().gw_row_sparse_push, self._member_handle()
+        if not self._tracker.try_run(start, handle, key, row_ids, rows, priority):
+            self._tracker.run(*self._push_rows(key, row_ids, rows, priority))
 
     def row_sparse_push_async(self, key: Keys, row_ids: Any, rows: Any, priority: int = 0) -> Handle[None]:
-        return Handle(self, self._ledger.start(*self._push_rows(key, row_ids, rows, priority)), None)
+        start, handle = abi.library().gw_row_sparse_push, self._member_handle()
+        request = self._tracker.try_start(start, handle, key, row_ids, rows, priority)
+        return Handle(self, request or self._tracker.start(*self._push_rows(key, row_ids, rows, priority)), None)
 
     def row_sparse_pull(self, key: Keys, row_ids: Any, out: Any = None, priority: int = 0) -> Any:
         """Like pull, for some rows in the order asked. The result's shape is that of the ids, then the row's width."""
-        call, out = self._pull_rows(key, row_ids, out, priority)
-        self._ledger.run(*call)
+        start, handle = abi.library().gw_row_sparse_pull, self._customer.handle
+        if out is None or not self._tracker.try_run(start, handle, key, row_ids, out, priority):
+            call, out = self._pull_rows(key, row_ids, out, priority)
+            self._tracker.run(*call)
         return out
 
     def row_sparse_pull_async(self, key: Keys, row_ids: Any, out: Any = None, priority: int = 0) -> Handle[Any]:
-        call, out = self._pull_rows(key, row_ids, out, priority)
-        return Handle(self, self._ledger.start(*call), out)
+        start, handle = abi.library().gw_row_sparse_pull, self._customer.handle
+        request = None if out is None else self._tracker.try_start(start, handle, key, row_ids, out, priority)
+        if request is None:
+            call, out = self._pull_rows(key, row_ids, out, priority)
+            request = self._tracker.start(*call)
+        return Handle(self, request, out)
 
     def allreduce(self, value: T, op: str = "sum", name: str | None = None, priority: int = 0) -> T:
         """Combines every member's `value` in place, and stores nothing. `op` is sum, mean, min, max or prod.
 
         Unnamed calls match by call order, and named ones by name.
         """
-        self._ledger.run(*self._allreduce(value, op, name, priority))
+        start, handle, tracker = abi.library().gw_collective, self._member_handle(), self._tracker
+        arguments = _allreduce_args(value, op, name, priority)
+        if tracker.overlaps.outcomes or not tracker.try_run(start, handle, arguments):
+            tracker.overlaps.admit(Use(_ALLREDUCE, name, (), (value,)))
+            tracker.run(*self._allreduce(value, op, name, priority))
         return value
 
     def allreduce_async(self, value: T, op: str = "sum", name: str | None = None, priority: int = 0) -> Handle[T]:
-        return Handle(self, self._ledger.start(*self._allreduce(value, op, name, priority)), value)
+        start, handle = abi.library().gw_collective, self._member_handle()
+        use = Use(_ALLREDUCE, name, (), (value,))
+        self._tracker.overlaps.admit(use)
+        request = self._tracker.try_start(start, handle, _allreduce_args(value, op, name, priority))
+        request = request or self._tracker.start(*self._allreduce(value, op, name, priority))
+        self._tracker.overlaps.track(use, request)
+        return Handle(self, request, value)
 
     def barrier(self) -> None:
         """Completes this worker's earlier calls, waits for all members, and raises a failure that no wait has."""
@@ -270,8 +341,8 @@ class Store:
 
     def send_barrier(self) -> None:
         """Ends this worker's step, once the servers have its pushes. Keys that it did not push count it as zeros."""
-        self._ledger.flush()
-        _requests.run(_abi.library().gw_send_barrier, self._member_handle())
+        self._tracker.flush()
+        abi.library().gw_send_barrier(self._member_handle())
 
     def fetch_barrier(self) -> None:
         """Completes this worker's earlier pulls, and raises a failure that no wait has."""
@@ -283,31 +354,28 @@ class Store:
         Without `keys` it covers every key, present and future. New settings keep the state; a new class resets it.
         """
         name, settings = (None, {}) if optimizer is None else optim.to_settings(optimizer)
-        array = _abi.settings_array(settings)
-        self._configure(_abi.library().gw_set_optimizer, keys, name and name.encode(), array, len(array))
+        self._configure(abi.library().gw_set_optimizer, keys, name, tuple(settings.items()))
 
     def set_learning_rate(self, lr: float, keys: Keys | None = None) -> None:
         """Like set_optimizer, for the learning rate alone."""
-        self._configure(_abi.library().gw_set_learning_rate, keys, optim.to_number(lr, "the learning rate"))
+        self._configure(abi.library().gw_set_learning_rate, keys, optim.to_number(lr, "the learning rate"))
 
     def get_optimizer(self, key: Key | None = None) -> optim.Optimizer | None:
         """The settings that this worker's next push of `key` will name. With no key, those of future keys."""
-        batch = Batch([] if key is None else [key])
-        text = _abi.read_text(_abi.library().gw_get_optimizer, self._customer.handle, batch.keys()[0] or None)
-        found = json.loads(text)
+        found = json.loads(abi.library().gw_get_optimizer(self._customer.handle, None if key is None else one_key(key)))
         return None if found is None else optim.from_settings(found["class"], found["settings"])
 
     def optimizer_state(self, key: Key) -> dict[str, Any]:
-        """A copy of the key's state on the servers, as of this worker's last pull or later. One worker may call it.
+        """A copy of the key's state on the servers, after the round of this worker's last push. One worker may call it.
 
         "class" is the optimizer that made it, or "", and "steps" counts its updates. "planes" maps torch.optim's
         names to NumPy arrays. For a 16-bit key they are float32, and "master" holds its weights.
         """
-        return _state.read(self._customer, key)
+        return key_state.read(self._customer, key)
 
     def set_optimizer_state(self, key: Key, state: Mapping[str, Any], value: Any = None) -> None:
-        """Replaces the key's state, and its value if one is given. One worker may call it, while no other pushes."""
-        _state.write(self._customer, key, state, value)
+        """Replaces the key's state, and its value if one is given. One worker may call it."""
+        key_state.write(self._customer, key, state, value)
 
     def set_gradient_compression(self, params: Mapping[str, Any] | None, keys: Keys | None = None) -> None:
         """Compresses from the next push, as in {"type": "topk", "k": 0.01}. Every worker makes the same calls.
@@ -315,16 +383,38 @@ class Store:
         A string in `keys` also stands for the allreduce of that name. Without `keys` it covers every key, present and
         future, and every named sum or mean. None turns it off. New parameters keep residuals; a new codec drops them.
         """
-        array = _abi.parameters_array(_compression.to_text(params))
-        self._configure(_abi.library().gw_set_gradient_compression, keys, array, len(array))
+        parameters = tuple(codec_settings.to_text(params).items())
+        self._configure(abi.library().gw_set_gradient_compression, keys, parameters)
+
+    def undo_push(self, keys: Keys) -> None:
+        """Takes a skipped step's push out of the keys' residuals and momentum. Every worker calls it, after its pull.
+
+        They become what they were before that push if it had the parameter "undo", and else zero.
+        """
+        self._configure(abi.library().gw_undo_push, keys)
+
+    def residual_keys(self) -> dict[Key, tuple[int, ...]]:
+        """The shapes of the keys and named allreduces that have been compressed, here or in a loaded checkpoint."""
+        return codec_settings.residual_keys(self._customer)
+
+    def residuals(self, key: Key) -> bytes:
+        """This worker's residual and momentum for a key, and the servers' residual. One worker may call it."""
+        return codec_settings.read_residuals(self._customer, key)
+
+    def set_residuals(self, key: Key, data: bytes) -> None:
+        """Restores what `residuals` gave, at the key's next push. Only the rank that read it takes the worker's part.
+
+        Another rank keeps its own if they are from the same push, and else starts from zero.
+        """
+        codec_settings.write_residuals(self._customer, key, data)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Atomically writes values, settings, optimizer state and residuals. Every worker calls it; rank 0 writes."""
-        self._checkpoint(_abi.library().gw_save, directory)
+        self._checkpoint(abi.library().gw_save, directory)
 
     def load(self, directory: str | os.PathLike[str]) -> None:
         """Verifies a checkpoint, then restores it and creates missing keys. Every worker calls it."""
-        self._checkpoint(_abi.library().gw_load, directory)
+        self._checkpoint(abi.library().gw_load, directory)
 
     @overload
     def send_command(self, head: int, body: bytes = b"", server: None = None) -> list[bytes]: ...
@@ -335,29 +425,23 @@ class Store:
 
     def send_command(self, head: int, body: bytes = b"", server: int | None = None) -> bytes | list[bytes]:
         """Returns the replies of every dedicated server's command handler in rank order, or that of one."""
-        head, body = _abi.c_integer(head, "a command's head", _abi.INT32), _abi.command_bytes(body, "a command's body")
-        target = _abi.ALL_SERVERS if server is None else _abi.c_integer(server, "server", range(2**31))
-        replies: list[bytes] = []
-
-        def read_replies(request: c_uint64) -> None:
-            ranks = range(self.num_servers) if server is None else [target]
-            replies.extend(_abi.command_reply(request, rank) for rank in ranks)
-
-        start, handle = _abi.library().gw_send_command, self._customer.handle
-        self._ledger.flush()
-        _requests.run(start, handle, target, head, body, len(body), on_success=read_replies)
+        head, body = abi.c_integer(head, "a command's head", abi.INT32), abi.command_bytes(body, "a command's body")
+        target = abi.ALL_SERVERS if server is None else abi.c_integer(server, "server", range(2**31))
+        library, handle = abi.library(), self._customer.handle
+        self._tracker.flush()
+        replies = library.gw_send_command(handle, target, head, body)
         return replies if server is None else replies[0]
 
     def num_dead_nodes(self, role: str | None = None) -> int:
         """How many nodes have been lost, in all or of one role. A store that has failed answers too."""
-        if role is not None and not (isinstance(role, str) and role in _abi.ROLES):
-            raise ArgumentError(f"role must be None or one of {', '.join(_abi.ROLES)}, not {role!r}")
-        mask = sum(_abi.ROLES.values()) if role is None else _abi.ROLES[role]
-        return _abi.read_number(_abi.library().gw_num_dead_nodes, c_int32, self._customer.handle, mask)
+        if role is not None and not (isinstance(role, str) and role in abi.ROLES):
+            raise ArgumentError(f"role must be None or one of {', '.join(abi.ROLES)}, not {role!r}")
+        mask = sum(abi.ROLES.values()) if role is None else abi.ROLES[role]
+        return abi.library().gw_num_dead_nodes(self._customer.handle, mask)
 
     def stats(self) -> dict[str, Any]:
-        """The node's counters. "bytes_sent" and "bytes_received" count wire bytes."""
-        stats: dict[str, Any] = json.loads(_abi.read_text(_abi.library().gw_stats, self._customer.handle))
+        """The node's counters. "bytes_sent" and "bytes_received" count bytes however they travelled."""
+        stats: dict[str, Any] = json.loads(abi.library().gw_stats(self._customer.handle))
         return stats
 
     def close(self) -> None:
@@ -392,53 +476,50 @@ class Store:
             self.join()
         return self._customer.handle
 
-    def _configure(self, function: Callable[..., int], keys: Keys | None, *arguments: object) -> None:
-        self._ledger.flush()
-        batch = None if keys is None else Batch(keys)
-        _abi.check(function(self._customer.handle, *arguments, *((None, 0) if batch is None else batch.keys())))
+    def _configure(self, function: Callable[..., None], keys: Keys | None, *arguments: object) -> None:
+        self._tracker.flush()
+        function(self._customer.handle, *arguments, None if keys is None else Batch(keys).keys)
 
-    def _checkpoint(self, start: _requests.Start, directory: str | os.PathLike[str]) -> None:
-        self._ledger.flush()
-        _requests.run(start, self._customer.handle, _abi.c_path(directory))
+    def _checkpoint(self, start: abi.Start, directory: str | os.PathLike[str]) -> None:
+        if self._before_checkpoint is not None:
+            self._before_checkpoint(self)
+        self._tracker.flush()
+        start(self._customer.handle, abi.c_path(directory))
         # As at any barrier, staged outputs of earlier calls must now be in place.
-        self._ledger.sweep()
+        self._tracker.sweep()
 
     def _push(self, key: Keys, value: Any, priority: int) -> _Call:
         batch = Batch(key)
-        return batch.loan, _abi.library().gw_push, self._member_handle(), *batch.values(value), c_priority(priority)
+        return batch.loan, abi.library().gw_push, self._member_handle(), *batch.values(value), c_priority(priority)
 
-    def _pull(self, key: Keys, out: Any, priority: int) -> tuple[_Call, Any]:
-        start, handle, batch = _abi.library().gw_pull, self._customer.handle, Batch(key)
-        if out is None:
-            out = batch.new_outs(handle)
-        return (batch.loan, start, handle, *batch.outs(out), c_priority(priority)), out
+    def _pull(self, key: Keys, out: Any, priority: int) -> _Call:
+        batch = Batch(key)
+        return batch.loan, abi.library().gw_pull, self._customer.handle, *batch.outs(out), c_priority(priority)
 
     def _pushpull(self, key: Keys, value: Any, out: Any, priority: int) -> _Call:
-        start, handle, batch = _abi.library().gw_pushpull, self._member_handle(), Batch(key)
+        start, handle, batch = abi.library().gw_pushpull, self._member_handle(), Batch(key)
         return batch.loan, start, handle, *batch.values_and_outs(value, out), c_priority(priority)
 
     def _push_rows(self, key: Keys, row_ids: Any, rows: Any, priority: int) -> _Call:
-        start, handle, batch = _abi.library().gw_row_sparse_push, self._member_handle(), RowBatch(key)
+        start, handle, batch = abi.library().gw_row_sparse_push, self._member_handle(), RowBatch(key)
         return batch.loan, start, handle, *batch.pushed(handle, row_ids, rows), c_priority(priority)
 
     def _pull_rows(self, key: Keys, row_ids: Any, out: Any, priority: int) -> tuple[_Call, Any]:
-        start, handle, batch = _abi.library().gw_row_sparse_pull, self._customer.handle, RowBatch(key)
+        start, handle, batch = abi.library().gw_row_sparse_pull, self._customer.handle, RowBatch(key)
         arguments, out = batch.pulled(handle, row_ids, out)
         return (batch.loan, start, handle, *arguments, c_priority(priority)), out
 
     def _allreduce(self, value: Any, op: str, name: str | None, priority: int) -> _Call:
-        start, handle, loan = _abi.library().gw_collective, self._member_handle(), Loan()
-        if not isinstance(op, str) or op not in _abi.OPS:
-            raise ArgumentError(f"op must be one of {', '.join(_abi.OPS)}, not {op!r}")
-        encoded_name = None if name is None else _abi.c_string(name, "an allreduce's name")
+        start, handle, loan = abi.library().gw_collective, self._member_handle(), Loan()
         try:
-            tensor = loan.pack([loan.view(value, UPDATE)])
+            view = loan.view(value, UPDATE)
         except ArgumentError as refusal:
             raise ArgumentError(f"the value of an allreduce {refusal}") from refusal.__cause__
-        kind = _abi.Kind.ALLREDUCE
-        return (
-            loan,
-            start,
-            handle,
-            _abi.collective_args(kind, tensor, tensor, _abi.OPS[op], 0, c_priority(priority), encoded_name),
-        )
+        return loan, start, handle, _allreduce_args(view, op, name, c_priority(priority))
+
+
+def _allreduce_args(value: Any, op: str, name: str | None, priority: int) -> abi.CollectiveArgs:
+    if not isinstance(op, str) or op not in abi.OPS:
+        raise ArgumentError(f"op must be one of {', '.join(abi.OPS)}, not {op!r}")
+    values, encoded_name = [value], None if name is None else abi.c_string(name, "an allreduce's name")
+    return _ALLREDUCE, values, values, abi.OPS[op], 0, priority, encoded_name

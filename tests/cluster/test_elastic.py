@@ -95,12 +95,10 @@ def average_with_half_a_push():
         wait_until(lambda: kv.stats()["bytes_sent"] > 4 * LARGE // 2, "the running server's half to be sent")
         os.kill(os.getpid(), signal.SIGKILL)
     mean = -kv.pushpull("k", own(kv, LARGE))
-    chunks = mean.reshape(-1, 1 << 16)
-    assert (chunks == chunks[:, :1]).all()
-    return chunks[:, 0].tolist()
+    return np.unique(mean).tolist()
 
 
-def test_each_chunk_divides_by_those_who_reached_it(new_job, transport):
+def test_a_push_that_reached_only_one_server_counts_on_neither(new_job, transport):
     job = await_ready(new_job().start(average_with_half_a_push, workers=3, servers=2))
     send_signal(job, "server1", signal.SIGSTOP)
     announce("frozen", job.folder)
@@ -109,8 +107,7 @@ def test_each_chunk_divides_by_those_who_reached_it(new_job, transport):
     finally:
         send_signal(job, "server1", signal.SIGCONT)
     job.wait(expect=killed(2))
-    assert job.result(0) == job.result(1)
-    assert sorted(set(job.result(0))) == pytest.approx([np.mean(VALUES[:2]), np.mean(VALUES)])
+    assert job.result(0) == job.result(1) == [np.mean(VALUES[:2])]
 
 
 def gradient(weights, step, rank):

@@ -30,8 +30,7 @@ def exchange_without_shared_memory(limited):
 def test_without_shared_memory_workers_warn_once_and_use_sockets(new_job, servers):
     job = new_job().start(exchange_without_shared_memory, [0, 1, 2], workers=3, servers=servers).wait()
     warnings = [job.log(f"worker{rank}").count("shared memory is unavailable") for rank in range(3)]
-    # Only the end that dials a link tries to reserve its memory.
-    assert max(warnings) == 1
+    assert warnings == [1] * 3
     for rank in range(3):
         assert job.result(rank) == ({3}, {"tcp"})
 

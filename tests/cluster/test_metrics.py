@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import os
 import re
+import select
 import socket
 from pathlib import Path
 
@@ -107,6 +108,8 @@ def two_stores_in_one_process():
         port = int(listener.split(":")[1], 16)
         with contextlib.ExitStack() as stack:
             silent = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(40)]
+            # Clients are admitted in any order, so one of these could still push the scrape out of the 16 places.
+            wait_until(lambda: len(select.select(silent, [], [], 0)[0]) >= len(silent) - 16, "the places to fill")
             assert sorted(scrape(port)("gradwire_stored_bytes")) == [0, 24]
             wait_until(lambda: scrape(port)("process_open_fds") < [len(silent) + 40], "silent clients to go")
         assert [fetch(port, "POST")[0], fetch(port, path="/other")[0], fetch(port, "HEAD")] == [405, 404, (200, "")]

@@ -1,13 +1,17 @@
 """Clients that are no part of the job. They connect only to sockets that the test's own processes listen on."""
 
 import contextlib
+import functools
 import hmac
 import os
 import pickle
 import random
 import re
 import socket
+import ssl
 import struct
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +21,10 @@ from roster import Roster, announce, await_job, free_address, sum_ranks
 
 import gradwire as gw
 
-HELLO_BYTES, CHALLENGE_BYTES, VERDICT_BYTES = 28, 44, 33
+HELLO_BYTES = 28
+# A listener's hello, TLS's first message, and an alert.
+MOST_ANSWER_BYTES = 400
+ED25519_KEY_PREFIX = bytes.fromhex("302e020100300506032b657004220420")
 
 one_server_or_none = pytest.mark.parametrize("servers", [0, 1], ids=["embedded", "dedicated"])
 
@@ -69,12 +76,28 @@ def answer_to(payload, listener):
     return answer
 
 
+@functools.cache
+def identity(token, job_id):
+    """A job's key, derived with HKDF and used by OpenSSL, which share no code with the library."""
+    seed = hmac.digest(hmac.digest(job_id, token.encode(), "sha256"), b"gradwire identity\x01", "sha256")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.TemporaryDirectory() as folder:
+        key, certificate = Path(folder, "key"), Path(folder, "certificate")
+        key.write_text(ssl.DER_cert_to_PEM_cert(ED25519_KEY_PREFIX + seed).replace("CERTIFICATE", "PRIVATE KEY"))
+        subprocess.run(["openssl", "req", "-x509", "-subj", "/CN=test", "-key", key, "-out", certificate], check=True)
+        context.load_cert_chain(certificate, key)
+    return context
+
+
 def admits(token, listener):
     with connect(*listener) as client:
         client.sendall(hello())
-        challenge = client.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
-        client.sendall(hmac.digest(token.encode(), b"dialer" + hello() + challenge, "sha256"))
-        return client.recv(VERDICT_BYTES, socket.MSG_WAITALL)[0] == 1
+        job_id = client.recv(HELLO_BYTES, socket.MSG_WAITALL)[-16:]
+        try:
+            with identity(token, job_id).wrap_socket(client, server_side=True) as secured:
+                return secured.version() == "TLSv1.3"
+        except (ssl.SSLError, ConnectionError):
+            return False
 
 
 class Trap:
@@ -111,7 +134,7 @@ def test_junk_and_wrong_tokens_are_refused_on_every_port(new_job, servers):
         for listener in listeners(process):
             ports += 1
             for payload in payloads:
-                assert len(answer_to(payload, listener)) <= CHALLENGE_BYTES + VERDICT_BYTES
+                assert len(answer_to(payload, listener)) <= MOST_ANSWER_BYTES
             assert [admits(token, listener) for token in ("", "another job's token")] == [False, False]
             assert admits("this job's token", listener), "the refusals above prove nothing"
         assert peak_bytes(process) - before < 32 << 20

@@ -16,8 +16,8 @@ import pytest
 from harness import wait_until
 
 import gradwire as gw
-from gradwire import cli, top_view
-from gradwire._survey import survey
+from gradwire._binding.survey import survey
+from gradwire._cli import commands, top_view
 
 NASTY_KEY = "w\x1b[2J\n\u202e\x9b"
 TOP = [sys.executable, "-m", "gradwire", "top"]
@@ -71,7 +71,7 @@ def test_it_says_what_waits_for_whom_and_leaves_the_job_alone(new_job, records, 
     assert (state["workers"], state["servers"], state["elastic"]) == (3, servers, False)
     assert [stat.S_IMODE(path.stat().st_mode) for path in records()] == [0o600]
 
-    assert cli.main(["top", "--once"]) == 0
+    assert commands.main(["top", "--once"]) == 0
     shown = capfd.readouterr().out
     assert f"rank 0  {key} in store 0" in shown
     assert all(line.isprintable() for line in shown.split("\n"))
@@ -153,11 +153,11 @@ def join_as_rank_0():
 
 
 def test_it_lists_several_jobs_and_forgets_a_killed_one(new_job, records, capfd):
-    assert cli.main(["top"]) == 1
+    assert commands.main(["top"]) == 1
     assert "found no running job" in capfd.readouterr().err
     first, second = (new_job().start(join_as_rank_0) for _ in range(2))
     wait_until(lambda: sum(path.suffix == ".json" for path in records()) == 2, "both records")
-    assert cli.main(["top", "--once"]) == 1
+    assert commands.main(["top", "--once"]) == 1
     listing = capfd.readouterr().err
     assert "2 jobs are running" in listing
     assert all(f"file://{job.folder}/" in listing for job in (first, second))

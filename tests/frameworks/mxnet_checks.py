@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import random
 import signal
 import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import gradwire.mxnet as bps  # isort: skip
 import mxnet as mx
@@ -16,6 +18,7 @@ from mxnet import gluon, nd
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire as gw
+from gradwire.mxnet import _engine
 
 RANK, SIZE = int(os.environ["GRADWIRE_RANK"]), int(os.environ["GRADWIRE_NUM_WORKERS"])
 TOTAL = sum(range(SIZE + 1))
@@ -90,6 +93,41 @@ def engine_order():
     assert os.waitpid(child, 0)[1] == 0 and values[0][0] == SIZE
 
 
+def without_python():
+    """A call for one plain array, as Gluon makes it, runs no Python once it has returned."""
+    store, weight, flat = mx.kv.create(SYNC), nd.zeros((2, 3)), nd.ones((2, 2, 3))
+    store.init(["w", 0], [weight, weight])
+    with mock.patch.object(_engine.Lane, "submit", side_effect=AssertionError):
+        store.push("w", [nd.full((2, 3), RANK + 1)])
+        store.pull("w", weight)
+        store.pushpull(0, flat[0], [flat[1]])
+    assert_array_equal(weight.asnumpy(), TOTAL)
+    assert_array_equal(flat.asnumpy().mean((1, 2)), [1, SIZE])
+
+    # Only a push that changes the rate needs Python. The schedule counts each push once.
+    schedule = mx.lr_scheduler.MultiFactorScheduler([3], factor=0.5)
+    store.set_optimizer(mx.optimizer.SGD(learning_rate=1, lr_scheduler=schedule))
+    with mock.patch.object(_engine.Lane, "submit", autospec=True, side_effect=_engine.Lane.submit) as submit:
+        for _ in range(6):
+            store.pushpull("w", [nd.ones((2, 3))], [weight])
+            weight.wait_to_read()
+    assert submit.call_count == 2
+    assert_array_equal(weight.asnumpy(), TOTAL - SIZE * (3 + 3 * 0.5))
+
+    # A store that nothing refers to stays open for its operations, and then closes.
+    other = mx.kv.create(SYNC)
+    other.init(0, value := nd.ones(3))
+    customer = other._store._customer
+    time.sleep(0.3 * RANK)
+    other.pushpull(0, value)
+    del other
+    assert_array_equal(value.asnumpy(), SIZE)
+    deadline = time.monotonic() + 60
+    while not customer.closed:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def blocked_layouts():
     """Inference leaves a convolution's weights and output in oneDNN's layouts."""
     store, images, weight = mx.kv.create(SYNC), noise(0, shape=(1, 32, 8, 8)), noise(1, shape=(32, 32, 3, 3))
@@ -104,6 +142,10 @@ def blocked_layouts():
     assert_array_equal(out.asnumpy(), SIZE * expected)
     assert_array_equal(weight.asnumpy(), SIZE * original)
     assert_array_equal(convolve().asnumpy(), SIZE * expected)
+    store.pushpull("out", out := convolve())
+    store.pushpull("weight", weight)
+    assert_array_equal(out.asnumpy(), SIZE**2 * expected)
+    assert_array_equal(weight.asnumpy(), SIZE**2 * original)
 
 
 def plain_store():
@@ -158,18 +200,68 @@ def changing_optimizers():
     store.init(0, weight)
     plain = mx.optimizer.SGD(learning_rate=1, rescale_grad=1 / SIZE)
     coasting = mx.optimizer.SGD(learning_rate=1, rescale_grad=1 / SIZE, momentum=0.5)
-    stopped = mx.optimizer.SGD(learning_rate=0, momentum=0.5)
-    for optimizer, expected in [(Halving(), 4), (plain, 3), (coasting, 2), (stopped, 1.5), (Halving(), 0.75)]:
+    fresh = mx.optimizer.SGD(learning_rate=1, rescale_grad=1 / SIZE, momentum=0.5)
+    turns = [(Halving(), 4), (plain, 3), (coasting, 2), (coasting, 0.5), (fresh, -0.5), (Halving(), -0.25)]
+    for optimizer, expected in turns:
         store.set_optimizer(optimizer)
         store.push(0, nd.ones(3))
         store.pull(0, weight)
         assert_array_equal(weight.asnumpy(), expected)
-    mx.random.seed(RANK)
-    store.set_optimizer(mx.optimizer.SGLD())
-    store.pushpull(0, nd.ones(3), weight)
-    np.save(f"noisy{RANK}", weight.asnumpy())
-    store._barrier()
-    assert_array_equal(np.load("noisy0.npy"), weight.asnumpy())
+
+
+class Noisy(mx.optimizer.Optimizer):
+    def update(self, index, weight, grad, state):
+        noise = nd.random.uniform(shape=weight.shape) + np.random.rand() + random.random()
+        (weight.tostype("default") - grad.tostype("default") + noise).tostype(weight.stype).copyto(weight)
+
+
+def seed_everything(seed):
+    for module in (mx.random, np.random, random):
+        module.seed(seed)
+
+
+def random_optimizers():
+    """Every worker has its own seeds, and ends with the weights that rank 0 would have alone."""
+
+    def alone(optimizer):
+        weight, update = nd.ones((3, 2)), mx.optimizer.get_updater(optimizer)
+        seed_everything(0)
+        for _ in range(3):
+            update(0, nd.full((3, 2), SIZE), weight)
+        return weight.asnumpy()
+
+    def together(optimizer, stype):
+        store, ones = mx.kv.create(SYNC), nd.ones((3, 2)).tostype(stype)
+        store.init(0, ones)
+        store.set_optimizer(optimizer)
+        seed_everything(RANK)
+        for _ in range(3):
+            store.push(0, ones)
+        store.pull(0, weight := nd.zeros((3, 2)))
+        return weight.asnumpy()
+
+    for kind, stype in [(mx.optimizer.SGLD, "default"), (Noisy, "default"), (Noisy, "row_sparse")]:
+        assert_allclose(together(kind(), stype), alone(kind()), atol=1e-5)
+
+    bps.init()
+    for make in (
+        lambda params: gluon.Trainer(params, bps.DistributedOptimizer(Noisy())),
+        lambda params: bps.DistributedTrainer(params, "sgld"),
+    ):
+        net = new_net(0)
+        seed_everything(RANK)
+        fit(net, [make(net.collect_params())], range(3))
+        bps.byteps_push_pull(mean := net.weight.data().copy())
+        assert_array_equal(net.weight.data().asnumpy(), mean.asnumpy())
+        os.environ["BYTEPS_ENABLE_ASYNC"] = "1"
+        with raises(gw.ConfigError, "BYTEPS_ENABLE_ASYNC"):
+            make(net.collect_params())
+        del os.environ["BYTEPS_ENABLE_ASYNC"]
+    os.environ["BYTEPS_PARTITION_BYTES"] = "1000"
+    with raises(gw.ConfigError, "BYTEPS_PARTITION_BYTES"):
+        bps.byteps_declare_tensor("signs", byteps_compressor_type="onebit")
+    del os.environ["BYTEPS_PARTITION_BYTES"]
+    bps.shutdown()
 
 
 def new_net(seed):

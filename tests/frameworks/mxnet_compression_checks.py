@@ -75,11 +75,16 @@ def weights_stay_exact():
     assert_allclose(weight.asnumpy(), 39, atol=0.1)
 
 
-def train(make_trainer, rates, batch_size):
+def train(make_trainer, rates, batch_size, resume_at=None):
     weight = gluon.Parameter("weight", shape=SHAPE)
     weight.initialize(mx.init.One())
     trainer = make_trainer([weight])
     for step, rate in enumerate(rates):
+        if step == resume_at:
+            trainer.save_states(f"states{RANK}")
+            gluon.Trainer([weight], "sgd").load_states(f"states{RANK}")  # MXNet reads it too.
+            trainer = make_trainer([weight])
+            trainer.load_states(f"states{RANK}")
         with mx.autograd.record():
             loss = weight.data() * noise(step, RANK)
         loss.backward()
@@ -95,6 +100,8 @@ def compressed_trainers():
             return gluon.Trainer(weights, "sgd", None, SYNC, {"type": "2bit"}, on_store)
 
         assert_array_equal(train(make, [0.5] * 5, 2), 1 - sum(sums("2bit", 5)) / 4)
+        if on_store:
+            assert_array_equal(train(make, [0.5] * 5, 2, resume_at=2), 1 - sum(sums("2bit", 5)) / 4)
 
 
 def byteps_by_formula(rates, batch_size, scaling, feedback, mu, wd):
@@ -119,14 +126,18 @@ def byteps_trainers():
     bps.init()
     rates = [0.5, 0.5, 0.25, 0.125, 0.25]
 
-    def trained(params, **settings):
-        return train(lambda weights: bps.DistributedTrainer(weights, "sgd", settings, 0, params), rates, 4)
+    def trained(params, resume_at=None, **settings):
+        return train(lambda weights: bps.DistributedTrainer(weights, "sgd", settings, 0, params), rates, 4, resume_at)
 
     full = {"compressor": "onebit", "scaling": True, "ef": "vanilla", "momentum": "nesterov", "fp16": True}
-    assert_allclose(trained(full, momentum=0.5, wd=0.1), byteps_by_formula(rates, 4, True, True, 0.5, 0.1), atol=1e-5)
+    expected = byteps_by_formula(rates, 4, True, True, 0.5, 0.1)
+    for resume_at in (None, 0, 2):
+        assert_allclose(trained(full, resume_at, momentum=0.5, wd=0.1), expected, atol=1e-5)
     assert_allclose(trained({"compressor": "onebit"}), byteps_by_formula(rates, 4, False, False, 0, 0), atol=1e-5)
+    small = trained(full | {"min_bytes": 2**30}, momentum=0.5)
+    assert_allclose(small, trained({"type": "topk", "k": 1, "momentum": 0.5, "flush": True}), atol=1e-5)
     assert_array_equal(trained({"fp16": True}), trained(None))
-    for text, params in [("has none", full), ("min_bytes", full | {"min_bytes": 9}), ("zip", {"compressor": "zip"})]:
+    for text, params in [("has none", full), ("zip", {"compressor": "zip"})]:
         with raises(gw.ArgumentError, text):
             trained(params)
 

@@ -67,17 +67,22 @@ def test_training_resumes_bit_for_bit_on_other_servers(run_threads, tmp_path, na
         run = Run(create, name, **settings)
         run.train(2).optimizer.save(folder)
         run.train(3).optimizer.save(folder)
-        return run.train(8).finish()
+        return run.train(8).weights.detach().clone(), run.finish()
 
     def resumed(create):
         run = Run(create, name, **settings)
         run.optimizer.load(folder)
         assert run.optimizer.steps == 5
-        return run.train(8).finish()
+        return run.train(8).weights.detach().clone(), run.finish()
 
     expected = run_threads(first)
     assert len(list(folder.glob("worker-*"))) == 2
-    assert all(weights.equal(expected[0]) for weights in [*expected, *run_threads(resumed, servers=1)])
+    # In an async store, finish() adds the workers' residuals to the centre in any order, which rounds differently.
+    rounding = 1e-6 if "compression" in settings and name != "diloco" else 0
+    for (own, centre), (expected_own, _) in zip(run_threads(resumed, servers=1), expected, strict=True):
+        assert own.equal(expected_own)
+        torch.testing.assert_close(centre, expected[0][1], rtol=0, atol=rounding)
+    assert expected[0][1].equal(expected[1][1])
 
 
 @every_algorithm
@@ -117,8 +122,10 @@ def test_compression_shrinks_the_traffic_and_still_trains(run_threads, monkeypat
         for compression in (None, {"type": "int8"}):
             run = Run(create, name, size=30_000, compression=compression)
             before = run.store.stats()
-            weights = run.train(12).finish()
+            run.train(12).store.barrier()
+            # finish() sends the residuals whole.
             after = run.store.stats()
+            weights = run.finish()
             outcomes.append((weights, *(after[way] - before[way] for way in ("bytes_sent", "bytes_received"))))
         return outcomes
 

@@ -44,9 +44,9 @@ def test_without_its_server_it_resumes_to_the_weights_of_an_unbroken_run(new_job
     launch(unbroken)
     _, expected = outcome(unbroken)
 
-    keepers = launch(broken).pid
+    reapers = launch(broken).pid
     wait_until(lambda: "step  100" in broken.log("launcher"), "a checkpoint")
-    processes = [pid for keeper in children(keepers) for pid in children(keeper)]
+    processes = [pid for reaper in children(reapers) for pid in children(reaper)]
     (server,) = [pid for pid in processes if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0server\0")]
     os.kill(server, signal.SIGKILL)
     log, weights = outcome(broken)

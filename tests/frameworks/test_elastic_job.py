@@ -21,6 +21,8 @@ def training():
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1)).double()
     # Adagrad has state before its first step, which a replacement of rank 0 must not give to the servers.
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
+    # The optimizer lacks this one, as it does a teacher that the loop updates by itself.
+    model.teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
@@ -41,7 +43,8 @@ def work():
         if step > FATAL_STEP + 2 and job.present == [1]:
             wait_until(Path("joining").exists, "a replacement")
             time.sleep(0.3)
-        assert int(model[1].num_batches_tracked) == step
+        assert int(model[1].num_batches_tracked) == int(model.teacher) == step
+        model.teacher += 1
         assert job.is_leader == (job.rank == job.present[0])
         rolls[step] = job.present
         loss(model, step, job.rank).backward()
@@ -63,9 +66,21 @@ def test_a_replacement_trains_on_as_if_it_had_only_missed_some_batches(new_job):
         torch.stack([loss(model, step, rank) for rank in ranks]).mean().backward()
         optimizer.step()
         scheduler.step()
+        model.teacher += 1
     for expected, survivor, replacement in zip(model.parameters(), survivors, replacements, strict=True):
         assert survivor.tobytes() == replacement.tobytes()
         np.testing.assert_allclose(survivor, expected.detach(), atol=1e-9)
+
+
+def test_a_resume_restores_parameters_that_the_optimizer_lacks(tmp_path):
+    for total in (2, 5):
+        model, optimizer, scheduler = training()
+        model.append(gw.torch.Embedding(3, 2, store=gw.create("local")))
+        job = ElasticJob(model, optimizer, scheduler, checkpoint=tmp_path, elastic=False)
+        for _ in job.steps(total):
+            model.teacher += 1
+        job.close()
+        assert model.teacher == total
 
 
 def die_instead_of_loading():

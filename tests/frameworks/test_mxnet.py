@@ -33,8 +33,16 @@ def run_checks(job, checks, env=None, expect=None, script="mxnet_checks.py"):
 @pytest.mark.parametrize(
     "checks",
     [
-        ["direct_calls", "engine_order", "blocked_layouts", "plain_store", "asynchronous", "refusals"],
-        ["optimizers_match_mxnet", "changing_optimizers"],
+        [
+            "direct_calls",
+            "engine_order",
+            "without_python",
+            "blocked_layouts",
+            "plain_store",
+            "asynchronous",
+            "refusals",
+        ],
+        ["optimizers_match_mxnet", "changing_optimizers", "random_optimizers"],
         ["trainers_resume", "byteps_api"],
     ],
     ids=["calls", "optimizers", "trainers"],

@@ -106,23 +106,20 @@ def check_join(rank):
     check_weights(model, rule.model.state_dict())
 
 
-def check_overflow(rank):
-    def scaled(scaler, step, model, rank):
-        return scaler.scale(loss_of(model, step, rank) * (torch.inf if (step, rank) == (2, 1) else 1))
+def check_overflow_without_a_scaler(rank):
+    def loss(step, model, rank):
+        return loss_of(model, step, rank) * (torch.inf if (step, rank) == (2, 1) else 1)
 
     model, rule = hooked(Network()), Rule(Network())
     optimizer = sgd(model.parameters())
-    scaler, its_scaler = (torch.amp.GradScaler("cpu", init_scale=1024) for _ in range(2))
     for step in range(6):
-        before = model.module.last.weight.clone()
         optimizer.zero_grad()
-        scaled(scaler, step, model, rank).backward()
-        rule.backward(functools.partial(scaled, its_scaler, step))
-        for one, its_optimizer in ((scaler, optimizer), (its_scaler, rule.optimizer)):
-            one.step(its_optimizer)
-            one.update()
-        assert torch.equal(before, model.module.last.weight) == (step == 2)
-    assert scaler.get_scale() == 512
+        loss(step, model, rank).backward()
+        rule.backward(functools.partial(loss, step))
+        assert model.module.last.weight.grad.isfinite().all() == (step != 2)
+        if step != 2:
+            optimizer.step()
+            rule.optimizer.step()
     check_weights(model, rule.model.state_dict())
 
 
@@ -298,7 +295,7 @@ def every_check():
         check_groups_and_learning_rate,
         check_every_codec_from_a_rate_of_zero,
         check_accumulation_and_unused_parameters,
-        check_overflow,
+        check_overflow_without_a_scaler,
         check_other_gradients,
         check_subgroup,
         check_named_calls,

@@ -323,14 +323,13 @@ def check_async(rank):
     assert shared.rows(EVERY_ID).eq(-10 * SIZE).all() and lonely.rows(EVERY_ID).eq(-10).all()
 
 
-def join_torch():
-    rank = int(os.environ["GRADWIRE_RANK"])
+def join_torch(rank):
     dist.init_process_group("gloo", store=dist.FileStore("store", SIZE), rank=rank, world_size=SIZE)
-    return rank
 
 
 def on_dedicated_servers():
-    rank = join_torch()
+    rank = int(os.environ["GRADWIRE_RANK"])
+    join_torch(rank)
     group = dist.new_group(backend="gradwire")
     for kind, choice in (("SGD", None), ("Adagrad", group), ("SparseAdam", group)):
         check_training(kind, choice)
@@ -343,11 +342,16 @@ def on_dedicated_servers():
 
 
 def without_environment():
-    join_torch()
+    rank = int(os.environ["GRADWIRE_RANK"])
     for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
         del os.environ[name]
+    too_early = EmbeddingOptimizer(Embedding(1, 1), gw.optim.SGD())
+    join_torch(rank)
+    with pytest.raises(gw.ArgumentError, match="before init_process_group"):
+        too_early.step()
+    too_early.store.close()
     check_training("Adagrad", None)
-    rank, store = dist.get_rank(), Embedding(1, 1).store
+    store = Embedding(1, 1).store
     dist.barrier()
     store.close()
     dist.destroy_process_group()

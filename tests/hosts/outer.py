@@ -45,6 +45,8 @@ class OuterJob:
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.processes = cluster, folder, []
         self.environment = {"XDG_CACHE_HOME": str(folder), "GRADWIRE_TIMEOUT": "90", "OMP_NUM_THREADS": "1"}
+        # mpirun forwards only what is named here, and other hosts must import the same gradwire.
+        self.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 
     def member(self, kind):
         return [sys.executable, MEMBER, kind, self.folder]

@@ -16,7 +16,7 @@ ELEMENTS = 1 << 18
 
 
 def outer_rank():
-    names = ("GRADWIRE_RANK", "DMLC_WORKER_ID", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+    names = ("GRADWIRE_RANK", "DMLC_WORKER_ID", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
     return next(int(os.environ[name]) for name in names if name in os.environ)
 
 
@@ -85,6 +85,13 @@ def by_role():
     if gw.role() == "worker":
         return store()
     {"server": gw.run_server, "scheduler": gw.run_scheduler}[gw.role()]()
+    sys.exit(0)
+
+
+def alone():
+    report = store()
+    assert report["size"] == 1, report
+    print("trained alone", flush=True)
     sys.exit(0)
 
 

@@ -1,5 +1,6 @@
 """`gradwire doctor -H`, over real sshd."""
 
+import re
 import subprocess
 import sys
 
@@ -23,6 +24,8 @@ def test_healthy_hosts(doctor):
     printed = doctor("fast1 slots=8\nfast2")
     assert "fast1: eth1 (10.77.1.2) | fast2: eth1 (10.77.1.3)" in printed
     assert "node1: shm to 1 peer(s), tcp to 1 peer(s)" in printed
+    assert re.search(r"node2: encrypted: tcp to \d peer\(s\)\n", printed)
+    assert re.search(r"node1: (encrypted: tcp to 1 peer\(s\); )?not encrypted, within this host: shm", printed)
     assert "3 workers formed a job" in printed
 
 

@@ -1,6 +1,7 @@
-"""Jobs under the real torchrun, Open MPI and Slurm, with no launcher of ours."""
+"""Jobs under the real torchrun, Open MPI, MPICH and Slurm, with no launcher of ours."""
 
 import os
+import shlex
 import sys
 
 import pytest
@@ -106,6 +107,32 @@ def test_mpirun_refuses_at_once(job, variable, value, words):
     assert all(word in log for word in ["ConfigError", *words]), log
 
 
+@pytest.mark.parametrize("kind", ["store", "horovod", "backend"])
+def test_mpirun_in_an_image_that_presets_a_world_of_one(job, kind):
+    preset = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
+    log = job.failure(mpirun(job, *job.member(kind), slots=(1, 1), **preset))
+    assert all(word in log for word in ["ConfigError", 'WORLD_SIZE="1"', 'OMPI_COMM_WORLD_SIZE="2"']), log
+    assert not list(job.folder.glob("report*"))
+
+
+def test_our_launcher_makes_jobs_of_one_under_mpirun_but_not_around_it(job):
+    launch = [sys.executable, "-m", "gradwire", "launch", "-n", "1", "--"]
+    inside = mpirun(job, *launch, *job.member("alone"), slots=(1, 1))
+    assert job.processes[inside].wait(90) == 0 and job.log(inside).count("trained alone") == 2, job.log(inside)
+    local = [program("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    assert 'OMPI_COMM_WORLD_SIZE="2"' in job.failure(job.start(0, *launch, *local, *job.member("alone")))
+
+
+def test_two_runs_of_mpichs_mpiexec_at_once(cluster):
+    hosts = ",".join(f"{address}:1" for address in cluster.addresses[:2])
+    mpiexec = [program("mpiexec.hydra"), "-launcher-exec", cluster.ssh, "-iface", "eth0", "-hosts", hosts, "-n", 2]
+    with outer_job(cluster) as first, outer_job(cluster) as second:
+        for job in (first, second):
+            job.start(0, *mpiexec, *job.member("restarts"), XDG_CACHE_HOME=first.folder)
+        for job in (first, second):
+            job.assert_trained({0: 0, 1: 1})
+
+
 @pytest.fixture
 def slurm(cluster, tmp_path_factory):
     """Returns srun's command. node2 controls the other two, and the daemons end with everything else on the hosts."""
@@ -151,3 +178,26 @@ def test_srun(cluster, slurm):
         wrapper = with_torch_variables("SLURM_PROCID", "SLURM_NTASKS")
         job.start(2, *slurm, "--ntasks=2", *wrapper, *job.member("backend"), MASTER_ADDR="node0", MASTER_PORT=29500)
         job.assert_trained({0: 0, 1: 1})
+    with outer_job(cluster) as job:
+        job.start(2, *slurm, "--ntasks=2", *job.member("store"), WORLD_SIZE=2)
+        job.assert_trained({0: 0, 1: 1})
+
+
+def test_srun_with_a_terminal(cluster, slurm):
+    def on_terminal(job, *command, typed=""):
+        srun = shlex.join(map(str, [*slurm, "--ntasks=4", "--pty", *command]))
+        script = f"printf %s {shlex.quote(typed)} | {program('script')} --quiet --return --command {shlex.quote(srun)}"
+        return job.start(2, "sh", "-c", script)
+
+    with outer_job(cluster) as job:
+        on_terminal(job, *job.member("store"))
+        job.assert_trained({0: 0, 1: 0, 2: 1, 3: 1})
+    with outer_job(cluster) as job:
+        typed = shlex.join(map(str, job.member("alone"))) + "; exit\n"
+        shell = on_terminal(job, "bash", "--norc", typed=typed)
+        assert job.processes[shell].wait(60) == 0 and "trained alone" in job.log(shell), job.log(shell)
+    with outer_job(cluster) as job:
+        # This shell is a child of the task, as in a container.
+        typed = shlex.join(map(str, job.member("store"))) + "\n"
+        shell = on_terminal(job, "sh", "-c", "bash --norc; true", typed=typed)
+        job.await_log(shell, "srun --pty gives a terminal to the first alone")

@@ -71,6 +71,7 @@ def test_every_role_starts_in_its_place_with_what_the_user_gave(cluster, launch,
     arguments = ["--", "two words", "$HOME; `id`", "'\"\\", "", "*", "\udcff\n"]
     options = ["-x", "CHOSEN", "-x", "GIVEN=a 'b'\n", "-x", "LAB_*", "--", "python", "-c", REPORT, *arguments]
     variables = {"CHOSEN": "$x y", "LAB_ONE": "1", "PRIVATE": "stays", "GRADWIRE_TIMEOUT": "60"}
+    variables["BYTEPS_ENABLE_ASYNC"] = "1"
     variables["PATH"] = f"{Path(sys.executable).parent}:{cluster.environment['PATH']}"
     words = launch("node1 slots=2\nnode0\n", *options, servers="root@node2 port=22")
     workers = reports(cluster.run(0, *words, env=variables, cwd=folder))
@@ -82,6 +83,7 @@ def test_every_role_starts_in_its_place_with_what_the_user_gave(cluster, launch,
     ]
     common = {"total": 6, "arguments": arguments, "folder": str(folder), "python": sys.prefix, "GRADWIRE_TIMEOUT": "60"}
     common |= {"CHOSEN": "$x y", "GIVEN": "a 'b'\n", "LAB_ONE": "1", "MASTER_ADDR": cluster.addresses[1]}
+    common |= {"BYTEPS_ENABLE_ASYNC": "1"}
     for worker in workers:
         assert {name: worker[name] for name in common} == common
         assert worker["GRADWIRE_RENDEZVOUS"].startswith(f"tcp://{cluster.addresses[2]}:")

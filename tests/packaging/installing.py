@@ -8,10 +8,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = "python/gradwire/lib/libgradwire.so"
+EXTENSION = "python/gradwire/lib/extension.abi3.so"
 ENVIRONMENT = {
     name: value
     for name, value in os.environ.items()
-    if not name.startswith(("GRADWIRE_", "MAKE", "MFLAGS", "PYTHONPATH", "SYMBOLIZER"))
+    if not name.startswith(("GRADWIRE_", "MAKE", "MFLAGS", "PYTHONPATH", "PYTHON_INCLUDE", "SYMBOLIZER"))
 }
 
 WORKER = """

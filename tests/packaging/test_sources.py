@@ -3,11 +3,12 @@
 import platform
 import re
 import shutil
+import sysconfig
 import tarfile
 from pathlib import Path
 
 import pytest
-from installing import LIBRARY, attempt, run
+from installing import EXTENSION, LIBRARY, attempt, run
 
 # With a cold cache, Go compiles the standard library first.
 pytestmark = pytest.mark.timeout(900)
@@ -116,6 +117,15 @@ def test_make_refuses_in_one_sentence(source, setting, sentence):
     assert re.fullmatch(sentence, line)
 
 
+def test_only_the_extension_needs_pythons_headers(source):
+    result = attempt("make", "extension", cwd=source, PYTHON_INCLUDE=source, GRADWIRE_WITH_RDMA=0)
+    assert result.returncode != 0
+    assert "install python3-dev" in result.stderr
+    plan = run("make", "--dry-run", "lib", cwd=source, PYTHON="no-such-python")
+    assert "go build" in plan
+    assert EXTENSION not in plan
+
+
 def test_the_symbolizer_is_planned_outside_go_mod(source):
     """This reads make's plan, and fetches and builds nothing."""
     plan = run("make", "--dry-run", "debug", "SYMBOLIZER=1", cwd=source, GOPROXY="off")
@@ -129,7 +139,14 @@ def test_the_library_compiles_for_arm64(source):
     compiler = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
     if shutil.which(compiler) is None:
         pytest.skip("gcc-aarch64-linux-gnu is not installed")
-    run("make", "GOARCH=arm64", f"CC={compiler}", cwd=source)
+    # Both machines have 64-bit longs and pointers, which is all that the stable ABI takes from Python's configuration.
+    own = Path(sysconfig.get_path("include"))
+    headers = shutil.copytree(own, source.with_name("headers"))
+    if "multiarch" in (headers / "pyconfig.h").read_text():
+        # Debian's only chooses among those that are installed for each machine.
+        shutil.copy(Path("/usr/include", sysconfig.get_config_var("MULTIARCH"), own.name, "pyconfig.h"), headers)
+    run("make", "extension", "GOARCH=arm64", f"CC={compiler}", cwd=source, PYTHON_INCLUDE=headers)
+    assert re.search(r"Machine:\s+AArch64", run("readelf", "--file-header", EXTENSION, cwd=source))
     description = run("readelf", "--wide", "--file-header", "--dyn-syms", LIBRARY, cwd=source)
     assert re.search(r"Machine:\s+AArch64", description)
     assert re.search(r"FUNC .* gw_pushpull$", description, re.MULTILINE)

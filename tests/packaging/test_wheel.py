@@ -6,12 +6,13 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from installing import ROOT, WORKER, Home, attempt, run
+from installing import LIBRARY, ROOT, WORKER, Home, attempt, run
 
 import gradwire as gw
 
@@ -28,12 +29,12 @@ def test_it_holds_the_package_alone(wheel):
         names = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
     modules = {str(module.relative_to(ROOT / "python")) for module in (ROOT / "python").rglob("*.py")}
     headers = {f"gradwire/{header.relative_to(ROOT)}" for header in (ROOT / "include").rglob("*.h*")}
-    libraries = {"gradwire/lib/libgradwire.so", "gradwire/lib/libgradwire.so.0"}
-    assert names == modules | headers | libraries | {"gradwire/py.typed"}
+    libraries = {"gradwire/lib/libgradwire.so", "gradwire/lib/libgradwire.so.0", "gradwire/lib/extension.abi3.so"}
+    assert names == modules | headers | libraries | {"gradwire/py.typed", "gradwire/_binding/extension.pyi"}
 
 
 def test_its_tag_is_the_oldest_that_is_true(wheel, installed, tmp_path):
-    pattern = rf"gradwire-{re.escape(gw.__version__)}-py3-none-.*(manylinux_2_(\d+)_{platform.machine()})\.whl"
+    pattern = rf"gradwire-{re.escape(gw.__version__)}-cp310-abi3-.*(manylinux_2_(\d+)_{platform.machine()})\.whl"
     tag, claimed = re.fullmatch(pattern, wheel.name).groups()
     audit = json.loads(run(sys.executable, "-m", "auditwheel", "show", "--json", wheel, cwd=tmp_path))
     assert (audit["overall_tag"], audit["external_libs"]) == (tag, {})
@@ -50,6 +51,57 @@ def test_numpy_is_the_only_requirement(installed):
     assert set(found) == {"gradwire", "numpy"}
     metadata = email.message_from_string((found["gradwire"] / "METADATA").read_text())
     assert {"torch", "mxnet", "ray", "bfloat16"} <= set(metadata.get_all("Provides-Extra"))
+
+
+def other_pythons():
+    """The oldest and the newest release on this machine that gradwire supports, unless the tests run on it anyway."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    found = {}
+    for minor in range(10, 20):
+        for python in [*pyenv.glob(f"versions/3.{minor}.*[0-9]/bin/python"), shutil.which(f"python3.{minor}")]:
+            if python and minor not in found and attempt(python, "-c", "import venv", cwd=ROOT).returncode == 0:
+                found[minor] = str(python)
+    return [found[minor] for minor in sorted({min(found), max(found)} - {sys.version_info.minor})] if found else []
+
+
+# Python 3.10 counts references to None, so a function that returned it without taking one would crash this.
+MANY_CALLS = """
+import array, gradwire
+with gradwire.create("local") as local:
+    local.init(0, array.array("f", [1]))
+    for _ in range(30_000):
+        local.pull_async(0, array.array("f", [0])).wait()
+"""
+
+
+def test_it_serves_the_oldest_and_the_newest_python(wheel, installed, tmp_path):
+    installed.check_job(MANY_CALLS + WORKER)
+    for number, python in enumerate(other_pythons()):
+        (tmp_path / str(number)).mkdir()
+        home = Home(tmp_path / str(number), python)
+        home.install(wheel, PATH=home.folder / "bin")
+        home.check_job(MANY_CALLS + WORKER)
+
+
+# Each of these calls passes bytes with their length, or returns None.
+CALLS_WITH_BYTES = """
+import extension
+for _ in range(30_000):
+    extension.gw_store_abort(0, b"reason")
+    extension.gw_server_answer(0, 0, b"reply", None)
+"""
+
+
+def test_an_extension_built_for_the_newest_python_serves_the_oldest(tmp_path):
+    pythons = other_pythons()
+    if len(pythons) < 2:
+        pytest.skip("this machine lacks an older and a newer Python")
+    oldest, newest = pythons
+    headers = run(newest, "-c", "import sysconfig; print(sysconfig.get_path('include'), end='')", cwd=tmp_path)
+    library = (ROOT / LIBRARY).parent
+    flags = ["-shared", "-fPIC", f"-I{ROOT}/include", f"-I{headers}", f"-L{library}", f"-Wl,-rpath,{library}"]
+    run("cc", *flags, *ROOT.glob("python/extension/*.c"), "-lgradwire", "-o", "extension.abi3.so", cwd=tmp_path)
+    run(oldest, "-c", CALLS_WITH_BYTES, cwd=tmp_path)
 
 
 def test_the_version_is_written_once(installed):
@@ -120,9 +172,8 @@ import gradwire as gw
 if sys.argv[1] == "python first":
     gw.build_info()
 linked = ctypes.CDLL("./linked.so")
-store = ctypes.c_uint64()
-assert gw._abi.library().gw_store_open(b"local", None, ctypes.byref(store), None) == 0
-assert linked.barrier(store) == 0
+store = gw.create("local")
+assert linked.barrier(ctypes.c_uint64(store._customer.handle)) == 0
 assert sum(" r-xp " in line and line.endswith("/libgradwire.so\\n") for line in open("/proc/self/maps")) == 1
 """
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gradwire as gw
-from gradwire import _abi
+from gradwire._binding import abi
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = Path("/usr/share/datasets/fashion-mnist")
@@ -78,7 +78,7 @@ def accuracy(output):
 
 
 def test_the_library_exports_exactly_what_the_header_declares():
-    symbols = run("nm", "--dynamic", "--defined-only", "--format=posix", _abi.LIBRARY_PATH)
+    symbols = run("nm", "--dynamic", "--defined-only", "--format=posix", abi.LIBRARY_PATH)
     assert {line.split()[0] for line in symbols.splitlines()} == declared_functions()
 
 
@@ -156,5 +156,5 @@ def test_the_example_builds_with_gradwire_config_and_runs_under_the_launcher(exa
 def test_config_prints_folders_and_needs_a_question():
     headers, libraries = run(*GRADWIRE, "config", "--includedir", "--libdir").splitlines()
     assert Path(headers, "gradwire.hpp").is_file()
-    assert Path(libraries, "libgradwire.so").samefile(_abi.LIBRARY_PATH)
+    assert Path(libraries, "libgradwire.so").samefile(abi.LIBRARY_PATH)
     assert "say what to print" in attempt(*GRADWIRE, "config").stderr

@@ -179,6 +179,27 @@ def test_an_empty_store_replaces_a_checkpoint(local, tmp_path):
         local.pull("gone")
 
 
+@pytest.mark.parametrize("table", [False, True])
+def test_a_renamed_key_is_refused_and_a_new_one_is_not(local, tmp_path, table):
+    def make(kv, name):
+        kv.init_table(name, 3) if table else kv.init(name, np.ones(3))
+
+    for name in ("first", "second"):
+        with gw.create("local") as earlier:
+            make(earlier, name)
+            earlier.save(tmp_path / name)
+    with gw.create("local") as renamed:
+        make(renamed, "other")
+        with pytest.raises(gw.MismatchError, match=r"lacks key .other., but has key .first."):
+            renamed.load(tmp_path / "first")
+        renamed.save(tmp_path / "unchanged")
+    assert b"first" not in (tmp_path / "unchanged" / "gradwire-checkpoint.json").read_bytes()
+    local.init("new head", np.full(4, 2.0))
+    local.load(tmp_path / "first")
+    local.load(tmp_path / "second")
+    assert_array_equal(local.pull("new head"), np.full(4, 2.0))
+
+
 def test_safetensors_reads_the_files(local, tmp_path):
     import torch
     from safetensors.torch import load_file

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import signal
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -171,18 +173,22 @@ def die_while_saving(folder):
     training = Training(kv)
     kv.save(folder)
     training.step()
+    kv.init("slow to write", np.zeros(1 << 26, np.float32))
+
+    def die_in_the_weights_file():
+        while len(list(folder.glob("*.weights.safetensors"))) < 2:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGKILL)
+
     if kv.rank == 0:
-        # The kernel kills this process partway through the weights file.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        limit_files(5 * SIZE)
+        threading.Thread(target=die_in_the_weights_file).start()
     with pytest.raises(gw.PeerLostError, match=r"(worker|rank) 0"):
         kv.save(folder)
 
 
 def test_a_kill_while_saving(new_job, local, tmp_path):
     folder = tmp_path / "checkpoint"
-    new_job().start(die_while_saving, folder).wait(expect={"worker0": -signal.SIGXFSZ})
+    new_job().start(die_while_saving, folder).wait(expect={"worker0": -signal.SIGKILL})
     assert len(list(folder.glob("*.weights.safetensors"))) == 2
     assert_holds_the_first_step(folder)
     local.save(folder)

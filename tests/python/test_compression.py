@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire as gw
 
-CHUNK, WORKERS, ROUNDS = 65536, 3, 5
-SMALL, LARGE = 1000, 2 * CHUNK + 4096
+CHUNK, WORKERS, ROUNDS = 4096, 3, 5
+SMALL, LARGE = 1000, 2 * CHUNK + 1024
 F32 = np.float32
 
 
@@ -259,6 +259,26 @@ def test_dithering_rounds_to_a_neighboring_level_without_bias(partition, levels,
     low, high = np.sign(value) * levels[above - 1], np.sign(value) * levels[above]
     assert (np.isclose(results, low) | np.isclose(results, high)).all()
     assert (np.abs(results.mean(0) - value) < 2.5 * np.abs(high - low) / np.sqrt(draws)).all()
+
+
+def test_what_is_below_min_bytes_travels_whole_with_its_momentum(run_threads):
+    params = {"type": "onebit", "momentum": 0.5, "min_bytes": 4 * SMALL + 1}
+
+    def work(create):
+        kv, results = create(), []
+        kv.set_gradient_compression(params)
+        kv.set_gradient_compression(params, ["listed"])
+        kv.init("w", np.zeros(SMALL, F32))
+        for step in range(ROUNDS):
+            pushed, *reduced = (gradient(step, kv.rank) for _ in range(3))
+            results.append([kv.pushpull("w", pushed), *map(kv.allreduce, reduced, ["sum"] * 2, ["listed", "metric"])])
+        return results
+
+    velocity, expected = 0, []
+    for total in (sum(gradients(step)) for step in range(ROUNDS)):
+        velocity = velocity / 2 + total
+        expected.append([total + velocity / 2, total + velocity / 2, total])
+    assert_allclose(agreed(run_threads(work, WORKERS)), expected, atol=1e-5)
 
 
 def test_what_is_left_whole(local):

@@ -9,7 +9,7 @@ import pytest
 from harness import interrupt_after, wait_until
 
 import gradwire as gw
-from gradwire._survey import survey
+from gradwire._binding.survey import survey
 
 
 def wait_in_an_implicit_join():

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 import gradwire.torch as hvd
-from gradwire import _abi
+from gradwire._binding import abi
 from gradwire.torch.parallel import DistributedDataParallel
 
 
@@ -194,7 +194,7 @@ def check_layer_priorities():
     """What the core is told, whatever the optimizer's own order. The core's tests show that it obeys."""
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
     optimizer = hvd.DistributedOptimizer(sgd(list(model.parameters())[::-1]), model.named_parameters())
-    with mock.patch.object(_abi, "collective_args", wraps=_abi.collective_args) as describe:
+    with mock.patch.object(abi, "collective_args", wraps=abi.collective_args) as describe:
         model(torch.ones(2)).sum().backward()
     optimizer.step()
     sent = [(name.split()[-1], priority) for *_, priority, name in (call.args for call in describe.call_args_list)]
@@ -340,3 +340,10 @@ def test_a_script_with_no_launcher_is_a_job_of_one():
         assert_close(train(model, hvd.DistributedOptimizer(sgd(model.parameters())), [0]), alone(sgd))
     finally:
         hvd.shutdown()
+
+
+def test_the_cross_barrier_module_stands_in_for_the_package():
+    import gradwire.torch.cross_barrier as bps
+
+    for name in ("init", "rank", "size", "local_rank", "broadcast_parameters", "Compression", "CrossBarrier"):
+        assert getattr(bps, name) is getattr(hvd, name)

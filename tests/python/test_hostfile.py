@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gradwire as gw
-from gradwire import cli
+from gradwire._cli import commands
 from gradwire.launch import hostfile, network, numa, remote
 from gradwire.launch.hostfile import Host
 
@@ -21,7 +21,7 @@ def dry_run(tmp_path, monkeypatch, capsys):
     def run(options, **files):
         for name, text in files.items():
             Path(name).write_text(text)
-        status = cli.main(["launch", "--dry-run", *options.split(), "--", "train"])
+        status = commands.main(["launch", "--dry-run", *options.split(), "--", "train"])
         printed = capsys.readouterr()
         assert bool(status) == bool(printed.err) != bool(printed.out)
         return printed.err or printed.out.splitlines()
@@ -72,7 +72,7 @@ def test_lines(tmp_path, line, host, slots):
             "fe80::1%eth0",
         ],
         *["node:0", "node:", "node slots=-1", "node slots=1.5", "node slots=", "node:2 slots=2", "node 2", "a b"],
-        *["node slots=9999999", "node slots=4 max_slots=2", "node slot=2", "node port=70000", "n\0o\0"],
+        *["node:2222", "node slots=9999999", "node slots=4 max_slots=2", "node slot=2", "node port=70000", "n\0o\0"],
     ],
 )
 def test_bad_lines(tmp_path, line):

@@ -312,7 +312,7 @@ def test_output_that_cannot_be_written_does_not_end_the_job(launcher):
     assert launcher.run("-n 1", ["sh", "-c", r"printf '\2\17\n'; sleep 0.2"], wrapper=closing).returncode == 0
 
 
-def test_a_killed_keeper_takes_its_worker_along(launcher):
+def test_a_killed_reaper_takes_its_worker_along(launcher):
     result = launcher.run("-n 1", ["sh", "-c", "sleep 600 & kill -KILL $PPID; wait"])
     assert result.returncode == 137
 
@@ -338,26 +338,42 @@ def test_two_jobs_run_side_by_side_with_and_without_servers(launcher):
     launcher.assert_all_gone_within(0)
 
 
-@pytest.mark.parametrize("servers", [0, 1])
-def test_a_peer_that_only_lost_the_culprit_is_not_blamed(launcher, servers):
+JOIN_GRADWIRE = """
+import gradwire as gw, numpy as np
+kv = gw.create("dist_sync")
+pid = int(kv.allreduce(np.array(os.getpid() * (1 - rank))))
+wait_for_peer, leave = kv.barrier, kv.close
+"""
+JOIN_GLOO = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(os.getpid() * (1 - rank)))
+pid, wait_for_peer, leave = int(total), dist.barrier, dist.destroy_process_group
+"""
+
+
+@pytest.mark.parametrize(
+    ("servers", "join"), [(0, JOIN_GRADWIRE), (1, JOIN_GRADWIRE), (0, JOIN_GLOO)], ids=["embedded", "dedicated", "gloo"]
+)
+def test_a_peer_that_only_lost_the_culprit_is_not_blamed(launcher, servers, join):
     source = """
-        import gradwire as gw, numpy as np
-        kv = gw.create("dist_sync")
-        pid = int(kv.allreduce(np.array(os.getpid() * (1 - rank))))
         if rank == 0:
-            kv.barrier()
+            # What either prints has no say in it.
+            sys.excepthook = lambda *_: None
+            wait_for_peer()
         # Leave the job, but exit only after the peer has.
-        kv.close()
+        leave()
         while os.path.exists(f"/proc/{pid}"):
             time.sleep(0.02)
-        print("the reason", file=sys.stderr)
+        print("no PeerLostError", file=sys.stderr)
         os._exit(5)
     """
-    result = launcher.run(f"-n 2 -s {servers}", python(source))
+    result = launcher.run(f"-n 2 -s {servers}", python(join + textwrap.dedent(source)))
     lines = result.stderr.decode().splitlines()
     assert result.returncode == 5, lines
     assert "gradwire: worker 0 also exited with status 1" in lines
-    assert lines[-2:] == ["[worker 1] the reason", "gradwire: the job failed because worker 1 exited with status 5"]
+    assert lines[-2] == "[worker 1] no PeerLostError"
+    assert lines[-1] == "gradwire: the job failed because worker 1 exited with status 5"
 
 
 def test_roles_run_by_hand_and_exit_with_the_workers(launcher):
@@ -377,3 +393,31 @@ def test_a_role_with_no_job_says_what_to_set(launcher):
     [message] = result.stderr.splitlines()
     assert message.startswith("gradwire server: ConfigError: ")
     assert "GRADWIRE_NUM_SERVERS" in message
+
+
+def test_what_a_successful_command_left_running_is_named(launcher):
+    result = launcher.run("-n 1", ["sh", "-c", "sleep 600 &"])
+    assert result.returncode == 0
+    assert b"[worker 0] gradwire: stopping sleep (pid " in result.stderr
+
+
+def test_a_token_on_the_command_line_is_refused(launcher):
+    result = launcher.run("-n 1 -x GRADWIRE_TOKEN=hunter2", ["true"])
+    assert result.returncode == 1
+    assert b"export it" in result.stderr and b"hunter2" not in result.stderr
+
+
+@pytest.mark.parametrize(("connections", "threads", "limit"), [(1, 1, 300), (16, 2, 300 + 4 * 2 * 2 * 19)])
+def test_workers_keep_the_limit_on_open_files_unless_the_job_needs_more(launcher, connections, threads, limit):
+    source = "import gradwire, resource; gradwire.role(); print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])"
+    wrapper = ["sh", "-c", 'ulimit -Sn 300; exec "$@"', "sh"]
+    env = {"GRADWIRE_CONNECTIONS": str(connections), "GRADWIRE_THREADS": str(threads)}
+    result = launcher.run("-n 4", python(source), wrapper=wrapper, env=env)
+    assert [int(line.split()[-1]) for line in result.stdout.splitlines()] == [limit] * 4
+
+
+def test_the_scheduler_command_raises_its_own_limit(tmp_path):
+    options = ["-n", "500", "-s", "1", "--rendezvous", f"file://{tmp_path}/job", "--timeout", "0.2"]
+    command = ["sh", "-c", 'ulimit -Sn 300; exec "$@"', "sh", *GRADWIRE, "scheduler", *options]
+    result = subprocess.run(command, env={**os.environ, "GRADWIRE_TOKEN": "t"}, capture_output=True, timeout=60)
+    assert b"TimeoutError" in result.stderr

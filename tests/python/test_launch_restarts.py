@@ -56,7 +56,11 @@ class Running:
         for pid in self.launcher.alive():
             with contextlib.suppress(OSError):
                 command, variables = (Path(f"/proc/{pid}/{name}").read_bytes() for name in ("cmdline", "environ"))
-                if b"keeper.py" not in command and b"lookout" not in command and wanted <= set(variables.split(b"\0")):
+                if (
+                    b"reaper.py" not in command
+                    and b"launch.monitor" not in command
+                    and wanted <= set(variables.split(b"\0"))
+                ):
                     return pid
         raise AssertionError(f"{role} {rank} is not running")
 

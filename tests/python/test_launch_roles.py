@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from gradwire import cli
+from gradwire._cli import commands
 from gradwire.launch import numa
 
 WORKER = """
@@ -27,7 +27,7 @@ def launch(monkeypatch, capfd):
     def run(*arguments, **variables):
         for name, value in {**SETTINGS, "DMLC_ROLE": "worker", "CUDA_VISIBLE_DEVICES": "", **variables}.items():
             monkeypatch.setenv(name, value)
-        return cli.main(["launch", *arguments]), *capfd.readouterr()
+        return commands.main(["launch", *arguments]), *capfd.readouterr()
 
     return run
 

@@ -55,6 +55,8 @@ def row_wise_adagrad(weights, gradient, squares, unused):
 
 
 def ftrl(weights, gradient, z, n):
+    # The first proximal term, beta / (2 lr) * (w - start)**2, adds its linear part to z.
+    z = np.where(n == 0, -1 / 0.3 * weights, z)
     z = z + gradient - (np.sqrt(n + gradient**2) - np.sqrt(n)) / 0.3 * weights
     n = n + gradient**2
     return -np.sign(z) * np.maximum(abs(z) - 0.5, 0) / ((1 + np.sqrt(n)) / 0.3 + 0.2), z, n
@@ -135,3 +137,19 @@ def test_row_wise_state_has_one_number_a_row(local, dtype):
     local.set_optimizer_state("k", state)
     local.row_sparse_push("k", [0], np.array([[3, 3]], dtype))
     assert_allclose(local.pull("k"), [[-1.75, -1.75], [-0.2, -1.4], [-1, -1]], 1e-3)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_ftrl_starts_from_the_weights_that_a_key_has(local, by_rows):
+    random = np.random.default_rng(0)
+    start = random.standard_normal((5, 3))
+    weight = torch.tensor(start, requires_grad=True)
+    # With no regularization, FTRL-Proximal is Adagrad whose eps is beta.
+    reference = torch.optim.Adagrad([weight], lr=0.1, eps=0.5)
+    local.init("w", start)
+    local.set_optimizer(gw.optim.FTRL(lr=0.1, beta=0.5))
+    for gradient in random.standard_normal((4, 5, 3)) * [0, 1, 1]:
+        weight.grad = torch.tensor(gradient)
+        reference.step()
+        local.row_sparse_push("w", range(5), gradient) if by_rows else local.push("w", gradient)
+        np.testing.assert_allclose(local.pull("w"), weight.detach(), rtol=1e-12)

@@ -54,7 +54,7 @@ def test_init_table_again_only_checks(local):
     assert local.table_info("table")["options"] == options
     local.init_table("table", **options)
     local.init("matrix", np.zeros((50, 2), np.float32))
-    for key, change in [("table", {"dim": 3}), ("table", {"seed": 1}), ("matrix", {})]:
+    for key, change in [("table", {"dim": 3}), ("table", {"scale": 1}), ("matrix", {})]:
         with pytest.raises((gw.ArgumentError, gw.MismatchError), match=key):
             local.init_table(key, **options | change)
     assert column(local, "table", [3]) == [1]
@@ -65,14 +65,14 @@ def test_workers_must_agree_on_a_table(run_threads):
 
     def work(create):
         kv = create()
-        for call in [lambda: kv.init_table("table", 2, "normal", seed=kv.rank), kv.barrier]:
+        for call in [lambda: kv.init_table("table", 2, "normal", mean=kv.rank), kv.barrier]:
             try:
                 call()
             except gw.MismatchError as mismatch:
                 told[kv.rank] = str(mismatch)
 
     run_threads(work)
-    assert "seed=1" in told[0] and "seed=1" in told[1]
+    assert "mean=1" in told[0] and "mean=1" in told[1]
 
 
 def test_ctrl_c_ends_a_table_info_that_waits_and_cancels_nothing(tmp_path):

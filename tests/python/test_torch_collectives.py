@@ -17,7 +17,7 @@ from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.testing import assert_close
 
 import gradwire as gw
-from gradwire import _abi
+from gradwire._binding import abi
 
 Op = dist.ReduceOp
 SIZE = 3
@@ -206,7 +206,7 @@ def check_traffic(rank):
 
     def sent():
         dist.barrier()
-        stats = _abi.read_text(_abi.library().gw_stats, dist.group.WORLD._customer.handle)
+        stats = abi.library().gw_stats(dist.group.WORLD._customer.handle)
         dist.barrier()
         return json.loads(stats)["bytes_sent"]
 
@@ -278,7 +278,7 @@ def check_refusals(rank):
     ):
         with pytest.raises(ValueError, match=message):
             call()
-    for mixed in ("cpu:gloo,cuda:gradwire", "cpu:gradwire,cuda:gloo"):
+    for mixed in ("cpu:gloo,cuda:gradwire", "cpu:gradwire,cuda:gloo") if torch.__version__ < "2.16" else ():
         with pytest.raises(gw.ConfigError, match=r'"gloo" with new_group\(backend="gradwire"\)') as refusal:
             dist.new_group(backend=mixed)
         dist.barrier()

@@ -30,7 +30,10 @@ def read(path):
         thread, start, end = (event["pid"], event["tid"]), event["ts"], event["ts"] + event["dur"]
         node = re.sub(r" \(.*\)", "", nodes[event["pid"]])
         span = Span(node, tracks[thread], event["name"], start, end, event["args"], {})
-        if span.name in ("queue", "send", "wait", "transfer") or (thread in latest and start < latest[thread].end):
+        is_phase = span.name in ("queue", "send", "wait", "transfer")
+        if start == end and not is_phase:
+            spans.append(span)  # It may seem to lie within the next.
+        elif is_phase or (thread in latest and start < latest[thread].end):
             assert latest[thread].start <= start <= end <= latest[thread].end
             latest[thread].parts[span.name] = span
         else:
@@ -103,8 +106,9 @@ def test_one_file_shows_a_job_in_causal_order(run_workers, tmp_path, servers):
         assert early.parts["wait"].start < slow.start <= early.parts["wait"].end
     assert "transfer" in early.parts
 
-    assert len(find(spans, "encode", key="packed")) == 2 * 2
-    assert all("decode" in update.parts for update in find(spans, "update", key="packed"))
+    workers, chunks = 2, 16
+    assert len(find(spans, "encode", key="packed")) == workers * chunks
+    assert sum("updates" in span.track for span in find(spans, "decode")) == workers * chunks
     assert sum(update.args["bytes"] for update in find(spans, "update rows", key="table")) == 3 * 16
     assert [len(find(spans, name)) for name in ("row_sparse_push", "row_sparse_pull", "send_barrier")] == [2, 2, 2]
     first, second = find(spans, "barrier")[:2]

@@ -12,7 +12,8 @@ for tool in qemu-system-x86_64 busybox cpio modprobe depmod rdma apt-get; do
   }
 done
 
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire/guest
+modules=(virtio_pci 9pnet_virtio 9p dummy veth sch_tbf crc32_generic rdma_rxe)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire/guest/$(cksum <<<"${modules[*]}" | cut -d' ' -f1)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -24,12 +25,12 @@ fetch_kernel() {
   (cd "$work" && apt-get download -qq "$package")
   dpkg-deb --fsys-tarfile "$work"/*.deb | tar -x -C "$work" --wildcards \
     '*/vmlinuz*' '*/modules.*' '*/kernel/crypto/*' '*/kernel/lib/*' '*/kernel/net/*' '*/kernel/fs/*' \
-    '*/drivers/virtio/*' '*/drivers/infiniband/*' '*/drivers/net/dummy.*'
+    '*/drivers/virtio/*' '*/drivers/infiniband/*' '*/drivers/net/dummy.*' '*/drivers/net/veth.*'
   [[ -d $work/lib ]] || ln -s usr/lib "$work/lib"
   release=$(ls "$work/lib/modules")
   depmod -b "$work" "$release"
   mkdir -p "$work/kept/modules"
-  modprobe -d "$work" -S "$release" --show-depends -a virtio_pci 9pnet_virtio 9p dummy crc32_generic rdma_rxe |
+  modprobe -d "$work" -S "$release" --show-depends -a "${modules[@]}" |
     awk '$1 == "insmod" && !listed[$2]++ {print $2}' |
     while read -r module; do cp "$module" "$work/kept/modules/$((count++))-${module##*/}"; done
   cp "$work"/boot/vmlinuz-* "$work/kept/vmlinuz"
@@ -52,7 +53,7 @@ exec /busybox switch_root /host /bin/bash /run/main
 INIT
 chmod +x "$work/initrd/init"
 {
-  printf 'export PATH=%q PYTHONPATH=%q HOME=/run TMPDIR=/run\n' "$PATH" "${PYTHONPATH:-}"
+  printf 'export PATH=%q PYTHONPATH=%q HOME=/run TMPDIR=/run IN_RDMA_GUEST=1\n' "$PATH" "${PYTHONPATH:-}"
   cat <<'SETUP'
 mkdir /dev/shm /run/result
 mount -t proc proc /proc

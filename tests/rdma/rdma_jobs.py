@@ -19,7 +19,8 @@ def values(rank):
 
 
 def links(kv):
-    return list(kv.stats()["links"].values())
+    """The transports in use. A peer has a link for each of its loops."""
+    return sorted(set(kv.stats()["links"].values()))
 
 
 def check_sums(kv):
@@ -74,6 +75,13 @@ def use_up_locked_memory():
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (ROOM_FOR_ONE_LINK, ROOM_FOR_ONE_LINK))
     stores = [another_job("first"), another_job("second")]
     return {"links": [check_sums(kv) for kv in stores], "refusal": refusal_of_rdma()}
+
+
+def cross_cables():
+    """The first job may choose its ports. The second has only the cable that loses full-sized packets."""
+    chosen = check_sums(another_job("first"))
+    os.environ["GRADWIRE_RDMA_DEVICE"] = "cable2" + "ab"[int(os.environ["GRADWIRE_RANK"])]
+    return [chosen, check_sums(another_job("second"))]
 
 
 def go_without_verbs():

@@ -1,17 +1,21 @@
 """Starts a job's processes, relays their output and ends them together.
 
+Nothing that a job started outlives it, even if the launcher is killed. A process is judged by its exit status and by
+what it reports to its reaper, never by its output. Only `machine` and `reaper` touch a host's processes, so a job runs
+the same on this host and over ssh.
+
 hostfile    the hosts that the user listed
 plan        which processes there are, and what each is told
 dmlc        the same, for one role of a job that ps-lite's variables describe
 cluster     a job's hosts, and the addresses at which its processes meet
 supervisor  when the job ends, and with what status
-crew        which failures an elastic job survives, and its replacements; with `restarts`
-view        what the job says of itself, through a `lookout` beside its scheduler
+elastic     which failures an elastic job survives, and its replacements; with `restarts`
+view        what the job says of itself, through a `monitor` beside its scheduler
 process     one running process, seen from the launcher
 machine     what a launcher asks of a host, done on this one; with `network` and `numa`
 remote      the same requests, sent over ssh
 agent       their other end
-keeper      a process's parent, which outlives the launcher to clean up
+reaper      a process's parent, which outlives the launcher to clean up
 output      prefixed lines
 failure     which failure caused the others
 """

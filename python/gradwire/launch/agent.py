@@ -1,6 +1,6 @@
 """Runs on each other host, under sshd, and does there what the launcher asks. See `link` for the messages.
 
-However it ends, its keepers see their sockets close, and stop all that it has started.
+However it ends, its reapers see their sockets close, and stop all that it has started.
 """
 
 import base64
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradwire.errors import Error
-from gradwire.launch import keeper, link
+from gradwire.launch import link, reaper
 from gradwire.launch.machine import LocalChild, LocalMachine, Order
 
 _FIRST_BEAT_SECONDS = 600.0
@@ -64,7 +64,7 @@ class _Agent:
             self._write(link.encode(error=str(error)))
 
     def _start(self, number: int, order: Order) -> None:
-        keeper.allow_descriptors(len(self._children) + 1)
+        reaper.allow_descriptors(len(self._children) + 1)
         reader = None
         if order["reads_input"]:
             reader, self._input = os.pipe()
@@ -89,22 +89,22 @@ class _Agent:
         poller = select.poll()
         for descriptor in (*streams, child.channel.fileno()):
             poller.register(descriptor, select.POLLIN)
-        keeper_status = None
-        # After the keeper, only what is already in the pipes counts: a stranger may hold their other ends.
-        while ready := poller.poll(None if keeper_status is None else 0):
+        reaper_status = None
+        # After the reaper, only what is already in the pipes counts: a stranger may hold their other ends.
+        while ready := poller.poll(None if reaper_status is None else 0):
             for descriptor, _ in ready:
                 if descriptor not in streams:
                     if message := child.channel.receive():
                         self._write(link.encode(id=number, **message))
                         continue
-                    keeper_status = child.reap()
+                    reaper_status = child.reap()
                 elif data := os.read(descriptor, _LARGEST_PIPE_BYTES):
                     self._write(
                         link.encode(id=number, stream=streams[descriptor], data=base64.b64encode(data).decode())
                     )
                     continue
                 poller.unregister(descriptor)
-        self._write(link.encode(id=number, gone=keeper_status))
+        self._write(link.encode(id=number, gone=reaper_status))
 
 
 def main() -> None:

@@ -8,9 +8,9 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gradwire import _host
+from gradwire._binding import host_info
 from gradwire.errors import ConfigError
-from gradwire.launch import keeper, network, supervisor
+from gradwire.launch import network, reaper, supervisor
 from gradwire.launch.hostfile import Host
 from gradwire.launch.machine import LocalMachine, Machine
 from gradwire.launch.output import Console
@@ -18,7 +18,7 @@ from gradwire.launch.plan import Job, Meeting, Role
 from gradwire.launch.remote import RemoteMachine, Ssh, patience_of
 from gradwire.launch.restarts import Restarts
 
-_ALWAYS_FORWARDED = ("GRADWIRE_*", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
+_ALWAYS_FORWARDED = ("GRADWIRE_*", "OMP_NUM_THREADS", "PYTHONUNBUFFERED", *host_info.BORROWED_SETTINGS)
 
 
 def chosen_variables(choices: Iterable[str], environment: Mapping[str, str]) -> dict[str, str]:
@@ -28,6 +28,8 @@ def chosen_variables(choices: Iterable[str], environment: Mapping[str, str]) -> 
         name, equals, value = choice.partition("=")
         if not re.fullmatch(r"\w+" if equals else r"[\w*]+", name):
             raise ConfigError(f"-x {name!r} names no variable; use NAME, NAME=VALUE or a pattern such as 'NCCL_*'")
+        if equals and name == "GRADWIRE_TOKEN":
+            raise ConfigError("-x GRADWIRE_TOKEN=... shows the secret to other users of this host; export it instead")
         found = {name: value} if equals else {key: environment[key] for key in fnmatch.filter(environment, name)}
         if not found and "*" not in name and name not in _ALWAYS_FORWARDED:
             raise ConfigError(f"-x {name} names a variable that is not set; export it, or use -x {name}=VALUE")
@@ -39,7 +41,7 @@ def run_job(job: Job, ssh: Ssh | None = None) -> int:
     """Runs the job to its end, from the main thread. Returns its exit status, or minus the signal that stopped it."""
     job.check_rendezvous()
     console = Console()
-    keeper.allow_descriptors(len(job.slots))
+    reaper.allow_descriptors(len(job.slots))
     restarts, run_id = Restarts(job.max_restarts), secrets.token_hex(8)
     while True:
         # Each attempt has its own logins, ports and token, so nothing of the last one can reach it.
@@ -91,7 +93,7 @@ class Cluster:
         address = self.address_of(job.hosts[0])
         rendezvous = job.rendezvous
         if not rendezvous and any(isinstance(machine, RemoteMachine) for machine in self.machines.values()):
-            rendezvous = _host.tcp_url(address, self.machines[job.hosts[0]].ask("reserve_port", address=address))
+            rendezvous = host_info.tcp_url(address, self.machines[job.hosts[0]].ask("reserve_port", address=address))
         first_worker = next(slot.host for slot in job.slots if slot.role is Role.WORKER)
         master_address = self.address_of(first_worker)
         master = (master_address, self.machines[first_worker].ask("reserve_port", address=master_address))

@@ -9,9 +9,9 @@ import glob
 import secrets
 from collections.abc import Mapping, Sequence
 
-from gradwire import _host
+from gradwire._binding import host_info
 from gradwire.errors import ConfigError
-from gradwire.launch import keeper, network, supervisor
+from gradwire.launch import network, reaper, supervisor
 from gradwire.launch.machine import LocalMachine, Order
 from gradwire.launch.output import Console
 from gradwire.launch.plan import Job, Meeting, Role, Slot
@@ -45,7 +45,7 @@ class OneRole:
         if self._local_size > 1 and self._job.num_servers and not self._environment.get("BYTEPS_LOCAL_SIZE"):
             size = self._local_size
             console.say(f"starting a worker for each of {size} GPUs; other roles must have BYTEPS_LOCAL_SIZE={size}")
-        keeper.allow_descriptors(len(self.slots))
+        reaper.allow_descriptors(len(self.slots))
         with contextlib.closing(LocalMachine()) as machine:
             master = self._master(machine)
 
@@ -112,7 +112,7 @@ class OneRole:
             return ""
         if not host:
             raise ConfigError("DMLC_PS_ROOT_URI is not set; set it to the scheduler's host, the same for every role")
-        return _host.tcp_url(host, self._number("DMLC_PS_ROOT_PORT", 1))
+        return host_info.tcp_url(host, self._number("DMLC_PS_ROOT_PORT", 1))
 
     def _number(self, name: str, least: int, most: int = _LARGEST_NUMBER, default: int | None = None) -> int:
         text = self._environment.get(name)

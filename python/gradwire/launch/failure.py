@@ -1,19 +1,16 @@
 """Tells the failure that ended a job from those that followed it, and reports it last."""
 
-import re
 import signal
 from collections.abc import Sequence
 
 from gradwire.launch.output import STDERR, Console
 from gradwire.launch.process import Process
 
-# A process may drop its connections long before it exits, so the order of exits alone often blames a bystander.
-_LOST_A_PEER = re.compile(rb"PeerLostError|gloo.*Connection (closed|reset) by peer")
-
 
 def report(failed: Sequence[Process], console: Console) -> int:
     """Takes the failed processes in order of exit, with their output complete. Returns the job's exit status."""
-    cause = next((process for process in failed if not _LOST_A_PEER.search(process.stderr.tail())), failed[0])
+    # A process may drop its connections long before it exits, so the order of exits alone often blames a bystander.
+    cause = next((process for process in failed if not process.lost_a_peer), failed[0])
     for process in failed:
         if process is not cause and not process.error:
             console.say(f"{process.slot} also {ending(process)}")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from gradwire.errors import ConfigError
 
+# BytePS's hostfiles have an ssh port where MPICH's have slots.
+_LOWEST_LIKELY_PORT = 1024
 _LARGEST_NUMBER = 65535
 # Neither can begin with a dash, or hold anything that means something to ssh or to a shell.
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -60,6 +62,8 @@ def _parse_line(words: list[str]) -> tuple[Host, int]:
     name, count = _split_address(address)
     settings = {"user": user} if at else {}
     if count is not None:
+        if _number("slots", count) >= _LOWEST_LIKELY_PORT:
+            raise ValueError(f"after a colon comes a count of slots, but {count} may be a port; use port= or slots=")
         settings["slots"] = count
     for word in words[1:]:
         key, equals, value = word.partition("=")

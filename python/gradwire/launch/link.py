@@ -7,7 +7,8 @@
     launcher: {"input": BASE64}                     agent: {"wants_input": true}; an empty block ends the input
     launcher: {"stop": ID, "signal": N}
     agent:    {"id": ID, "stream": 0 or 1, "data": BASE64}
-    agent:    {"id": ID, "status": N, "error": TEXT}, and last {"id": ID, "gone": KEEPER_STATUS}
+    agent:    {"id": ID, "reports": TEXT}
+    agent:    {"id": ID, "status": N, "error": TEXT}, and last {"id": ID, "gone": REAPER_STATUS}
 
 The command, its variables and the token travel here, and so are on no command line and pass through no shell.
 """
@@ -15,7 +16,7 @@ The command, its variables and the token travel here, and so are on no command l
 import json
 
 GREETING = b"gradwire agent "
-VERSION = b"1"
+VERSION = b"2"
 BLOCK_BYTES = 32 * 1024
 
 

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from typing import IO, Any, Protocol, TypedDict
 
-from gradwire import _host
+from gradwire._binding import host_info
 from gradwire.errors import ConfigError
-from gradwire.launch import checkup, keeper, network, numa
+from gradwire.launch import checkup, limits, network, numa, reaper
 
 
 class Order(TypedDict):
@@ -27,16 +27,16 @@ class Order(TypedDict):
 
 
 class Child(Protocol):
-    """A started process. Its channel brings the keeper's message, and ends when the keeper has."""
+    """A started process. Its channel brings the reaper's message, and ends when the reaper has."""
 
-    channel: keeper.Channel
+    channel: reaper.Channel
     stdout: IO[bytes]
     stderr: IO[bytes]
 
     def stop(self, number: int) -> None: ...
 
     def reap(self) -> int:
-        """Returns the keeper's own status, once the channel has ended."""
+        """Returns the reaper's own status, once the channel has ended."""
 
 
 class Machine(Protocol):
@@ -51,10 +51,10 @@ class Machine(Protocol):
 class LocalChild:
     def __init__(self, order: Order, stdin: int | None) -> None:
         ours, theirs = socket.socketpair()
-        self.channel = keeper.Channel(ours)
+        self.channel = reaper.Channel(ours)
         with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())],
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", reaper.__file__, str(theirs.fileno())],
                 env={**order["defaults"], **os.environ, **order["variables"]},
                 stdin=stdin if order["reads_input"] else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -62,24 +62,26 @@ class LocalChild:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        # The reaper starts the command only once it is told to, so the command inherits these.
+        with contextlib.suppress(OSError):
+            limits.set_for_member(self._reaper.pid, order["variables"])
         if share := order["numa_share"]:
-            # The keeper starts the command only once it is told to, so the command inherits this.
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(self._keeper.pid, numa.cpus_of(*share, os.sched_getaffinity(0)))
+                os.sched_setaffinity(self._reaper.pid, numa.cpus_of(*share, os.sched_getaffinity(0)))
         python = [sys.executable] if order["in_python"] else []
         self.channel.send(command=python + order["command"], scratch=order["scratch"])
-        assert self._keeper.stdout and self._keeper.stderr
-        self.stdout: IO[bytes] = self._keeper.stdout
-        self.stderr: IO[bytes] = self._keeper.stderr
+        assert self._reaper.stdout and self._reaper.stderr
+        self.stdout: IO[bytes] = self._reaper.stdout
+        self.stderr: IO[bytes] = self._reaper.stderr
 
     def stop(self, number: int) -> None:
         self.channel.send(signal=number)
 
     def reap(self) -> int:
-        # A keeper that was killed has left its group behind. Until it is reaped, the group's ID is still its own.
+        # A reaper that was killed has left its group behind. Until it is reaped, the group's ID is still its own.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._keeper.pid, signal.SIGKILL)
-        return self._keeper.wait()
+            os.killpg(self._reaper.pid, signal.SIGKILL)
+        return self._reaper.wait()
 
 
 class LocalMachine:
@@ -106,7 +108,7 @@ class LocalMachine:
             ) from None
 
     def identity(self) -> str:
-        return _host.identity()
+        return host_info.identity()
 
     def resolve(self, name: str) -> list[str]:
         return network.resolve(name)

@@ -1,5 +1,6 @@
 """One process of a job, on any host, seen from the launcher: its output and how it ended."""
 
+from gradwire._binding.launcher_status import ESSENTIAL, INESSENTIAL, LOST_A_PEER
 from gradwire.launch.machine import Child
 from gradwire.launch.output import STDERR, STDOUT, Console, Relay
 from gradwire.launch.plan import Slot
@@ -12,6 +13,10 @@ class Process:
         """The command's exit status once it has ended, negative for a signal."""
         self.error = ""
         """Set if the status is not the command's own: it could not be started, or its host was lost."""
+        self.essential = False
+        """Whether the command has said that an elastic job cannot do without it."""
+        self.lost_a_peer = False
+        """Whether the command has said that another process's end broke one of its calls."""
         self.gone = False
         """Whether the command and all that it started have ended."""
 
@@ -26,15 +31,25 @@ class Process:
 
     def update(self) -> None:
         if message := self._child.channel.receive():
-            self.status, self.error = message["status"], message["error"]
+            if "reports" in message:
+                self._take_reports(message["reports"])
+            else:
+                self.status, self.error = message["status"], message["error"]
             return
-        keeper_status = self._child.reap()
+        reaper_status = self._child.reap()
         if self.status is None:
-            self.status = keeper_status
+            self.status = reaper_status
         self._child.channel.close()
         self.gone = True
 
+    def _take_reports(self, reports: str) -> None:
+        for report in reports:
+            if report == LOST_A_PEER:
+                self.lost_a_peer = True
+            elif report in (ESSENTIAL, INESSENTIAL):
+                self.essential = report == ESSENTIAL
+
     def stop(self, number: int) -> None:
-        """Signals the command and its descendants, which are killed if they outlast the keeper's grace period."""
+        """Signals the command and its descendants, which are killed if they outlast the reaper's grace period."""
         if not self.gone:
             self._child.stop(number)

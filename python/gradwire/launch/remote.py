@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from gradwire.errors import ConfigError
-from gradwire.launch import keeper, link
+from gradwire.launch import link, reaper
 from gradwire.launch.hostfile import Host
 from gradwire.launch.machine import Order
 
@@ -73,37 +73,39 @@ class RemoteChild:
     def __init__(self, machine: "RemoteMachine", number: int) -> None:
         self._machine, self._number = machine, number
         ours, theirs = socket.socketpair()
-        self.channel, self._news = keeper.Channel(ours), keeper.Channel(theirs)
+        self.channel, self._reaper_end = reaper.Channel(ours), reaper.Channel(theirs)
         readers, self._streams = zip(socket.socketpair(), socket.socketpair(), strict=True)
         self.stdout: IO[bytes] = os.fdopen(readers[0].detach(), "rb")
         self.stderr: IO[bytes] = os.fdopen(readers[1].detach(), "rb")
-        self._keeper_status = _SSH_FAILED
+        self._reaper_status = _SSH_FAILED
         self._ended = False
 
     def stop(self, number: int) -> None:
         self._machine.send(stop=self._number, signal=number)
 
     def reap(self) -> int:
-        return self._keeper_status
+        return self._reaper_status
 
     def deliver(self, message: dict[str, Any]) -> None:
         if "data" in message:
             with contextlib.suppress(ConnectionError):
                 self._streams[message["stream"]].sendall(base64.b64decode(message["data"]), socket.MSG_NOSIGNAL)
+        elif "reports" in message:
+            self._reaper_end.send(reports=message["reports"])
         elif "status" in message:
             self._ended = True
-            self._news.send(status=message["status"], error=message["error"])
+            self._reaper_end.send(status=message["status"], error=message["error"])
         else:
-            self._ended, self._keeper_status = True, message["gone"]
+            self._ended, self._reaper_status = True, message["gone"]
             self._close()
 
     def cut_off(self, reason: str) -> None:
         if not self._ended:
-            self._news.send(status=_SSH_FAILED, error=f"lost its ssh connection: {reason}")
+            self._reaper_end.send(status=_SSH_FAILED, error=f"lost its ssh connection: {reason}")
         self._close()
 
     def _close(self) -> None:
-        for end in (*self._streams, self._news):
+        for end in (*self._streams, self._reaper_end):
             end.close()
 
 
@@ -122,7 +124,7 @@ class RemoteMachine:
                 stdout=theirs.fileno(),
                 stderr=self._complaints,
                 start_new_session=True,
-                preexec_fn=keeper.die_with_parent,
+                preexec_fn=reaper.die_with_parent,
             )
         self._reader = self._socket.makefile("rb")
         self._send_lock, self._children_lock = threading.Lock(), threading.Lock()

@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gradwire.launch import failure, keeper
-from gradwire.launch.crew import Crew
+from gradwire.launch import failure, reaper
+from gradwire.launch.elastic import ElasticWorkers
 from gradwire.launch.machine import Machine, Order
 from gradwire.launch.output import Console
 from gradwire.launch.plan import Role, Slot
 from gradwire.launch.process import Process
 from gradwire.launch.restarts import COUNT_VARIABLE, Restarts
-from gradwire.launch.view import Lookout
+from gradwire.launch.view import Monitor
 
-# After a failure, peers get this long to notice it and end by themselves. With the keeper's grace period and the
+# After a failure, peers get this long to notice it and end by themselves. With the reaper's grace period and the
 # margin for killing, it must stay under the 10 s within which a failed job is promised to end.
 _SETTLE_SECONDS = 2.5
 _KILL_SECONDS = 2.0
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 def supervise(plan: Callable[[str], Sequence[Task]], console: Console, prefix_stdout: bool, restarts: Restarts) -> int:
     """Runs the tasks that `plan` makes from a scratch folder. Returns an exit status, or minus a stopping signal."""
     with (
-        keeper.signals_as_bytes(_STOP_SIGNALS) as signals,
+        reaper.signals_as_bytes(_STOP_SIGNALS) as signals,
         tempfile.TemporaryDirectory(prefix="gradwire-", ignore_cleanup_errors=True) as scratch,
     ):
         supervisor = _Supervisor(signals, console, prefix_stdout, restarts)
@@ -64,8 +64,8 @@ class _Supervisor:
         self._signals, self._console, self._prefix_stdout, self._restarts = signals, console, prefix_stdout, restarts
         self._failed_at: dict[Process, float] = {}
         self._dismissed: set[Process] = set()
-        self._lookout: Lookout | None = None
-        self._crew: Crew | None = None
+        self._monitor: Monitor | None = None
+        self._workers: ElasticWorkers | None = None
         self._stopping = False
 
     def start(self, tasks: Sequence[Task]) -> None:
@@ -74,30 +74,32 @@ class _Supervisor:
         # Only a job with dedicated servers can be elastic.
         by_role = {task.slot.role: task for task in tasks}
         if Role.WORKER in by_role and (scheduler := by_role.get(Role.SCHEDULER)):
-            self._lookout = Lookout(scheduler.machine, scheduler.order)
-            self._crew = Crew(list(self.processes), self._lookout, self._start_again, self._restarts, self._console)
+            self._monitor = Monitor(scheduler.machine, scheduler.order)
+            self._workers = ElasticWorkers(
+                list(self.processes), self._monitor, self._start_again, self._restarts, self._console
+            )
 
     def watch(self) -> None:
         """Returns when the job has succeeded, failed or been interrupted."""
         while not (self.interruption or self._has_failed() or self._has_succeeded()):
-            self._take_news(self._next_deadline())
-            if self._crew is not None and not self.interruption:
-                self._crew.review(self.failed)
+            self._poll(self._next_deadline())
+            if self._workers is not None and not self.interruption:
+                self._workers.review(self.failed)
         deadline = self._settled_at() if self.failed else time.monotonic() + _LINGER_SECONDS
-        if self._crew is not None and self.failed:
-            self._crew.refund()
-        elif self._crew is not None:
-            self._dismissed.update(self._crew.needless())
+        if self._workers is not None and self.failed:
+            self._workers.refund()
+        elif self._workers is not None:
+            self._dismissed.update(self._workers.needless())
         self._wait(lambda: self.interruption or self._all_gone(), deadline)
 
     def stop(self) -> None:
         self._stopping = True
         self._signal_all(signal.SIGINT if self.interruption == signal.SIGINT else signal.SIGTERM)
-        if lookout := self._lookout:
-            self._lookout = None
-            lookout.close()
+        if monitor := self._monitor:
+            self._monitor = None
+            monitor.close()
         # The wait is bounded since a process in the middle of a system call may take any time to die.
-        self._wait(self._all_gone, time.monotonic() + keeper.GRACE_SECONDS + _KILL_SECONDS)
+        self._wait(self._all_gone, time.monotonic() + reaper.GRACE_SECONDS + _KILL_SECONDS)
         unrunnable = any(process.error and process.status in _CANNOT_RUN for process in self.failed)
         self._restarts.futile = unrunnable or not self._all_gone()
 
@@ -121,7 +123,7 @@ class _Supervisor:
 
     def _start_again(self, lost: Process) -> Process:
         self._dismissed.add(lost)
-        keeper.allow_descriptors(len(self.processes) + 1)
+        reaper.allow_descriptors(len(self.processes) + 1)
         task = self.processes[lost]
         order = task.order.copy()
         order["variables"] = {**order["variables"], COUNT_VARIABLE: str(self._restarts.used)}
@@ -129,45 +131,45 @@ class _Supervisor:
         return self._start(task._replace(order=order))
 
     def _has_succeeded(self) -> bool:
-        spared = self._dismissed.union(self._crew.needless() if self._crew else ())
+        spared = self._dismissed.union(self._workers.needless() if self._workers else ())
         return all(process.status == 0 or process in spared for process, task in self.processes.items() if task.awaited)
 
     def _has_failed(self) -> bool:
         if not self.failed:
             return False
-        if self._crew is None or self._all_gone() or not all(map(self._crew.may_survive, self.failed)):
+        if self._workers is None or self._all_gone() or not all(map(self._workers.may_survive, self.failed)):
             return True
         # The time that peers get to notice is also the job's time to say that it is elastic, so asking costs none.
-        return not self._crew.elastic and time.monotonic() >= self._settled_at()
+        return not self._workers.elastic and time.monotonic() >= self._settled_at()
 
     def _settled_at(self) -> float:
         return self._failed_at[self.failed[0]] + _SETTLE_SECONDS
 
     def _next_deadline(self) -> float | None:
-        if self._crew is not None and self._crew.elastic:
-            return self._crew.wakes_at()
+        if self._workers is not None and self._workers.elastic:
+            return self._workers.wakes_at()
         return self._settled_at() if self.failed else None
 
     def _wait(self, done: Callable[[], object], deadline: float) -> None:
         while not done() and time.monotonic() < deadline:
-            self._take_news(deadline)
+            self._poll(deadline)
 
-    def _take_news(self, deadline: float | None) -> None:
+    def _poll(self, deadline: float | None) -> None:
         live = {process.fileno(): process for process in self.processes if not process.gone}
-        lookout = self._lookout if self._lookout and not self._lookout.ended else None
+        monitor = self._monitor if self._monitor and not self._monitor.ended else None
         poller = select.poll()
-        for descriptor in (self._signals, *live, *([lookout.fileno()] if lookout else [])):
+        for descriptor in (self._signals, *live, *([monitor.fileno()] if monitor else [])):
             poller.register(descriptor, select.POLLIN)
         for descriptor, _ in poller.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000):
             if descriptor == self._signals:
                 for number in os.read(self._signals, 4096):
                     self._on_signal(number)
             elif descriptor in live:
-                self._on_news(live[descriptor])
-            elif lookout:
-                lookout.update()
+                self._on_update(live[descriptor])
+            elif monitor:
+                monitor.update()
 
-    def _on_news(self, process: Process) -> None:
+    def _on_update(self, process: Process) -> None:
         process.update()
         if process.status and not (self._stopping or process in self._failed_at or process in self._dismissed):
             self._failed_at[process] = time.monotonic()

@@ -1,4 +1,4 @@
-"""What the launcher knows of a running job from the inside, and its end of the `lookout` that tells it."""
+"""What the launcher knows of a running job from the inside, and its end of the `monitor` that tells it."""
 
 import json
 import os
@@ -35,10 +35,10 @@ class View(NamedTuple):
         )
 
 
-class Lookout:
+class Monitor:
     def __init__(self, machine: Machine, scheduler: Order) -> None:
         order = scheduler.copy()
-        order["command"], order["in_python"] = ["-m", "gradwire.launch.lookout"], True
+        order["command"], order["in_python"] = ["-m", "gradwire.launch.monitor"], True
         self._child = machine.start(order)
         self._held = b""
         self.view = View()

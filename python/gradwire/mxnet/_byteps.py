@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 import socket
 import warnings
 from collections import defaultdict
@@ -13,11 +14,10 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from gradwire import _abi
-from gradwire._memory import UPDATE, Loan
-from gradwire.errors import ArgumentError
-from gradwire.mxnet import _compressors
-from gradwire.mxnet._engine import Lane, Operand, new_turn
+from gradwire._binding import abi, codec_settings
+from gradwire.errors import ArgumentError, ConfigError
+from gradwire.mxnet import _compressors, _optimizers, _states_file
+from gradwire.mxnet._engine import Lane, Operand, broadcast_async, new_turn
 from gradwire.mxnet._store import KVStore
 from gradwire.store import Handle, create
 
@@ -47,17 +47,8 @@ class _Job:
 
     def broadcast(self, tensor: Any, root: int, what: str) -> None:
         self.lane.admit()
-        operand, store = Operand(tensor, what), self.store
-
-        def begin(label: str) -> Handle[None]:
-            loan = Loan()
-            out = loan.pack([loan.view(operand.view(), UPDATE)])
-            source = out if store.rank == root else b""
-            arguments = _abi.collective_args(_abi.Kind.BROADCAST, source, out, root=root, name=label.encode())
-            start = _abi.library().gw_collective
-            return Handle(store, store._ledger.start(loan, start, store._customer.handle, arguments), None)
-
-        self.submit(begin, operand, None, 0)
+        operand = Operand(tensor, what)
+        self.submit(lambda label: broadcast_async(self.store, operand, root, label), operand, None, 0)
 
 
 def _label(name: str) -> str:
@@ -105,7 +96,7 @@ def local_size() -> int:
 
 def byteps_declare_tensor(name: str, **compression: Any) -> None:
     """A name needs declaring only to be compressed, with options such as byteps_compressor_type."""
-    _abi.c_string(name, "a tensor's name")
+    abi.c_string(name, "a tensor's name")
     if params := _compressors.from_declaration(compression):
         _joined().declare(name, params)
 
@@ -123,7 +114,7 @@ def byteps_push_pull(
 
 def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
     """Gives every worker the root's values. `params` is a ParameterDict, or a dict of arrays or of Parameters."""
-    job, root = _joined(), _abi.c_integer(root_rank, "root_rank", range(size()))
+    job, root = _joined(), abi.c_integer(root_rank, "root_rank", range(size()))
     if not isinstance(params, Mapping | mx.gluon.ParameterDict):
         raise ArgumentError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")
     # Gathered first, so that a parameter whose initialization is deferred raises before anything is sent.
@@ -138,6 +129,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
     """Averages each gradient over the workers, and then lets `optimizer` apply it. Attributes are that optimizer's."""
 
     def __init__(self, optimizer: Any) -> None:
+        _refuse_async()
         self.__dict__["_optimizer"] = optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -158,10 +150,27 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         _average(index, grad)
         self._optimizer.update(index, weight, grad, state)
+        _align(self._optimizer, weight, 0)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         _average(index, grad)
         self._optimizer.update_multi_precision(index, weight, grad, state)
+        _align(self._optimizer, weight, 0)
+
+
+def _refuse_async() -> None:
+    if codec_settings.byteps_async():
+        raise ConfigError(
+            "BYTEPS_ENABLE_ASYNC is set, but BytePS's API on MXNet trains synchronously here; unset it, "
+            'or use gluon.Trainer with kvstore="gradwire_dist_async"'
+        )
+
+
+def _align(optimizer: Any, weights: Any, root: int) -> None:
+    """Gives everyone the root's weights, if the optimizer may have drawn other random numbers on each worker."""
+    if not _optimizers.is_deterministic(optimizer):
+        for weight in weights if isinstance(weights, list | tuple) else [weights]:
+            _joined().broadcast(weight, root, "a weight")
 
 
 def _average(index: Any, grad: Any) -> None:
@@ -180,11 +189,12 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         root_rank: int = 0,
         compression_params: Mapping[str, Any] | None = None,
     ) -> None:
+        _refuse_async()
         compression = _compressors.from_trainer(compression_params)
         if isinstance(optimizer, DistributedOptimizer):
             warnings.warn("DistributedTrainer averages gradients itself, so its optimizer was unwrapped", stacklevel=2)
             optimizer = optimizer._optimizer
-        self.root_rank = _abi.c_integer(root_rank, "root_rank", range(size()))
+        self.root_rank = abi.c_integer(root_rank, "root_rank", range(size()))
         # A store broadcasts from its first member.
         store = KVStore(ranks=sorted(range(size()), key=lambda member: member != self.root_rank))
         super().__init__(params, optimizer, optimizer_params, kvstore=store, update_on_kvstore=False)
@@ -200,7 +210,7 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         self._decay_mu = (
             float(compression["momentum_mu"]) if nesterov and compression.get("compressor") == "onebit" else 0
         )
-        self._decay_velocities: dict[tuple[int, Any], Any] = {}
+        self._decay_velocities: dict[int, Any] = {}
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """With compression, gradients are scaled before they are sent, as in BytePS: a bare sign has no scale."""
@@ -210,6 +220,21 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
                     gradient *= self._scale / batch_size
             batch_size = self._scale
         super().step(batch_size, ignore_stale_grad)
+
+    def save_states(self, fname: str | os.PathLike[str]) -> None:
+        """Also saves what the codec carries, which with "nesterov" is all the momentum. One worker may call it."""
+        if not self._kv_initialized:
+            self._init_kvstore()
+        if self._params_to_init:
+            self._init_params()
+        extras = {"residuals": self._kvstore._read_residuals(), "decay_velocities": self._decay_velocities}
+        _states_file.write(fname, self._updaters[0].get_states(dump_optimizer=True), extras)
+
+    def load_states(self, fname: str | os.PathLike[str]) -> None:
+        super().load_states(fname)
+        extras = _states_file.read_extras(fname)
+        self._kvstore._write_residuals(extras.get("residuals", {}))
+        self._decay_velocities = extras.get("decay_velocities", {})
 
     def _trained(self) -> list[tuple[int, Any]]:
         return [(index, parameter) for index, parameter in enumerate(self._params) if parameter.grad_req != "null"]
@@ -221,12 +246,13 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         for index, parameter in self._trained() if self._decay_mu and self._optimizer.wd else ():
-            for weight, gradient in zip(parameter.list_data(), parameter.list_grad(), strict=True):
-                slot = index, weight.context
-                velocity = (
-                    self._decay_mu * self._decay_velocities.get(slot, 0) + self._optimizer._get_wd(index) * weight
-                )
-                self._decay_velocities[slot] = velocity
+            velocity = self._optimizer._get_wd(index) * parameter.list_data()[0]
+            if index in self._decay_velocities:
+                velocity += self._decay_mu * self._decay_velocities[index].as_in_context(velocity.context)
+            self._decay_velocities[index] = velocity
+            for gradient in parameter.list_grad():
                 # The optimizer adds the decay itself.
-                gradient += self._decay_mu / self._optimizer.rescale_grad * velocity
+                gradient += self._decay_mu / self._optimizer.rescale_grad * velocity.as_in_context(gradient.context)
         super()._update(ignore_stale_grad)
+        if not _optimizers.is_deterministic(self._optimizer):
+            _align(self._optimizer, [data for _, one in self._trained() for data in one.list_data()], self.root_rank)

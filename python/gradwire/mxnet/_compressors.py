@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gradwire import _compression
+from gradwire._binding import codec_settings
 from gradwire.errors import ArgumentError
 
 _BYTEPS_CODECS = ("onebit", "topk", "randomk", "dithering")
@@ -29,7 +29,7 @@ def codec_of(params: Mapping[str, Any] | None) -> str:
 
 def from_trainer(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """BytePS's codecs keep BytePS's defaults when "compressor" names them, so that its scripts train as before."""
-    _compression.to_text(given)  # Refuses what is not a dict of plain values.
+    codec_settings.to_text(given)  # Refuses what is not a dict of plain values.
     params = dict(given or {})
     if params.pop("fp16", False) and codec_of(params) == "none":
         params.pop("compressor", None)
@@ -38,7 +38,7 @@ def from_trainer(given: Mapping[str, Any] | None) -> dict[str, Any]:
         params.setdefault("ef", "none")
     if params.get("compressor") == "onebit":
         params.setdefault("scaling", False)
-    return params
+    return codec_settings.with_byteps_settings(params)
 
 
 def from_declaration(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,10 +55,10 @@ def from_declaration(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_momentum(params: dict[str, Any], optimizer: Any, sparse_gradients: bool) -> dict[str, Any]:
     """Gives "nesterov" the optimizer's momentum, which the caller then turns off."""
-    if sparse_gradients or params.get("min_bytes"):
+    if sparse_gradients:
         raise ArgumentError(
-            "'nesterov' takes over the optimizer's momentum, so row_sparse gradients and those below min_bytes would "
-            "have none; leave 'momentum' out of compression_params"
+            "'nesterov' takes over the optimizer's momentum, so row_sparse gradients would have none; "
+            "leave 'momentum' out of compression_params"
         )
     params = {"momentum_mu": getattr(optimizer, "momentum", 0), **params}
     if not params["momentum_mu"]:

@@ -18,12 +18,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray.sparse import BaseSparseNDArray, RowSparseNDArray
 
-from gradwire import _abi
-from gradwire._completion import completions
-from gradwire._customer import program_failed
-from gradwire._memory import Region
+from gradwire._binding import abi
+from gradwire._binding.completion import completions
+from gradwire._binding.customer import program_failed
+from gradwire._binding.memory import UPDATE, Loan, Region
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _native
+from gradwire.mxnet._direct import Direct, Target
 from gradwire.store import Handle, Store
 
 
@@ -116,7 +117,6 @@ class Lane:
         operands = (*reads, *writes)
         for operand in operands:
             operand.stage()
-        completions.listen()  # Ctrl-C must end a wait inside MXNet, such as asnumpy.
         ticket = next(_tickets)
         _pushing.add(ticket)
         _pending[ticket] = _Operation(self, begin, turns, operands)
@@ -126,9 +126,13 @@ class Lane:
             if operand.host is not operand.array:
                 operand.assign(operand.host)
 
+    def submit_directly(self, target: Target, turn: Any, value: Any, out: Any, priority: int) -> bool:
+        """Like submit, for one key's arrays as they are. Returns False, having done nothing, if they need more."""
+        return _direct.submit(self.store._customer.handle, target, (self, turn), value, out, priority)
+
     def admit(self, priority: int = 0) -> int:
         """Raises what should stop a call before it changes anything. Returns the priority as an int."""
-        _abi.library()
+        abi.library()
         self.store._customer.handle  # noqa: B018 (raises once closed)
         if self._failures:
             failures, self._failures = self._failures, []
@@ -137,9 +141,9 @@ class Lane:
                     # The engine skips every operation on an array until its exception has been thrown.
                     with contextlib.suppress(mx.MXNetError):
                         turn.wait_to_read()
-            self.store._ledger.take_failure()  # Or the next barrier would report them again.
+            self.store._tracker.take_failure()  # Or the next barrier would report them again.
             raise copy.copy(failures[0][0])
-        return _abi.c_priority(priority)
+        return abi.c_priority(priority)
 
     def flush(self) -> None:
         """Waits for every operation so far."""
@@ -153,6 +157,16 @@ class Lane:
         self._failures.append((failure, turns))
 
 
+def broadcast_async(store: Store, operand: Operand, root: int, name: str) -> Handle[None]:
+    """For an operation that overwrites an array with the root's."""
+    loan = Loan()
+    out = [loan.view(operand.view(), UPDATE)]
+    source = out if store.rank == root else ()
+    arguments = abi.collective_args(abi.Kind.BROADCAST, source, out, root=root, name=name.encode())
+    start = abi.library().gw_collective
+    return Handle(store, store._tracker.start(loan, start, store._customer.handle, arguments), None)
+
+
 def _start(ticket: int, completion: _native.Completion) -> None:
     try:
         request = _pending[ticket].begin()._request
@@ -164,9 +178,16 @@ def _start(ticket: int, completion: _native.Completion) -> None:
 
 def _finish(ticket: int, completion: _native.Completion, failure: BaseException | None) -> None:
     operation = _pending.pop(ticket)
-    if failure is not None:
-        operation.lane.record(failure, operation.turns)
-    completion(None if failure is None else f"gradwire.{type(failure).__name__}: {failure}")
+    if failure is None:
+        completion(None)
+    else:
+        _fail((operation.lane, *operation.turns), failure, completion)
+
+
+def _fail(owner: tuple[Any, ...], failure: BaseException, completion: _native.Completion) -> None:
+    lane, *turns = owner
+    lane.record(failure, turns)
+    completion(f"gradwire.{type(failure).__name__}: {failure}")
 
 
 def _drain() -> None:
@@ -180,7 +201,7 @@ def _drain() -> None:
 
 
 def _drain_quietly() -> None:
-    if _lanes and _abi.in_use():
+    if _lanes and abi.in_use():
         with contextlib.suppress(mx.MXNetError):
             _drain()
 
@@ -188,7 +209,7 @@ def _drain_quietly() -> None:
 # Registered after the hooks of MXNet and of gradwire, so it runs before them, while operations can still complete.
 @atexit.register
 def _finish_at_exit() -> None:
-    if _abi.in_use() and program_failed():
+    if abi.in_use() and program_failed():
         for lane in list(_lanes):
             lane.store._customer.abort("its program failed")
     _drain_quietly()
@@ -200,6 +221,7 @@ _pending: dict[int, _Operation] = {}
 _pushing: set[int] = set()
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 _pusher = _native.Pusher(_start)
+_direct = Direct(_fail)
 
 # MXNet's own fork handler waits for the engine while it holds the GIL, which our operations need.
 os.register_at_fork(before=_drain_quietly)

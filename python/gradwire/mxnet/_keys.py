@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,15 +10,19 @@ from typing import Any
 
 import mxnet as mx
 
-from gradwire._batch import KEY_LISTS, LISTS, Batch, Key
-from gradwire._memory import Region
+from gradwire._binding.abi import Layout
+from gradwire._binding.batch import KEY_LISTS, LISTS, Batch, Key
+from gradwire._binding.memory import Region
 from gradwire.errors import ArgumentError
-from gradwire.mxnet import _optimizers
+from gradwire.mxnet import _native, _optimizers
+from gradwire.mxnet._direct import Target
 from gradwire.mxnet._engine import Form, Lane, Operand, new_turn
 from gradwire.store import Handle, Store
 
 # For each key of a call, one array for each device.
 Groups = list[list[Operand]]
+
+_NDArray = mx.nd.NDArray
 
 
 @dataclass(eq=False)
@@ -41,6 +46,19 @@ class Entry:
         """Only 2-D keys have rows on the servers, while a row_sparse array may have any shape."""
         shape = self.form.shape
         return (shape[0], math.prod(shape[1:])) if self.sparse else shape
+
+    @functools.cached_property
+    def target(self) -> Target | None:
+        """None for a key whose operations all need Python. The naive engine runs them inside the push."""
+        shape, dtype = self.form
+        if self.sparse or 0 in shape or _native.IS_NAIVE:
+            return None
+        layout = Layout.of(dtype.name, dtype.itemsize, shape)
+        return Target(self.key, (0, layout), _native.DTYPE_CODES[dtype], self.turn.handle.value)
+
+    def is_configured(self, compression: dict[str, Any] | None) -> bool:
+        """Whether the library has what the last push that was queued names, and that is this compression."""
+        return self.settings == self.applied and compression == self.compression == self.applied_compression
 
     def new_operand(self, sparse: bool = False) -> Operand:
         stype = "row_sparse" if sparse else None
@@ -126,6 +144,18 @@ def exchange(lane: Lane, entries: Sequence[Entry], values: Groups | None, outs: 
         return store.pushpull_async(keys, views(values), None if outs is values else views(outs), priority)
 
     lane.submit(begin, () if outs is values else _flatten(values), _flatten(outs), turns, priority)
+
+
+def exchange_directly(lane: Lane, entry: Entry, values: Any, outs: Any, priority: int) -> bool:
+    """Like exchange, for a key that is configured and one array each way, alone or in a list. None stands for no array.
+
+    Returns False, having done nothing, for anything else.
+    """
+    value = values[0] if type(values) is list and len(values) == 1 else values
+    out = outs[0] if type(outs) is list and len(outs) == 1 else outs
+    if not (values is None or isinstance(value, _NDArray)) or not (outs is None or isinstance(out, _NDArray)):
+        return False
+    return entry.target is not None and lane.submit_directly(entry.target, entry.turn, value, out, priority)
 
 
 def _flatten(groups: Groups | None) -> list[Operand]:

@@ -1,4 +1,4 @@
-"""The binding of libmxnet's dependency engine. No other module knows its layouts or symbols.
+"""The binding of libmxnet's dependency engine. No other module knows its symbols, and only mxnet.c its layouts.
 
 The C API can push an operation but not end it, tell whether two arrays share memory, leave oneDNN's layouts, or reach a
 sparse array's indices without waiting. Those use the C++ ABI of MXNet 1.9, which is its last release line.
@@ -36,7 +36,8 @@ _DTYPES = {code: np.dtype(kind) for code, kind in _DTYPE_MX_TO_NP.items() if kin
 _Start = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _Method = PYFUNCTYPE(None, c_void_p)
 # The naive engine runs an operation to its end inside the push, which takes the completion thread.
-_push = (CFUNCTYPE if os.environ.get("MXNET_ENGINE_TYPE", "").startswith("Naive") else PYFUNCTYPE)(
+IS_NAIVE = os.environ.get("MXNET_ENGINE_TYPE", "").startswith("Naive")
+_push = (CFUNCTYPE if IS_NAIVE else PYFUNCTYPE)(
     c_int, _Start, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_char_p, c_bool
 )(("MXEnginePushAsyncND", _LIB))
 _queries = ctypes.PyDLL(_LIB._name, handle=_LIB._handle)
@@ -49,6 +50,19 @@ _aux_data = PYFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("_ZNK5mxnet7NDArray8
 _ALLOCATE = "_ZNK5mxnet7NDArray13CheckAndAllocERKSt6vectorINS_6TShapeESaIS2_EE"
 _allocate = CFUNCTYPE(None, c_void_p, c_void_p)((_ALLOCATE, _LIB))
 _INT64 = np.dtype(np.int64)
+DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# What the extension calls, in the order of its table in mxnet.c.
+FUNCTIONS = (
+    "MXEnginePushAsyncND",
+    "MXNDArrayGetStorageType",
+    "MXNDArrayGetDType",
+    "MXNDArrayGetContext",
+    "MXNDArrayGetShapeEx64",
+    "MXNDArrayGetData",
+    "MXShallowCopyNDArray",
+    "MXNDArrayFree",
+    _REORDER,
+)
 
 
 class _Shape(ctypes.Structure):
@@ -94,6 +108,12 @@ class Pusher:
         read = [handle for variable, handle in _by_variable(reads).items() if variable not in written] if reads else []
         arrays = _pointers(read), len(read), _pointers(written.values()), len(written)
         check_call(_push(self._enter, ticket, None, _CPU_CONTEXT, *arrays, _PRIORITIZED, priority, b"gradwire", False))
+
+
+def function_table() -> bytes:
+    """The addresses of FUNCTIONS. Only the last may be missing."""
+    found: list[Any] = [getattr(_LIB, name) if name != _REORDER else _reorder for name in FUNCTIONS]
+    return _pointers([ctypes.cast(function, c_void_p).value or 0 for function in found])
 
 
 def _pointers(addresses: Collection[int]) -> bytes:

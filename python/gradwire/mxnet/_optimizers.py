@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from gradwire import _abi, optim
-from gradwire._batch import Key
+from gradwire import optim
+from gradwire._binding import abi
+from gradwire._binding.batch import Key
 from gradwire.errors import ArgumentError
 from gradwire.mxnet._engine import Form
 from gradwire.store import Store
@@ -45,6 +46,12 @@ _MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.NAG)
 def runs_on_servers(optimizer: object) -> bool:
     """A subclass may have changed the formula, so it is never taken for its base."""
     return type(optimizer) in _CLASSES
+
+
+def is_deterministic(optimizer: object) -> bool:
+    """Whether every worker surely gets the same weights from it. Any class but MXNet's own may draw random numbers."""
+    kind = type(optimizer)
+    return kind.__module__.startswith("mxnet.optimizer.") and kind is not mx.optimizer.SGLD
 
 
 def is_lazy(optimizer: Any, weight: Form, sparse_weight: bool) -> bool:
@@ -84,8 +91,8 @@ def settings_for(optimizer: Any, key: Key | None) -> Settings:
 
 def configure(store: Store, settings: Settings | None, keys: Sequence[Key]) -> None:
     """Applies from the keys' next push. With no keys, it only has the library judge the settings."""
-    name, array = (settings[0].encode(), _abi.settings_array(settings[1])) if settings else (None, ())
-    store._configure(_abi.library().gw_set_optimizer, keys, name, array or None, len(array))
+    name, values = settings or (None, {})
+    store._configure(abi.library().gw_set_optimizer, keys, name, tuple(values.items()))
 
 
 def export_state(optimizer: Any, key: Key, weight: Form, sparse_weight: bool, planes: Mapping[str, Any]) -> Any:
@@ -108,10 +115,12 @@ def export_state(optimizer: Any, key: Key, weight: Form, sparse_weight: bool, pl
 
 def _to_mxnet(plane: Any, form: Form, stype: str) -> Any:
     array = mx.nd.array(plane.reshape(form.shape), mx.cpu(), form.dtype)
-    if stype == "default":
-        return array
-    # MXNet's sparse optimizers need every row to be present, and tostype would drop those of zeros.
-    return mx.nd.sparse.row_sparse_array((array, np.arange(len(array))), form.shape, mx.cpu(), form.dtype)
+    return array if stype == "default" else with_every_row(array)
+
+
+def with_every_row(dense: Any) -> Any:
+    """MXNet's sparse optimizers need every row to be present, and tostype would drop those of zeros."""
+    return mx.nd.sparse.row_sparse_array((dense, np.arange(len(dense))), dense.shape, mx.cpu(), dense.dtype)
 
 
 def import_state(optimizer: Any, key: Key, weight: Form, state: Any, steps: int) -> dict[str, Any]:

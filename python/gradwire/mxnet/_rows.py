@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire._abi import MAX_ROW_ELEMENTS
+from gradwire._binding.abi import MAX_ROW_ELEMENTS
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _native
 from gradwire.mxnet._engine import Lane, Operand, with_stype

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from gradwire._batch import Key
+from gradwire._binding.batch import Key
 from gradwire.errors import ArgumentError
-from gradwire.mxnet import _compressors, _optimizers, _rows
-from gradwire.mxnet._engine import Lane, Operand
-from gradwire.mxnet._keys import Entry, Groups, check_outs, exchange, parse_arrays, parse_keys
+from gradwire.mxnet import _compressors, _optimizers, _rows, _states_file
+from gradwire.mxnet._engine import Lane, Operand, broadcast_async, with_stype
+from gradwire.mxnet._keys import Entry, Groups, check_outs, exchange, exchange_directly, parse_arrays, parse_keys
 from gradwire.store import create
 
 _OWN_NAMES = ("gradwire_dist_sync", "gradwire_dist_async")
@@ -29,6 +28,7 @@ _MXNET_NAMES = (
     "dist_device_async",
     "dist_async_device",
 )
+_NO_STATE = {"class": "", "steps": 0, "planes": {}}
 
 
 # MXNet's Trainer asks for the native class in places. None of that class's methods is inherited.
@@ -92,16 +92,24 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         priority = self._lane.admit(priority)
-        self._push(self._find(key), parse_arrays(key, value, "value"), None, priority)
+        if not self._push_directly(key, value, None, priority):
+            self._push(self._find(key), parse_arrays(key, value, "value"), None, priority)
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
         """As in MXNet, a row_sparse out is left alone unless `ignore_sparse` is False."""
-        priority, entries, outs = self._lane.admit(priority), self._find(key), parse_arrays(key, out, "out")
+        priority, entry = self._lane.admit(priority), self._single(key)
+        if entry is not None and entry.replica is None and out is not None:  # noqa: SIM102 (the second has an effect)
+            if exchange_directly(self._lane, entry, None, out, priority):
+                return
+        entries, outs = self._find(key), parse_arrays(key, out, "out")
         check_outs(entries, outs)
         self._pull(entries, [[out for out in group if not (ignore_sparse and out.sparse)] for group in outs], priority)
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
-        priority, entries, values = self._lane.admit(priority), self._find(key), parse_arrays(key, value, "value")
+        priority = self._lane.admit(priority)
+        if self._push_directly(key, value, value if out is None else out, priority):
+            return
+        entries, values = self._find(key), parse_arrays(key, value, "value")
         outs = values
         if out is not None and out is not value:
             outs = parse_arrays(key, out, "out")
@@ -126,25 +134,32 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         self._compression = dict(compression_params) if compression_params and enabled else None
 
     def set_optimizer(self, optimizer: Any) -> None:
-        """Every push reads the optimizer anew, so later changes to its rate or multipliers apply."""
+        """Every push reads the optimizer anew, so later changes to its rate or multipliers apply.
+
+        As in MXNet, another optimizer starts with no state. The present one keeps its own.
+        """
         if not isinstance(optimizer, mx.optimizer.Optimizer):
             raise ArgumentError(f"set_optimizer takes an mx.optimizer.Optimizer, not {type(optimizer).__name__}")
+        present = getattr(self._updater, "optimizer", None)
+        if optimizer is present:
+            return
         self._set_updater(mx.optimizer.get_updater(optimizer))
+        if present is not None and self._on_servers:
+            self._clear_states()
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
-        """Atomically writes the file that MXNet's local store would. One worker may call it alone."""
+        """Atomically writes the file that MXNet's local store would, and residuals. One worker may call it alone."""
         updater = self._stateful_updater()
         self._lane.flush()
         if self._on_servers:
             updater = mx.optimizer.get_updater(updater.optimizer)
             for key, entry in self._entries.items():
-                self._store.pull(key)  # Waits for the round of this worker's last push.
                 state = self._store.optimizer_state(key)
                 if _optimizers.made_by(updater.optimizer, state):
                     updater.states[key] = _optimizers.export_state(
                         updater.optimizer, key, entry.form, entry.sparse, state["planes"]
                     )
-        _replace_file(Path(fname), updater.get_states(dump_optimizer))
+        _states_file.write(fname, updater.get_states(dump_optimizer), {"residuals": self._read_residuals()})
 
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
         """Every worker calls it. The file is a pickle, as in MXNet, so load only one that you trust."""
@@ -161,6 +176,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         if on_servers:
             updater.states.clear()
             self._write_states(states)
+        self._write_residuals(_states_file.read_extras(fname).get("residuals", {}))
 
     def close(self) -> None:
         """Completes this store's calls and leaves. A normal exit does this by itself."""
@@ -189,11 +205,14 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
             raise _optimizers.refusal(optimizer or updater)
         self._updater, self._on_servers = updater, on_servers
 
+    def _single(self, key: Any) -> Entry | None:
+        # Exact types only, since True and 1.0 would find the entry of 1.
+        return self._entries.get(key) if type(key) in (int, str) else None
+
     def _find(self, key: Any) -> list[Entry]:
+        if (entry := self._single(key)) is not None:
+            return [entry]
         try:
-            # Exact types only, since True and 1.0 would find the entry of 1.
-            if type(key) in (int, str) and key in self._entries:
-                return [self._entries[key]]
             return [self._entries[one] for one in parse_keys(key)]
         except KeyError as missing:
             raise ArgumentError(f"key {missing} has no value in this store; call init or broadcast first") from None
@@ -211,6 +230,26 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         stored = [index for index, entry in enumerate(entries) if entry.replica is None and outs[index]]
         exchange(self._lane, [entries[i] for i in stored], None, [outs[i] for i in stored], priority)
         _copy_replicas(entries, outs)
+
+    def _push_directly(self, key: Any, value: Any, out: Any, priority: int) -> bool:
+        """Returns False, having done nothing, unless the push is of one plain array and changes no setting."""
+        entry = self._single(key)
+        if entry is None or value is None or not entry.is_configured(self._compression):
+            return False
+        if not self._on_servers:
+            return self._updater is None and exchange_directly(self._lane, entry, value, out, priority)
+        # A schedule reads the count of updates, so that goes up first.
+        optimizer = self._updater.optimizer
+        counts = optimizer._index_update_count.get(key, optimizer.begin_num_update), optimizer.num_update
+        optimizer._update_count(key)
+        queued = False
+        try:
+            if _optimizers.settings_for(optimizer, key) == entry.settings:
+                queued = exchange_directly(self._lane, entry, value, out, priority)
+        finally:
+            if not queued:
+                optimizer._index_update_count[key], optimizer.num_update = counts
+        return queued
 
     def _push(self, entries: Sequence[Entry], values: Groups, outs: Groups | None, priority: int) -> None:
         by_rows = self._lazy_gradients(entries, values)
@@ -285,16 +324,16 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         gradients |= {entry: _rows.sum_rows(self._lane, entry, group, priority) for entry, group in by_rows.items()}
         for entry, gradient in gradients.items():
             self._updater(entry.key, gradient, entry.replica)
-            if isinstance(getattr(self._updater, "optimizer", None), mx.optimizer.SGLD):
-                self._align(entry)  # Each worker has drawn other noise.
+            if not _optimizers.is_deterministic(getattr(self._updater, "optimizer", None)):
+                self._align(entry, priority)
 
-    def _align(self, entry: Entry) -> None:
+    def _align(self, entry: Entry, priority: int) -> None:
         """Gives everyone rank 0's replica, and leaves the key and its residuals alone."""
-        if self.rank != 0:
-            mx.nd.zeros_like(entry.replica).copyto(entry.replica)
-        weights, name = Operand(entry.replica, "a weight"), f"replica of key {entry.key!r}"
-        allreduce = functools.partial(self._store.allreduce_async, name=name)
-        self._lane.submit(lambda: allreduce(weights.view()), [], [weights], [entry.turn], 0)
+        dense = with_stype(entry.replica, "default")
+        weights, name = Operand(dense, "a weight"), f"replica of key {entry.key!r}"
+        self._lane.submit(lambda: broadcast_async(self._store, weights, 0, name), [], [weights], [entry.turn], priority)
+        if dense is not entry.replica:
+            entry.replica = _optimizers.with_every_row(dense)
 
     def _publish(self, entry: Entry) -> None:
         """Makes rank 0's replica the stored value, and everyone's replica."""
@@ -315,11 +354,34 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         state = _optimizers.import_state(optimizer, entry.key, entry.form, updater.states[entry.key], steps)
         return state | {"planes": {name: plane.reshape(entry.stored_shape) for name, plane in state["planes"].items()}}
 
+    def _clear_states(self) -> None:
+        if self._store.type == "dist_sync":
+            self._write_states({})
+        elif self.rank == 0:
+            # Asynchronous workers may be at different calls, so none waits for another.
+            self._lane.flush()
+            for key in self._entries:
+                self._store.set_optimizer_state(key, _NO_STATE)
+
     def _write_states(self, states: dict[Key, dict[str, Any]]) -> None:
         self._barrier()
         for key in self._entries if self.rank == 0 else ():
-            self._store.set_optimizer_state(key, states.get(key, {"class": "", "steps": 0, "planes": {}}))
+            self._store.set_optimizer_state(key, states.get(key, _NO_STATE))
         self._store.barrier()
+
+    def _read_residuals(self) -> dict[Key, bytes]:
+        self._lane.flush()
+        return {key: self._store.residuals(key) for key, entry in self._entries.items() if entry.applied_compression}
+
+    def _write_residuals(self, residuals: Mapping[Key, bytes]) -> None:
+        """A key that `residuals` lacks starts from zero."""
+        if not self._compression:
+            return
+        self._lane.flush()
+        for key, entry in self._entries.items():
+            if key in residuals or entry.applied_compression:
+                entry.apply_compression(self._store, self._compression)
+                self._store.set_residuals(key, residuals.get(key, b""))
 
 
 def _new_entries(keys: Sequence[Key], values: Groups) -> list[Entry]:
@@ -340,19 +402,6 @@ def _copy_replicas(entries: Sequence[Entry], outs: Groups) -> None:
     for entry, group in zip(entries, outs, strict=True):
         for out in group if entry.replica is not None else ():
             out.assign(entry.replica)
-
-
-def _replace_file(path: Path, contents: bytes) -> None:
-    # Workers that share a disk often all save to one name.
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
-    try:
-        with draft.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _register(names: Sequence[str]) -> None:

@@ -1,21 +1,17 @@
 """gradwire for PyTorch: Horovod's and BytePS's API, a DDP hook, and optimizers and embeddings on the servers.
 
 Importing this package also registers "gradwire" as a backend of torch.distributed.
+
+Each private subpackage serves one kind of user, and imports only those after it: _ddp, _horovod, _embedding, _servers,
+_backend, _common.
 """
 
+import sys
 from typing import Any
 
-import _gradwire_torch_backend
-from gradwire.torch import _unsupported
-from gradwire.torch._compressed import load_residuals, save_residuals
-from gradwire.torch._compression_hook import CompressionState, compression_hook
-from gradwire.torch._elastic_job import ElasticJob
-from gradwire.torch._embedding_optimizer import EmbeddingOptimizer
-from gradwire.torch._group import ProcessGroupGradwire
-from gradwire.torch._hook import HookState, allreduce_hook
-from gradwire.torch._measure import Measurement, measure_ddp
-from gradwire.torch._server_optimizer import ServerOptimizer
-from gradwire.torch._session import (
+from gradwire.torch._backend.creation import register as _register_backend
+from gradwire.torch._backend.group import ProcessGroupGradwire
+from gradwire.torch._common.session import (
     cross_rank,
     cross_size,
     global_process_set,
@@ -27,12 +23,20 @@ from gradwire.torch._session import (
     shutdown,
     size,
 )
-from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
-from gradwire.torch.compression import Compression
-from gradwire.torch.cross_barrier import CrossBarrier
-from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
-from gradwire.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from gradwire.torch.ops import (
+from gradwire.torch._ddp.allreduce_hook import HookState, allreduce_hook
+from gradwire.torch._ddp.compression_hook import CompressionState, compression_hook
+from gradwire.torch._ddp.measure import Measurement, measure_ddp
+from gradwire.torch._embedding.clipping import clip_grad_norm_
+from gradwire.torch._embedding.optimizer import EmbeddingOptimizer
+from gradwire.torch._horovod import unsupported as _unsupported
+from gradwire.torch._horovod.compressed import load_residuals, save_residuals
+from gradwire.torch._horovod.functions import (
+    allgather_object,
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from gradwire.torch._horovod.ops import (
     Adasum,
     Average,
     Max,
@@ -64,7 +68,13 @@ from gradwire.torch.ops import (
     sparse_allreduce_async,
     synchronize,
 )
-from gradwire.torch.optimizer import DistributedOptimizer
+from gradwire.torch._horovod.optimizer import DistributedOptimizer
+from gradwire.torch._servers.elastic_job import ElasticJob
+from gradwire.torch._servers.optimizer import ServerOptimizer
+from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
+from gradwire.torch.compression import Compression
+from gradwire.torch.cross_barrier import CrossBarrier
+from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
 
 __all__ = [
     "Adasum",
@@ -105,6 +115,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
+    "clip_grad_norm_",
     "compression_hook",
     "cross_rank",
     "cross_size",
@@ -135,7 +146,17 @@ __all__ = [
     "synchronize",
 ]
 
-_gradwire_torch_backend.register()
+_register_backend()
+
+# Pickles that users have stored name these modules.
+for _module, _class in [
+    ("_collectives", type(Average)),
+    ("_session", type(global_process_set)),
+    ("_measure", Measurement),
+    ("_server_optimizer", ServerOptimizer),
+    ("_embedding_optimizer", EmbeddingOptimizer),
+]:
+    sys.modules[f"{__name__}.{_module}"] = sys.modules[_class.__module__]
 
 
 def __getattr__(name: str) -> Any:

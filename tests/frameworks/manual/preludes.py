@@ -167,7 +167,7 @@ def _(left):
     assert_alike_on_every_rank(left.model.module[0].rows(torch.arange(16)))
 
 
-@prelude("docs/embeddings.md#prefetch", "docs/embeddings.md#saving-and-loading")
+@prelude("docs/embeddings.md#clipping", "docs/embeddings.md#prefetch", "docs/embeddings.md#checkpoints")
 def _(left):
     dist.init_process_group("gradwire")
     layers = nn.Sequential()

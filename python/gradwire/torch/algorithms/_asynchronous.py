@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire.errors import ArgumentError
 from gradwire.store import Handle, Store
-from gradwire.torch.algorithms._base import Algorithm, Parameters, check_number, wide_zeros
+from gradwire.torch._common.untraced import untraced
+from gradwire.torch._servers.replicas import checksum
+from gradwire.torch._servers.weight_edits import is_trained
+from gradwire.torch.algorithms._base import Algorithm, Parameters, assign, check_number, wide_copy, wide_zeros
 
 
+@untraced
 class _Asynchronous(Algorithm):
     """Workers exchange with the centre on steps 0, period, 2 * period, ... and never wait for one another."""
 
@@ -22,19 +26,66 @@ class _Asynchronous(Algorithm):
     # The one tensor of state that a parameter has.
     _STATE_NAME: ClassVar[str]
 
+    def __init__(self, *arguments: Any) -> None:
+        # Checksums of the centre as the constructor made it, until this worker's first step.
+        self._first_centres: dict[Tensor, int] = {}
+        self._resumes_from_weights = False
+        super().__init__(*arguments)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._refuse_while_showing("step()")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._refuse_edits()
+        if self._resumes_from_weights:
+            self._restore_centres(self._parameters)
+        self._first_centres.clear()
+        self._count_step()
         with torch.no_grad():
             self._update(exchange=self.steps % self.period == 0)
         self.steps += 1
         return loss
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """In a new job this restores the centre too, unless another worker has done so or has moved it."""
+        self._check_state(state_dict)
+        if (centres := state_dict.get("centres")) is not None:
+            self._check_shapes(centres)
+        super().load_state_dict(state_dict)
+        if centres is not None:
+            self._restore_centres(centres)
+        # The model may be loaded after this call, so its weights can stand in for the centre only at the next step.
+        self._resumes_from_weights = centres is None
+
     def _update(self, exchange: bool) -> None:
         raise NotImplementedError
+
+    def _share(self, parameters: Sequence[Tensor]) -> None:
+        super()._share(parameters)
+        self._first_centres.update((parameter, checksum(wide_copy(parameter))) for parameter in parameters)
+
+    def _restore_centres(self, centres: Sequence[Tensor]) -> None:
+        self._resumes_from_weights = False
+        for parameter, centre in zip(self._parameters, centres, strict=True):
+            if (first := self._first_centres.pop(parameter, None)) is not None:
+                value = self._read_shared([parameter])[parameter]
+                if checksum(value) == first:
+                    value.copy_(centre.detach())
+                    self.store.set_optimizer_state(
+                        self._keys[parameter], {"class": "", "steps": 0, "planes": {}}, value
+                    )
+
+    def _refuse_edits(self) -> None:
+        noted = self._checksums
+        if edited := self._take_edits():
+            self._checksums = noted
+            raise ArgumentError(
+                f"the weights of {self._keys[edited[0]]} were changed outside step(), and {type(self).__name__}'s "
+                "centre would undo that; load or change weights before making the optimizer, resume with its load(), "
+                "and use DiLoCo or ServerOptimizer to change them during training"
+            )
 
     def _descents(self) -> Iterator[tuple[Mapping[str, Any], Tensor, Tensor]]:
         """Each parameter that has a gradient, with its group and its step of plain SGD."""
@@ -57,9 +108,14 @@ class _Asynchronous(Algorithm):
         for name in ("lr", "lr_decay", "weight_decay"):
             check_number(name, group[name])
 
-    def _read_shared(self) -> list[Tensor]:
-        centres: list[Tensor] = self.store.pull(self._keys, list(map(wide_zeros, self._parameters)))
+    def _read_shared(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        centres = {parameter: wide_zeros(parameter) for parameter in parameters}
+        if centres:
+            self.store.pull(self._keys_of(centres), list(centres.values()))
         return centres
+
+    def _deliver_residuals(self, zeros: dict[Tensor, Tensor]) -> None:
+        self.store.push(self._keys_of(zeros), list(zeros.values()))
 
     def _load_own_state(self, state_dict: dict[str, Any]) -> None:
         saved = {index: state[self._STATE_NAME] for index, state in state_dict["state"].items() if state}
@@ -68,13 +124,16 @@ class _Asynchronous(Algorithm):
         super()._load_own_state({**state_dict, "state": {}})
         for index, tensor in saved.items():
             self._state_of(self._parameters[index]).copy_(tensor)
+        self._resumes_from_weights = False
 
 
+@untraced
 class Downpour(_Asynchronous):
     """SGD on a local copy. Every `period` steps, a worker adds its updates to the centre and goes on from the result.
 
     Step t has the learning rate lr / (1 + t * lr_decay). `store` is a new "dist_async" store, made by default, and
     `compression` is for its set_gradient_compression. Every worker makes one, and starts from rank 0's weights.
+    `model` has the buffers to share and save, and by default is the outermost module that holds the parameters.
     """
 
     _STATE_NAME = "unsent"
@@ -87,12 +146,12 @@ class Downpour(_Asynchronous):
         period: int = 1,
         lr_decay: float = 0.0,
         weight_decay: float = 0.0,
+        model: nn.Module | None = None,
         store: Store | None = None,
         compression: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay}, period, store, compression
-        )
+        defaults = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay}
+        super().__init__(params, defaults, period, model, store, compression)
 
     def _update(self, exchange: bool) -> None:
         for _, parameter, descent in self._descents():
@@ -102,22 +161,29 @@ class Downpour(_Asynchronous):
         self._pending += 1
         if exchange:
             self._flush()
+        # The next exchange replaces these weights, and with them any change that the program makes.
+        self._checksums = {parameter: checksum(parameter) for parameter in filter(is_trained, self._parameters)}
 
     def _flush(self) -> None:
         if not self._pending:
             return
-        buffers = list(map(self._state_of, self._parameters))
-        self._assign(self.store.pushpull(self._keys, buffers))
-        for buffer in buffers:
-            buffer.zero_()
+        updates = {parameter: self._state_of(parameter) for parameter in self._parameters if parameter in self._unsent}
+        if updates:
+            self.store.pushpull(self._keys_of(updates), list(updates.values()))
+        # One that has just been frozen sends its last updates, and stays where it is.
+        assign({parameter: centre for parameter, centre in updates.items() if is_trained(parameter)})
+        for update in updates.values():
+            update.zero_()
+        self._unsent.clear()
         self._pending = 0
 
 
+@untraced
 class ElasticAveraging(_Asynchronous):
     """EASGD, and with `momentum` EAMSGD: each worker keeps its own weights, tied to the centre by a spring.
 
     Every `period` steps, a worker and the centre each move `moving_rate` of the way towards the other. Step t has the
-    learning rate lr / (1 + t * lr_decay) ** lr_decay_power. `store` and `compression` are as for Downpour.
+    learning rate lr / (1 + t * lr_decay) ** lr_decay_power. The other keywords are as for Downpour.
     """
 
     # Nesterov's gradient is taken at w + momentum * v, and torch takes it at the parameter before step is called.
@@ -135,6 +201,7 @@ class ElasticAveraging(_Asynchronous):
         lr_decay: float = 0.0,
         lr_decay_power: float = 1.0,
         weight_decay: float = 0.0,
+        model: nn.Module | None = None,
         store: Store | None = None,
         compression: Mapping[str, Any] | None = None,
     ) -> None:
@@ -147,7 +214,7 @@ class ElasticAveraging(_Asynchronous):
             "weight_decay": weight_decay,
         }
         self._push: Handle[None] | None = None
-        super().__init__(params, defaults, period, store, compression)
+        super().__init__(params, defaults, period, model, store, compression)
 
     def _update(self, exchange: bool) -> None:
         moves = self._move_centre() if exchange else {}
@@ -161,14 +228,23 @@ class ElasticAveraging(_Asynchronous):
     def _move_centre(self) -> dict[Tensor, Tensor]:
         """Starts to push each parameter's move, and returns the moves, which must be left unchanged."""
         self._await_push()
-        moves = dict(zip(self._parameters, self._read_shared(), strict=True))
+        moves = self._read_shared(list(filter(is_trained, self._parameters)))
         for group in self.param_groups:
-            for parameter in group["params"]:
+            for parameter in filter(is_trained, group["params"]):
                 if self.state.get(parameter):
                     moves[parameter].add_(self._state_of(parameter))
                 moves[parameter].sub_(parameter).mul_(-group["moving_rate"])
-        self._push = self.store.push_async(self._keys, list(moves.values()))
+        if moves:
+            self._push = self.store.push_async(self._keys_of(moves), list(moves.values()))
         return moves
+
+    def _local_state(self) -> dict[str, Any]:
+        self._await_push()
+        return super()._local_state()
+
+    def _load_local_state(self, state_dict: dict[str, Any]) -> None:
+        self._await_push()
+        super()._load_local_state(state_dict)
 
     def _await_push(self) -> None:
         push, self._push = self._push, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import numbers
 import os
@@ -10,12 +11,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire.errors import ArgumentError, MismatchError
 from gradwire.store import Store, create
+from gradwire.torch._common.codecs import is_codec
+from gradwire.torch._common.untraced import untraced
+from gradwire.torch._servers.buffers import Buffers, check_model
+from gradwire.torch._servers.replicas import checksum
+from gradwire.torch._servers.weight_edits import is_trained
 from gradwire.torch.algorithms import _checkpoint
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -38,6 +45,12 @@ def wide_copy(parameter: Tensor) -> Tensor:
     return wide_zeros(parameter).copy_(parameter.detach())
 
 
+def assign(weights: Mapping[Tensor, Tensor]) -> None:
+    for parameter, weight in weights.items():
+        parameter.detach().copy_(weight)
+
+
+@untraced
 class Algorithm(Optimizer):
     """An optimizer whose workers each train a copy of the model, and hold a shared one between them."""
 
@@ -49,6 +62,7 @@ class Algorithm(Optimizer):
         params: Parameters,
         defaults: dict[str, Any],
         period: int,
+        model: nn.Module | None,
         store: Store | None,
         compression: Mapping[str, Any] | None,
     ) -> None:
@@ -56,13 +70,19 @@ class Algorithm(Optimizer):
             raise ArgumentError(f"period must be a whole number of steps from 1 up, not {period!r}")
         if not (compression is None or isinstance(compression, Mapping)):
             raise ArgumentError(f'compression must be None or a dict such as {{"type": "int8"}}, not {compression!r}')
+        check_model(model)
         self.period: int = int(period)
         self.steps: int = 0
         # Steps whose result the shared model has yet to get.
         self._pending: int = 0
         self._compression: dict[str, Any] | None = None if compression is None else dict(compression)
         self._parameters: list[Tensor] = []
-        self._keys: list[str] = []
+        self._keys: dict[Tensor, str] = {}
+        # The parameters that this worker has trained since its last exchange, and since the last finish().
+        self._unsent: set[Tensor] = set()
+        self._trained: set[Tensor] = set()
+        # Checksums of the weights as this optimizer left them, while a change to them needs its attention.
+        self._checksums: dict[Tensor, int] = {}
         self._showing_shared: bool = False
         self._joined: bool = False
         # Joining waits for the whole job, so everything that one worker can check comes first.
@@ -73,6 +93,7 @@ class Algorithm(Optimizer):
             # With no keys this only checks it, while the store is still fit for another try.
             self.store.set_gradient_compression(compression, [])
         _checkpoint.claim(self.store)
+        self._buffers: Buffers = Buffers(self.store, model)
         self._share([parameter for group in self.param_groups for parameter in group["params"]])
         self._joined = True
 
@@ -91,57 +112,85 @@ class Algorithm(Optimizer):
             self._share(group["params"])
 
     def finish(self) -> None:
-        """Delivers what is pending, waits for the others, and leaves the shared model in every worker's parameters.
+        """Delivers what is pending, waits for the others, and leaves every worker with the shared model.
 
-        Every worker calls it, after any number of steps. Training may go on afterwards.
+        Every worker calls it, after any number of steps. All get the buffers of the one that took the most.
+        Training may go on afterwards.
         """
         self._refuse_while_showing("finish()")
         with torch.no_grad():
             self._flush()
+            trained = self._on_any_worker(self._trained)
+            if trained and self._compression:
+                self._flush_residuals(trained, self._compression)
             self.store.barrier()
-            self._assign(self._read_shared())
+            assign(self._read_shared(trained))
+        self._unsent.clear()
+        self._trained.clear()
+        self._checksums.clear()
+        self._buffers.share(priority=self.steps)
         # Nobody moves the shared model again until all have read it.
         self.store.barrier()
 
     @contextlib.contextmanager
     def shared_model(self) -> Iterator[None]:
         """Puts the shared model in the parameters for the length of the block. One worker may use it alone."""
-        own, was_showing = [parameter.detach().clone() for parameter in self._parameters], self._showing_shared
+        shown = [parameter for parameter in self._parameters if parameter in self._trained or is_trained(parameter)]
+        own, was_showing = {parameter: parameter.detach().clone() for parameter in shown}, self._showing_shared
+        own_buffers = {name: buffer.clone() for name, buffer in self._buffers.tensors().items()}
         try:
             self._showing_shared = True
-            self._assign(self._read_shared())
+            assign(self._read_shared(shown))
             yield
         finally:
-            self._assign(own)
+            assign(own)
+            self._buffers.assign(own_buffers)
             self._showing_shared = was_showing
 
     def state_dict(self) -> dict[str, Any]:
-        """This worker's part alone. `save` covers the servers' too."""
-        progress = {"algorithm": type(self).__name__, "steps": self.steps, "pending": self._pending}
-        return {**self._own_state(), **progress}
+        """This worker's state, with the centre and the residuals as it now sees them. One worker may call it alone."""
+        state_dict = self._local_state()
+        state_dict["centres"] = list(self._read_shared(self._parameters).values())
+        compressed = self.store.residual_keys()
+        state_dict["residuals"] = {
+            key: torch.from_numpy(np.frombuffer(self.store.residuals(key), np.uint8).copy())
+            for key in self._keys.values()
+            if key in compressed
+        }
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._check_state(state_dict)
-        self._load_own_state(state_dict)
-        self.steps, self._pending = state_dict["steps"], state_dict["pending"]
+        """The model's weights may be loaded before this call or after it."""
+        self._load_local_state(state_dict)
+        for key, data in state_dict.get("residuals", {}).items():
+            self.store.set_residuals(key, data.cpu().numpy().tobytes())
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Atomically writes the store, and each worker's parameters and state. Every worker calls it."""
+        """Atomically writes the store, and each worker's parameters, buffers and state. Every worker calls it."""
         self._refuse_while_showing("save()")
         weights = [parameter.detach() for parameter in self._parameters]
-        _checkpoint.save(self.store, Path(directory), {"weights": weights, "optimizer": self.state_dict()})
+        part = {"weights": weights, "buffers": self._buffers.tensors(), "optimizer": self._local_state()}
+        _checkpoint.save(self.store, Path(directory), {**part, "others": self._buffers.other_parameters()})
 
     def load(self, directory: str | os.PathLike[str]) -> None:
-        """Restores what `save` wrote, parameters included, on as many workers. Every worker calls it."""
+        """Restores what `save` wrote, parameters and buffers included, on as many workers. Every worker calls it."""
         self._refuse_while_showing("load()")
+        others = self._buffers.other_parameters()
 
         def check(part: dict[str, Any]) -> None:
             self._check_state(part["optimizer"])
             self._check_shapes(part["weights"])
+            if "buffers" in part:
+                self._buffers.check_saved(part["buffers"])
+            if odd := [name for name, p in others.items() if part.get("others", {}).get(name, p).shape != p.shape]:
+                raise ArgumentError(f"parameter {odd[0]!r} was saved with another shape")
 
         part = _checkpoint.load(self.store, Path(directory), check)
-        self.load_state_dict(part["optimizer"])
-        self._assign(part["weights"])
+        self._load_local_state(part["optimizer"])
+        assign(dict(zip(self._parameters, part["weights"], strict=True)))
+        if "buffers" in part:
+            self._buffers.assign(part["buffers"])
+        assign({others[name]: saved for name, saved in part.get("others", {}).items() if name in others})
 
     def close(self) -> None:
         """Leaves the job, as exiting does. A store that was passed in stays open."""
@@ -155,8 +204,61 @@ class Algorithm(Optimizer):
         """Gives the shared model the pending steps, and forgets whatever belongs to this worker's own copy."""
         raise NotImplementedError
 
-    def _read_shared(self) -> list[Tensor]:
+    def _read_shared(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         raise NotImplementedError
+
+    def _deliver_residuals(self, zeros: dict[Tensor, Tensor]) -> None:
+        """Pushes these zeros, which the residuals are added to, and moves the shared model by the result."""
+        raise NotImplementedError
+
+    def _flush_residuals(self, parameters: Sequence[Tensor], codec: Mapping[str, Any]) -> None:
+        if not is_codec(codec):
+            return
+        keys = self._keys_of(parameters)
+        # The codec's momentum would add one more step, which no worker took.
+        flushing = {name: value for name, value in codec.items() if not name.startswith("momentum")}
+        self.store.set_gradient_compression({**flushing, "flush": True}, keys)
+        self._deliver_residuals({parameter: wide_zeros(parameter) for parameter in parameters})
+        self.store.set_gradient_compression(codec, keys)
+
+    def _count_step(self) -> None:
+        """Notes which parameters this step trains. The others are frozen, so they neither move nor travel."""
+        trained = list(filter(is_trained, self._parameters))
+        self._unsent.update(trained)
+        self._trained.update(trained)
+
+    def _on_any_worker(self, own: set[Tensor]) -> list[Tensor]:
+        """The union of the workers' sets, in order. Every worker calls it."""
+        flags = torch.tensor([parameter in own for parameter in self._parameters], dtype=torch.uint8, device="cpu")
+        return list(itertools.compress(self._parameters, self.store.allreduce(flags, "max").tolist()))
+
+    def _take_edits(self) -> list[Tensor]:
+        """The parameters that the program has changed since their checksums were taken, which it then forgets."""
+        noted, self._checksums = self._checksums, {}
+        return [parameter for parameter, was in noted.items() if checksum(parameter) != was]
+
+    def _keys_of(self, parameters: Iterable[Tensor]) -> list[str]:
+        return [self._keys[parameter] for parameter in parameters]
+
+    def _local_state(self) -> dict[str, Any]:
+        return {
+            **self._own_state(),
+            "algorithm": type(self).__name__,
+            "steps": self.steps,
+            "pending": self._pending,
+            "unsent": [parameter in self._unsent for parameter in self._parameters],
+            "trained": [parameter in self._trained for parameter in self._parameters],
+        }
+
+    def _load_local_state(self, state_dict: dict[str, Any]) -> None:
+        self._check_state(state_dict)
+        self._load_own_state(state_dict)
+        self.steps = state_dict["steps"]
+        self._pending = state_dict["pending"]
+        trainable = list(map(is_trained, self._parameters))
+        self._unsent = set(itertools.compress(self._parameters, state_dict.get("unsent", trainable)))
+        self._trained = set(itertools.compress(self._parameters, state_dict.get("trained", trainable)))
+        self._checksums.clear()
 
     def _own_state(self) -> dict[str, Any]:
         return super().state_dict()
@@ -175,15 +277,17 @@ class Algorithm(Optimizer):
     def _share(self, parameters: Sequence[Tensor]) -> None:
         """Makes their keys, and starts every worker from rank 0's weights."""
         self._agree("the number of parameters", len(parameters))
-        keys = [f"{self._KEY_PREFIX}/{len(self._keys) + index}" for index in range(len(parameters))]
+        keys = [f"{self._KEY_PREFIX}/{len(self._parameters) + index}" for index in range(len(parameters))]
         weights = list(map(wide_copy, parameters))
         self.store.broadcast(keys, weights, weights)
         if self._compression is not None:
             self.store.set_gradient_compression(self._compression, keys)
         for parameter, weight in zip(parameters, weights, strict=True):
             parameter.detach().copy_(weight)
-        self._keys += keys
+            self._checksums[parameter] = checksum(parameter)
+        self._keys.update(zip(parameters, keys, strict=True))
         self._parameters += parameters
+        self._buffers.cover(self._parameters)
         # Nobody pushes until all have read the first weights.
         self.store.barrier()
 
@@ -195,10 +299,6 @@ class Algorithm(Optimizer):
                 f"{what} ranges from {-negated_lowest:g} to {highest:g} among the workers, and rank "
                 f"{self.store.rank} has {value:g}; give every worker's {type(self).__name__} the same"
             )
-
-    def _assign(self, weights: Sequence[Tensor]) -> None:
-        for parameter, weight in zip(self._parameters, weights, strict=True):
-            parameter.detach().copy_(weight)
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         if (maker := state_dict.get("algorithm", "another optimizer")) != type(self).__name__:

@@ -25,7 +25,8 @@ _STAMP_KEY = "algorithm/stamp"
 def claim(store: Store) -> None:
     """Refuses a store that holds an algorithm's keys already, since init would keep their values."""
     stamp = _new_stamp(store)
-    if not store.broadcast(_STAMP_KEY, stamp, torch.empty_like(stamp)).equal(stamp):
+    store.init(_STAMP_KEY, stamp)
+    if not store.pull(_STAMP_KEY, torch.empty_like(stamp)).equal(stamp):
         raise ArgumentError(
             "this store already holds another optimizer's model; give each a new store, and resume with its load()"
         )
