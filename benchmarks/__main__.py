@@ -1,4 +1,4 @@
-"""Measures gradwire beside Gloo and Open MPI, in turn, and checks every result.
+"""Measures gradwire beside Gloo and MPI, in turn, and checks every result.
 
 A wrong result fails the run. A missed target is printed, and does not.
 """
@@ -19,24 +19,29 @@ from typing import Any
 import gradwire as gw
 from benchmarks.jobs import BenchmarkError
 from benchmarks.report import Report, Settings
+from gradwire._cli.commands import at_least
 from gradwire.bench import parse_size
-from gradwire.cli import at_least
 
 # Each is a module of this package with `run(settings) -> Report`.
 SECTIONS = {
     "allreduce": "all-reduce through torch.distributed, beside Gloo",
-    "allreduce_c": "all-reduce from C, beside Open MPI",
+    "small_call": "a 4 KiB all-reduce through torch.distributed, beside Python backends that do nothing",
+    "allreduce_c": "all-reduce from C, in ordinary and in gw_alloc memory, beside Open MPI and MPICH",
+    "collectives": "broadcast, all-gather, reduce-scatter and all-to-all through torch.distributed, beside Gloo",
     "crowded": "all-reduce with 4 workers on 2 cores, beside Gloo",
     "bfloat16": "all-reduce of bfloat16, beside float32 of the same bytes",
     "linearity": "time per byte at 1 GiB beside 100 MiB, and per key at 10,000 keys beside 1,000",
     "allocations": "Go allocations for each chunk, in the steady state",
     "ddp": "a DistributedDataParallel step, beside Gloo and no exchange at all",
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
+    "loops": "a server's updates of dense keys and of rows, with 2 loops beside 1",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
+    "prediction": "a timing model fitted to 2 to 16 emulated hosts, and what it predicts for 1,024 workers; needs root",
     "slow_links": "time to a test accuracy over 100 Mbit/s links, beside Gloo's DDP, fp16 and PowerSGD; needs root",
+    "fp16_hook": "a DDP step over 400 Mbit/s links with our fp16 codec, beside Gloo with PyTorch's hook; needs root",
     "codecs": "each codec's bytes on the wire, its speed, and the link speed above which it stops paying",
     "straggler": "samples a second of async and sync training, with one slow worker",
-    "scale": "start-up and barrier times from 8 workers to 64",
+    "scale": "start-up, barrier and all-reduce times, and what a node holds and sends, from 8 members to 1,024",
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
@@ -59,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         default=(),
         metavar="SIZE",
-        help="only these, such as 16MiB, in allreduce, allreduce_c, crowded and bfloat16, and for mxnet_store's keys",
+        help="only these, such as 16MiB, in the sections of collectives, and for mxnet_store's keys",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw slow_links' curves in this .svg or .png file")

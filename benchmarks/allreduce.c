@@ -1,4 +1,4 @@
-/* A worker of the allreduce_c section, for gradwire or, with -DWITH_MPI, for MPI.
+/* A worker of the allreduce_c section, for gradwire or, with -DWITH_MPI, for MPI. Given "gw_alloc", it uses that memory.
  * It speaks the protocol of jobs.py, and does the work of gradwire.bench.Workload. */
 #define _POSIX_C_SOURCE 200809L
 
@@ -12,13 +12,19 @@
 
 enum { PATTERN_PERIOD = 251 };
 
-static int rank, num_workers;
+static int rank, num_workers, uses_gw_alloc;
 
 static void require(int holds, const char *problem) {
   if (!holds) {
     fprintf(stderr, "rank %d: %s\n", rank, problem);
     exit(1);
   }
+}
+
+static void *allocate_ordinary(size_t size) {
+  void *values;
+  require(posix_memalign(&values, 4096, size) == 0, "out of memory");
+  return values;
 }
 
 #ifdef WITH_MPI
@@ -38,6 +44,10 @@ static void allreduce(float *values, int64_t count) {
 }
 
 static void leave(void) { MPI_Finalize(); }
+
+static void *allocate(size_t size) { return allocate_ordinary(size); }
+
+static void release(void *values) { free(values); }
 
 #else
 #include <gradwire.h>
@@ -64,6 +74,21 @@ static void allreduce(float *values, int64_t count) {
 }
 
 static void leave(void) { check(gw_store_close(store)); }
+
+static void *allocate(size_t size) {
+  void *values;
+  if (!uses_gw_alloc) return allocate_ordinary(size);
+  check(gw_alloc(store, size, &values));
+  return values;
+}
+
+static void release(void *values) {
+  if (uses_gw_alloc) {
+    check(gw_free(values));
+  } else {
+    free(values);
+  }
+}
 #endif
 
 static double now(void) {
@@ -104,7 +129,8 @@ static int connect_to_driver(void) {
   return driver;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+  uses_gw_alloc = argc > 1 && strcmp(argv[1], "gw_alloc") == 0;
   join();
   int driver = connect_to_driver();
   FILE *requests = fdopen(driver, "r");
@@ -115,13 +141,13 @@ int main(void) {
   int calls;
   while (fscanf(requests, " [%zu, %d]", &size, &calls) == 2) {
     if (size != allocated) {
-      free(values);
-      require(posix_memalign(&values, 4096, size) == 0, "out of memory");
+      release(values);
+      values = allocate(size);
       allocated = size;
     }
     dprintf(driver, "%.9e\n", measure(values, (int64_t)(size / sizeof(float)), calls));
   }
-  free(values);
+  release(values);
   leave();
   return 0;
 }

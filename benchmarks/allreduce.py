@@ -1,7 +1,7 @@
-"""All-reduce through torch.distributed: gradwire over shared memory and over TCP, beside Gloo.
+"""All-reduce through torch.distributed: gradwire over shared memory and over TCP, plain and encrypted, beside Gloo.
 
 Gloo runs as torchrun would start it: with one OpenMP thread a worker, and otherwise its defaults. GLOO_SOCKET_IFNAME
-keeps it to loopback. It has no shared-memory transport that PyTorch documents.
+keeps it to loopback. It is not encrypted, and has no shared-memory transport that PyTorch documents.
 """
 
 import functools
@@ -18,25 +18,31 @@ from benchmarks.compare import Versus, compare_allreduce
 from benchmarks.report import Report, Settings
 from gradwire.bench import KIB, MIB, Workload
 
-SHARED, TCP, PEER = "gradwire", "gradwire, TCP", "Gloo"
+SHARED, TCP, SEALED, PEER = "gradwire", "gradwire, TCP", "gradwire, encrypted TCP", "Gloo"
 TARGETS = {
     (SHARED, 4 * KIB): Versus(PEER, 5),
     (SHARED, MIB): Versus(PEER, 5),
     (SHARED, 16 * MIB): Versus(PEER, 6),
     (SHARED, 100 * MIB): Versus(PEER, 6),
     (TCP, 4 * KIB): Versus(PEER, 2),
-    (TCP, 100 * MIB): Versus(PEER, 1.2),
+    (TCP, 100 * MIB): Versus(PEER, 1.7),
+    (SEALED, 100 * MIB): Versus(PEER, 1),
 }
 
 
-def launched(workers: int, backend: str = "gradwire", transport: str = "auto") -> list[str]:
+def launched(workers: int, backend: str = "gradwire", transport: str = "auto", encryption: str = "auto") -> list[str]:
     """A job that answers (bytes, calls) or (bytes, dtype, calls)."""
-    return jobs.launched_module(workers, __name__, backend, transport=transport)
+    return jobs.launched_module(workers, __name__, backend, transport=transport, encryption=encryption)
 
 
 def run(settings: Settings) -> Report:
     workers = settings.workers
-    commands = {SHARED: launched(workers), TCP: launched(workers, transport="tcp"), PEER: launched(workers, "gloo")}
+    commands = {
+        SHARED: launched(workers),
+        TCP: launched(workers, transport="tcp", encryption="off"),
+        SEALED: launched(workers, transport="tcp", encryption="always"),
+        PEER: launched(workers, "gloo"),
+    }
     with jobs.start(commands, workers) as started:
         return compare_allreduce(started, PEER, TARGETS, settings)
 

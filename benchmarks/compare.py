@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -81,19 +81,22 @@ class Scores:
 
 def compare_allreduce(
     jobs: Mapping[str, Job],
-    peer: str,
+    peer: str | list[str],
     targets: Mapping[tuple[str, int], Versus],
     settings: Settings,
     sizes: Sequence[int] = (),
     cores: int | None = None,
 ) -> Report:
-    """The jobs answer (bytes, calls). Targets are for a job's name and a size."""
-    scores, workers = Scores(settings), jobs[peer].num_workers
+    """The jobs answer (bytes, calls). Targets are for a job's name and a size. Of several peers, the fastest counts."""
+    peers = [peer] if isinstance(peer, str) else peer
+    scores, workers = Scores(settings), jobs[peers[0]].num_workers
     with floor.start(workers, cores) as time_floor:
         for size in settings.sizes or sizes or (QUICK_SIZES if settings.quick else SIZES):
             contenders: dict[str, Contender] = {name: partial(job.seconds, size) for name, job in jobs.items()}
             contenders[floor.NAME] = partial(time_floor, size)
             timings = take_turns(contenders, calls_per_batch(size, workers), settings)
-            pairs = {name: targets.get((name, size), Versus(peer)) for name in contenders if name != peer}
+            _, fastest = min((timings[name].median, name) for name in peers)
+            ours = (name for name in contenders if name not in peers)
+            pairs = {name: replace(targets.get((name, size), Versus(fastest)), peer=fastest) for name in ours}
             scores.add(format_size(size), timings, pairs, bytes=size)
     return scores.report()

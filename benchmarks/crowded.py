@@ -15,4 +15,4 @@ def run(settings: Settings) -> Report:
     confined = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:CORES]))]
     commands = {SHARED: confined + launched(WORKERS), PEER: confined + launched(WORKERS, "gloo")}
     with jobs.start(commands, WORKERS) as started:
-        return compare_allreduce(started, PEER, {(SHARED, SIZE): Versus(PEER, 3)}, settings, [SIZE], CORES)
+        return compare_allreduce(started, PEER, {(SHARED, SIZE): Versus(PEER, 4)}, settings, [SIZE], CORES)

@@ -8,6 +8,8 @@ import contextlib
 import json
 import os
 import re
+import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -67,15 +69,18 @@ def proc_bytes(file: str, field: str) -> int:
     return int(match[1]) * 1024
 
 
-def launched(workers: int, *command: str, transport: str = "auto", servers: int = 0) -> list[str]:
+def launched(
+    workers: int, *command: str, transport: str = "auto", servers: int = 0, encryption: str = "auto"
+) -> list[str]:
     """The command that runs another under `gradwire launch`. Gloo is kept to loopback, as gradwire is."""
     variables = [f"GRADWIRE_TRANSPORT={transport}", "GLOO_SOCKET_IFNAME=lo"]
-    sizes = ["-n", str(workers), "-s", str(servers)]
-    return [sys.executable, "-m", "gradwire", "launch", *sizes, "--", "env", *variables, *command]
+    options = ["-n", str(workers), "-s", str(servers), "-x", f"GRADWIRE_ENCRYPTION={encryption}"]
+    return [sys.executable, "-m", "gradwire", "launch", *options, "--", "env", *variables, *command]
 
 
-def launched_module(workers: int, module: str, *arguments: str, transport: str = "auto", servers: int = 0) -> list[str]:
-    return launched(workers, sys.executable, "-m", module, *arguments, transport=transport, servers=servers)
+def launched_module(workers: int, module: str, *arguments: str, **options: Any) -> list[str]:
+    """The options are those of `launched`."""
+    return launched(workers, sys.executable, "-m", module, *arguments, **options)
 
 
 @contextlib.contextmanager
@@ -144,3 +149,36 @@ def serve(answer: Callable[..., object]) -> None:
         with connection.makefile("r") as requests:
             for line in requests:
                 connection.sendall(json.dumps(answer(*json.loads(line))).encode() + b"\n")
+
+
+def _find_go() -> str:
+    if not (go := shutil.which("go")):
+        raise BenchmarkError("it needs Go on PATH; put it there, or name the other sections")
+    return go
+
+
+def output_of(command: Sequence[str], given: bytes = b"") -> bytes:
+    try:
+        return subprocess.check_output(command, cwd=ROOT, input=given)
+    except subprocess.CalledProcessError as error:
+        raise BenchmarkError(f"{' '.join(command)} failed") from error
+
+
+@contextlib.contextmanager
+def built(package: str) -> Iterator[str]:
+    """Yields the path of a Go program of this repository."""
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
+        program = f"{folder}/{Path(package).name}"
+        output_of([_find_go(), "build", "-o", program, f"./{package}"])
+        yield program
+
+
+def run_go(program: str, *flags: str, **variables: str) -> bytes:
+    """Runs a Go program of this folder, which starts its own job, and returns what it printed."""
+    environment = {**os.environ, "GRADWIRE_TOKEN": secrets.token_hex(16), **variables}
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
+        command = [_find_go(), "run", f"./benchmarks/{program}", f"-rendezvous=file://{folder}/job", *flags]
+        try:
+            return subprocess.check_output(command, cwd=ROOT, env=environment)
+        except subprocess.CalledProcessError as error:
+            raise BenchmarkError(f"benchmarks/{program} failed") from error

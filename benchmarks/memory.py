@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-import gradwire.torch  # noqa: F401 (registers the backend)
+import gradwire as gw
+import gradwire.torch
 from benchmarks import jobs
 from benchmarks.report import Report, Settings, format_target
 from gradwire.bench import GIB, KIB, MIB, format_size, format_table
@@ -19,6 +21,7 @@ def run(settings: Settings) -> Report:
     probes = [
         (f"peak added by an all-reduce of {format_size(size)}", "peak", size, "MiB", 128),
         (f"growth over {calls:,} calls", "growth", calls, "MiB", 4),
+        (f"growth over {calls:,} compressed calls under new names", "names", calls, "MiB", 16),
         (f"CPU of all workers, idle for {seconds} s", "idle", seconds, "% of a core", 1),
     ]
     rows = [["", "", "measured", "target"]]
@@ -73,6 +76,21 @@ def growth(calls: int) -> float:
     return resident_after(calls) - before
 
 
+def names(calls: int) -> float:
+    values = np.ones(KIB, np.float32)
+    with gw.create("dist_sync") as kv:
+        kv.set_gradient_compression({"type": "fp16"})
+
+        def resident_after(turns: range) -> float:
+            for turn in turns:
+                if kv.allreduce(values.copy(), name=f"call {turn}")[-1] != kv.num_workers:
+                    raise jobs.BenchmarkError("the sum is wrong")
+            return status_mib("VmRSS")
+
+        before = resident_after(range(calls // 5))
+        return resident_after(range(-calls, 0)) - before
+
+
 def idle(seconds: float) -> float:
     dist.barrier()
     before = time.process_time()
@@ -81,7 +99,7 @@ def idle(seconds: float) -> float:
 
 
 def work() -> None:
-    probes: dict[str, Any] = {"peak": peak, "growth": growth, "idle": idle}
+    probes: dict[str, Any] = {"peak": peak, "growth": growth, "names": names, "idle": idle}
     dist.init_process_group("gradwire")
     jobs.serve(lambda probe, amount: probes[probe](amount))
     dist.destroy_process_group()

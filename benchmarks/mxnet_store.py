@@ -16,8 +16,10 @@ LAYOUTS = {TCP: ("tcp", 1), SHARED: ("auto", 1), EMBEDDED: ("auto", 0)}
 # For a number of keys and the bytes in each: the layouts that run, with the least speed of each.
 CASES: dict[tuple[int, int], dict[str, float | None]] = {
     (1000, 4 * KIB): {TCP: 4, SHARED: None},
-    (25, 4 * MIB): {TCP: 1.2, SHARED: 4, EMBEDDED: 3},
+    (25, 4 * MIB): {TCP: 1.7, SHARED: 4, EMBEDDED: 3},
 }
+# MXNet's Trainer makes a call for each key, and MXNet's own Python is then much of the time.
+GLUON_CASE, GLUON_TARGET = (1000, 4 * KIB), 2
 CONTENDERS = {
     f"{client}, {layout}": (client, layout)
     for layout in LAYOUTS
@@ -69,5 +71,8 @@ def run(settings: Settings) -> Report:
                 contenders = {name: partial(started[name].seconds, count, size, listed) for name in names}
                 timings = take_turns(contenders, 1, settings)
                 work = f"{count:,} x {format_size(size)}, {style}"
-                scores.add(work, timings, pairs(timings, targets), keys=count, bytes=size, one_call=listed)
+                versus = pairs(timings, targets)
+                if (keys, size) == GLUON_CASE and not listed:
+                    versus |= {name: Versus(one.peer, GLUON_TARGET) for name, one in versus.items() if "mxnet" in name}
+                scores.add(work, timings, versus, keys=count, bytes=size, one_call=listed)
     return scores.report()

@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import jobs
+
 INTERFACE = "eth0"
+BURST_BYTES = 128 << 10
 
 
 class NetworkError(Exception):
@@ -50,7 +53,7 @@ class Network:
             _run("ip", "-n", host.namespace, "address", "add", f"{address}/24", "dev", interface)
             _run("ip", "-n", host.namespace, "link", "set", interface, "up")
             for namespace, device in ((self.switch, port), (host.namespace, interface)) if megabits else ():
-                shape = ("tbf", "rate", f"{megabits}mbit", "burst", "128kb", "latency", "100ms")
+                shape = ("tbf", "rate", f"{megabits}mbit", "burst", str(BURST_BYTES), "latency", "100ms")
                 _run("tc", "-n", namespace, "qdisc", "add", "dev", device, "root", *shape)
             addresses.append(address)
         return addresses
@@ -66,6 +69,29 @@ def unavailable() -> str | None:
 @contextlib.contextmanager
 def private_network(hosts: int, megabits: int | None = None) -> Iterator[Network]:
     """The bridge has a namespace of its own, so no packet can reach the machine's real network."""
+    with _namespaces(hosts) as network:
+        network.wire(INTERFACE, 0, megabits)
+        yield network
+
+
+@contextlib.contextmanager
+def distant_network(hosts: int, delay: float) -> Iterator[Network]:
+    """Each packet takes `delay` seconds from one host to another, in benchmarks/delay. The rate has no limit."""
+    with _namespaces(hosts) as network, jobs.built("benchmarks/delay") as program:
+        command = ["ip", "netns", "exec", network.switch, program, f"-hosts={hosts}", f"-delay={delay:f}s"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as router:
+            if not (router.stdout and router.stdout.readline()):
+                raise NetworkError("benchmarks/delay did not start")
+            for index, host in enumerate(network.hosts):
+                _run("ip", "-n", network.switch, "link", "set", f"port{index}", "netns", host.namespace)
+                # Jumbo frames, since every packet costs the router some of the cores that the hosts share.
+                _run("ip", "-n", host.namespace, "link", "set", f"port{index}", "name", INTERFACE, "mtu", "9000", "up")
+                _run("ip", "-n", host.namespace, "address", "add", f"{host.address}/24", "dev", INTERFACE)
+            yield network
+
+
+@contextlib.contextmanager
+def _namespaces(hosts: int) -> Iterator[Network]:
     if reason := unavailable():
         raise NetworkError(reason)
     prefix = f"gradwire-{secrets.token_hex(4)}"
@@ -75,7 +101,6 @@ def private_network(hosts: int, megabits: int | None = None) -> Iterator[Network
             _run("ip", "netns", "add", namespace)
             made.callback(_run, "ip", "netns", "delete", namespace)
             _run("ip", "-n", namespace, "link", "set", "lo", "up")
-        network.wire(INTERFACE, 0, megabits)
         yield network
 
 

@@ -14,6 +14,7 @@ from gradwire.bench import format_size
 
 PANELS = {"allreduce": "Through PyTorch", "allreduce_c": "From C"}
 COLORS = {"gradwire": "C0", "gradwire, TCP": "C9", "Gloo": "C1", "Open MPI": "C3", FLOOR: "gray"}
+COLORS |= {"gradwire, gw_alloc": "C2", "MPICH": "C4", "gradwire, encrypted TCP": "C5"}
 
 
 def draw_panel(axes: Any, records: list[dict[str, Any]]) -> None:

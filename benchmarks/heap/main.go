@@ -12,13 +12,13 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gradwire/gradwire/core"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/reduce"
-	"github.com/gradwire/gradwire/core/tensor"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 const (
@@ -35,13 +35,13 @@ var (
 )
 
 // An operation starts to sum a value in place.
-type operation func(*kvstore.Store, []kvstore.Key, []tensor.Tensor) (*core.Request, error)
+type operation func(*worker.Store, []worker.Key, []tensor.Tensor) (*node.Request, error)
 
-func allReduce(store *kvstore.Store, _ []kvstore.Key, value []tensor.Tensor) (*core.Request, error) {
+func allReduce(store *worker.Store, _ []worker.Key, value []tensor.Tensor) (*node.Request, error) {
 	return store.Collective(&collective.Call{Kind: collective.AllReduce, Op: reduce.Sum, Inputs: value, Outputs: value})
 }
 
-func pushPull(store *kvstore.Store, key []kvstore.Key, value []tensor.Tensor) (*core.Request, error) {
+func pushPull(store *worker.Store, key []worker.Key, value []tensor.Tensor) (*node.Request, error) {
 	return store.PushPull(key, value, value, 0)
 }
 
@@ -53,8 +53,8 @@ func must[T any](value T, err error) T {
 }
 
 // together starts work on every rank, and then waits for all of it.
-func together(start func(rank int) core.Waitable) {
-	var started [workers]core.Waitable
+func together(start func(rank int) node.Waitable) {
+	var started [workers]node.Waitable
 	for rank := range started {
 		started[rank] = start(rank)
 	}
@@ -67,10 +67,10 @@ func together(start func(rank int) core.Waitable) {
 }
 
 // allocations returns the median count of a call, having checked every sum.
-func allocations(stores []*kvstore.Store, sum operation, key []kvstore.Key, size int) uint64 {
+func allocations(stores []*worker.Store, sum operation, key []worker.Key, size int) uint64 {
 	var numbers [workers][]float32
 	var values [workers][]tensor.Tensor
-	together(func(rank int) core.Waitable {
+	together(func(rank int) node.Waitable {
 		numbers[rank] = make([]float32, size/4)
 		spec := tensor.Spec{DType: tensor.Float32, Shape: []int64{int64(size / 4)}}
 		values[rank] = []tensor.Tensor{{Spec: spec, Data: tensor.BytesOf(numbers[rank])}}
@@ -85,7 +85,7 @@ func allocations(stores []*kvstore.Store, sum operation, key []kvstore.Key, size
 		}
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		together(func(rank int) core.Waitable { return must(sum(stores[rank], key, values[rank])) })
+		together(func(rank int) node.Waitable { return must(sum(stores[rank], key, values[rank])) })
 		runtime.ReadMemStats(&after)
 		counts = append(counts, after.Mallocs-before.Mallocs)
 		for _, own := range numbers {
@@ -99,11 +99,11 @@ func allocations(stores []*kvstore.Store, sum operation, key []kvstore.Key, size
 
 func main() {
 	flag.Parse()
-	processes, stores := make([]*core.Process, workers), make([]*kvstore.Store, workers)
-	together(func(rank int) core.Waitable {
-		processes[rank] = kvstore.NewProcess()
-		stores[rank] = must(kvstore.Open(processes[rank], kvstore.Options{
-			Type: kvstore.DistSync, Getenv: os.Getenv, CustomerID: config.Unset, Staleness: config.Unset,
+	processes, stores := make([]*node.Process, workers), make([]*worker.Store, workers)
+	together(func(rank int) node.Waitable {
+		processes[rank] = worker.NewProcess()
+		stores[rank] = must(worker.Open(processes[rank], worker.Options{
+			Type: worker.DistSync, Getenv: os.Getenv, CustomerID: config.Unset, Staleness: config.Unset,
 			Arguments: config.Arguments{
 				Role: config.Worker, Rank: rank, NumWorkers: workers, Rendezvous: *rendezvous, TimeoutSeconds: patience.Seconds(),
 			},
@@ -113,10 +113,10 @@ func main() {
 	counts := map[string][2]uint64{}
 	for name, sum := range map[string]operation{"all-reduce": allReduce, "pushpull": pushPull} {
 		counts[name] = [2]uint64{
-			allocations(stores, sum, []kvstore.Key{{Named: true, Name: name + "/fewer"}}, *fewer),
-			allocations(stores, sum, []kvstore.Key{{Named: true, Name: name + "/more"}}, *more),
+			allocations(stores, sum, []worker.Key{{Named: true, Name: name + "/fewer"}}, *fewer),
+			allocations(stores, sum, []worker.Key{{Named: true, Name: name + "/more"}}, *more),
 		}
 	}
-	together(func(rank int) core.Waitable { return processes[rank].Shutdown() })
+	together(func(rank int) node.Waitable { return processes[rank].Shutdown() })
 	must(0, json.NewEncoder(os.Stdout).Encode(map[string]any{"chunk_bytes": wire.MaxPayloadBytes, "counts": counts}))
 }
