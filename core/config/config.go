@@ -4,6 +4,8 @@ package config
 import (
 	"log/slog"
 	"time"
+
+	"github.com/gradwire/gradwire/core/scheduler"
 )
 
 // Role is what a node does in its job.
@@ -61,8 +63,19 @@ type Rendezvous struct {
 type Config struct {
 	Role Role
 	// Rank is Unset when the scheduler must assign it, which needs a dedicated scheduler.
-	Rank                   int
+	Rank int
+	// NumWorkers and NumServers are those that the job forms with.
 	NumWorkers, NumServers int
+	// MaxWorkers is how many ranks an elastic job may grow to, or 0 for NumWorkers.
+	MaxWorkers int
+	// Replicas is how many copies of stored state the job keeps, or 0 to let each store have its default.
+	Replicas int
+	// Elastic is GRADWIRE_ELASTIC. A store may also ask to be elastic by itself.
+	Elastic bool
+	// Joins is true for a server that adds itself to a running job, and Program for one with a custom handler.
+	Joins, Program bool
+	// StepTimeout is how long an elastic store waits for a worker that alone holds it up, or 0 for the default.
+	StepTimeout time.Duration
 	// ServerRunsScheduler is true for every node of a job that GRADWIRE_SERVER_RANKS divides.
 	ServerRunsScheduler bool
 	// EmbedsScheduler is true for the Scheduler role, and for the node that SchedulerNode names.
@@ -94,14 +107,22 @@ type Config struct {
 	Trace string
 }
 
+// Ranks counts the job's ranks, vacant ones included. The node IDs of its servers follow them.
+func (c Config) Ranks() int { return max(c.NumWorkers, c.MaxWorkers) }
+
+// Size is what every process of the job must agree on.
+func (c Config) Size() scheduler.Size {
+	return scheduler.Size{Workers: c.Ranks(), Vacant: c.Ranks() - c.NumWorkers, Servers: c.NumServers, Replicas: c.Replicas}
+}
+
 // Alone reports whether this node is the whole job.
-func (c Config) Alone() bool { return c.Role == Worker && c.NumWorkers == 1 && c.NumServers == 0 }
+func (c Config) Alone() bool { return c.Role == Worker && c.Ranks() == 1 && c.NumServers == 0 }
 
 // SchedulerNode is the ID of the node that embeds the job's scheduler, or Unset if that is a process of its own.
 func (c Config) SchedulerNode() int {
 	switch {
 	case c.ServerRunsScheduler:
-		return c.NumWorkers
+		return c.Ranks()
 	case c.NumServers == 0:
 		return 0
 	}

@@ -63,6 +63,7 @@ type Customer struct {
 	timeout     time.Duration
 	settings    string
 	attachments []Attachment
+	replicated  bool
 
 	oldest, youngest *Request
 	warned           time.Time

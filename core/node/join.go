@@ -104,13 +104,9 @@ func (n *Node) join() error {
 	}
 }
 
-func (n *Node) size() scheduler.Size {
-	return scheduler.Size{Workers: n.Config.NumWorkers, Servers: n.Config.NumServers}
-}
-
 func (n *Node) schedulerName() string {
 	if node := n.Config.SchedulerNode(); node != config.Unset {
-		return n.size().Name(node) + ", which runs the scheduler"
+		return n.Config.Size().Name(node) + ", which runs the scheduler"
 	}
 	return "the scheduler"
 }
@@ -165,17 +161,14 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	}
 	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	links.Contact.Loops = j.Config.Threads
-	connection.Send(scheduler.Message{Kind: scheduler.Join, Application: &scheduler.Application{
-		Server: j.Config.Role == config.Server, Rank: j.Config.Rank, Contact: links.Contact, Size: j.size(), Cores: ownCores(),
-		Encryption: string(j.Config.Encryption),
-	}})
+	connection.Send(scheduler.Message{Kind: scheduler.Join, Application: j.application(links.Contact, ownCores())})
 	keep := context.AfterFunc(ctx, func() {
 		if j.scheduler != nil && j.ctx.Err() == nil {
 			j.scheduler.Expire() // so that the others hear of a deadline, not of a loss
 		}
 		connection.Close()
 	})
-	roster := &scheduler.Roster{Size: j.size()}
+	roster := &scheduler.Roster{Size: j.Config.Size()}
 	id, err := j.awaitWelcome(connection, roster)
 	if !keep() {
 		err = ctx.Err()
@@ -193,6 +186,13 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	})
 	status.Go(j.stop, func() { j.listen(connection.Channel) })
 	return nil
+}
+
+func (n *Node) application(contact scheduler.Contact, cores scheduler.Cores) *scheduler.Application {
+	return &scheduler.Application{
+		Server: n.Config.Role == config.Server, Rank: n.Config.Rank, Contact: contact, Size: n.Config.Size(), Cores: cores,
+		Encryption: string(n.Config.Encryption), Joins: n.Config.Joins, Program: n.Config.Program,
+	}
 }
 
 func ownCores() scheduler.Cores {

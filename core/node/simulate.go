@@ -27,6 +27,11 @@ type Simulated struct {
 	process *Process
 }
 
+// Application is what the node would send to the scheduler.
+func (s Simulated) Application(contact scheduler.Contact, cores scheduler.Cores) *scheduler.Application {
+	return s.application(contact, cores)
+}
+
 // Welcome takes the scheduler's answer to the node's application, which the simulator makes for it.
 func (s Simulated) Welcome(id int, roster *scheduler.Roster, channel Channel, linker Linker) {
 	s.Loop.Do(func() { s.welcomed(id, roster, channel, linker) })

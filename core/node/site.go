@@ -72,12 +72,13 @@ type Site struct {
 	finished map[int]error            // nodes that have left every group
 	replaced map[int]error            // nodes whose ID is now a later process's; left and finished describe that one
 
+	maps           map[uint64]*scheduler.Map // by group, until it dissolves
 	dissolved      map[uint64]bool
 	dissolvedOrder fifo.Queue[uint64]
 }
 
 func (n *Node) newSite(index int) *Site {
-	s := &Site{Node: n, server: noKeys{},
+	s := &Site{Node: n, server: noKeys{}, maps: map[uint64]*scheduler.Map{},
 		left: map[uint64]map[int]error{}, finished: map[int]error{}, replaced: map[int]error{}, dissolved: map[uint64]bool{}}
 	hooks := loop.Hooks{Connect: s.connect, Broken: s.linkBroken, Failed: n.stop}
 	if n.simulator != nil {

@@ -6,7 +6,7 @@ import (
 )
 
 func TestAReplacementThatDisagreesAboutEncryptionIsRefusedByName(t *testing.T) {
-	size := Size{2, 1}
+	size := Size{Workers: 2, Servers: 1}
 	scheduler := NewScheduler(size, -1)
 	for _, line := range []string{"0 worker 0", "1 worker 1", "2 server 0"} {
 		feed(scheduler, size, strings.Fields(line))

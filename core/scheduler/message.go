@@ -31,6 +31,8 @@ const (
 	Admit   Kind = "admit"   // Group, Step: it has
 	Resume  Kind = "resume"  // Group: the member has done what it met exclusively for
 	Finish  Kind = "finish"  // the worker will open no more groups
+	Filled  Kind = "filled"  // Group, Partition: its learner on Node, added by version Step, has caught up
+	Drain   Kind = "drain"   // the server wants to hand its copies over, and leave
 )
 
 // From the scheduler to a node.
@@ -64,6 +66,7 @@ type Message struct {
 	Poll        *Poll         `json:"poll,omitempty"`
 	Report      *Report       `json:"report,omitempty"`
 	Group       uint64        `json:"group,omitempty"`
+	Partition   int           `json:"partition,omitempty"`
 	Node        int           `json:"node,omitempty"`
 	Nodes       ids.List      `json:"nodes,omitempty"`
 	Text        string        `json:"text,omitempty"`
@@ -77,8 +80,13 @@ type Message struct {
 
 // Size is a job's size. Node IDs number its workers from 0, then its dedicated servers.
 type Size struct {
+	// Workers counts every rank. The job forms without the last Vacant of them.
 	Workers int `json:"workers"`
+	Vacant  int `json:"vacant,omitempty"`
+	// Servers are those that the job forms with. More may join.
 	Servers int `json:"servers"`
+	// Replicas is the job's GRADWIRE_REPLICAS, or 0 to let each group have its default.
+	Replicas int `json:"replicas,omitempty"`
 }
 
 // Application asks for a place in the job.
@@ -91,6 +99,10 @@ type Application struct {
 	Cores   Cores   `json:"cores"`
 	// Encryption is its GRADWIRE_ENCRYPTION, or empty for auto.
 	Encryption string `json:"encryption,omitempty"`
+	// Joins is set by a server that adds itself to a running job.
+	Joins bool `json:"joins,omitempty"`
+	// Program is set by a server with a custom handler, whose state cannot be copied.
+	Program bool `json:"program,omitempty"`
 }
 
 // GroupSpec is what the members of a group must agree on.

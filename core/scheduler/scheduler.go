@@ -50,6 +50,7 @@ type Scheduler struct {
 	groups     map[uint64]*group
 
 	elastic     bool // some group has been elastic
+	replicated  bool // some group has had a map
 	serverLost  bool
 	anyFinished bool            // some worker has finished without a failure
 	dissolved   map[uint64]bool // the elastic groups that have ended, which a late replacement must not open again
@@ -75,6 +76,9 @@ func (s *Scheduler) Drain() []Delivery {
 
 // Formed reports whether every node has joined.
 func (s *Scheduler) Formed() bool { return s.nodes != nil }
+
+// Replicated reports whether the job has formed, and is one that keeps several copies of some state. It then stays so.
+func (s *Scheduler) Replicated() bool { return s.Formed() && (s.replicated || s.roster.Replicas > 1) }
 
 // Outcome reports whether the job has ended, and its first failure.
 func (s *Scheduler) Outcome() (ended bool, failure error) { return s.ended, s.failure }

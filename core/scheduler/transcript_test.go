@@ -31,24 +31,24 @@ const openedPair = formedPair + `
 	1 open 1 keyed 0 1 ->`
 
 var transcripts = map[string]transcript{
-	"missing ranks are assigned around named ones": {size: Size{2, 1}, host: -1, text: `
+	"missing ranks are assigned around named ones": {size: Size{Workers: 2, Servers: 1}, host: -1, text: `
 		0 worker -1 -> 0:missing
 		1 server -1 -> 101:missing
 		2 worker 0 -> 201:listed 2:welcome/0 0:welcome/1 1:welcome/2`},
-	"a rank claimed twice stops the job": {size: Size{3, 0}, failure: "two processes claim rank 1", ended: true, text: `
+	"a rank claimed twice stops the job": {size: Size{Workers: 3}, failure: "two processes claim rank 1", ended: true, text: `
 		0 worker 1 -> 0:missing
 		1 worker 1 -> 01:refused!
 		2 worker 0 -> 2:refused!`},
-	"an applicant is lost": {size: Size{3, 0}, failure: "waited for rank 2", ended: true, text: `
+	"an applicant is lost": {size: Size{Workers: 3}, failure: "waited for rank 2", ended: true, text: `
 		0 worker 0 -> 0:missing
 		1 worker 1 -> 101:missing
 		1 disconnect -> 01:refused!`},
-	"a latecomer disturbs nobody": {size: Size{2, 0}, failure: "two processes claim rank 1", text: openedPair + `
+	"a latecomer disturbs nobody": {size: Size{Workers: 2}, failure: "two processes claim rank 1", text: openedPair + `
 		2 worker 1 -> 2:refused!
 		2 disconnect ->
 		0 arrive 1 ->
 		1 arrive 1 -> 01:passed`},
-	"barriers count each member once, and repeat": {size: Size{2, 0}, text: openedPair + `
+	"barriers count each member once, and repeat": {size: Size{Workers: 2}, text: openedPair + `
 		0 arrive 1 ->
 		0 arrive 1 ->
 		0 inquire 1 -> 0:awaited[1]
@@ -56,26 +56,26 @@ var transcripts = map[string]transcript{
 		1 arrive 1 ->
 		1 inquire 1 -> 1:awaited[0]
 		0 arrive 1 -> 01:passed`},
-	"members differ on the settings": {size: Size{2, 0}, failure: "keyed on rank 0 but plain on rank 1", text: formedPair + `
+	"members differ on the settings": {size: Size{Workers: 2}, failure: "keyed on rank 0 but plain on rank 1", text: formedPair + `
 		0 open 1 keyed 0 1 ->
 		1 open 1 plain 0 1 -> 01:disputed!`},
-	"members differ on the ranks": {size: Size{2, 0}, failure: "same ranks", text: formedPair + `
+	"members differ on the ranks": {size: Size{Workers: 2}, failure: "same ranks", text: formedPair + `
 		0 open 1 keyed 0 1 ->
 		1 open 2 keyed 1 0 -> 10:disputed!`},
-	"a finished worker serves while it is needed": {size: Size{2, 0}, ended: true, text: openedPair + `
+	"a finished worker serves while it is needed": {size: Size{Workers: 2}, ended: true, text: openedPair + `
 		1 leave 1 -> 01:left/1
 		1 finish -> 01:finished/1
 		0 leave 1 -> 01:left/0 01:dissolved 1:released 0:gone/1
 		0 finish -> 0:finished/0 0:released`},
-	"the scheduler's host leaves last": {size: Size{2, 0}, ended: true, text: formedPair + `
+	"the scheduler's host leaves last": {size: Size{Workers: 2}, ended: true, text: formedPair + `
 		0 finish -> 01:finished/0
 		1 finish -> 01:finished/1 01:released`},
-	"a lost member fails the job": {size: Size{2, 0}, failure: "rank 1 (pid 1", ended: true, text: openedPair + `
+	"a lost member fails the job": {size: Size{Workers: 2}, failure: "rank 1 (pid 1", ended: true, text: openedPair + `
 		1 disconnect -> 01:lost/1!
 		2 worker 1 -> 2:stale
 		0 leave 1 -> 0:left/0 0:dissolved
 		0 finish -> 0:finished/0 0:released!`},
-	"held news is merged, and nothing overtakes it": {size: Size{4, 0}, failure: "rank 3 (pid 3", text: `
+	"held news is merged, and nothing overtakes it": {size: Size{Workers: 4}, failure: "rank 3 (pid 3", text: `
 		0 worker 0 ... -> 0:missing
 		1 worker 1 ... -> 1:missing
 		2 worker 2 -> 2012:missing
@@ -87,7 +87,7 @@ var transcripts = map[string]transcript{
 		1 leave 1 ... ->
 		1 finish ... -> 1:released
 		3 disconnect ... -> 03:left/12 03:finished/12 03:gone/12 03:lost/3!`},
-	"a worker that closed everything may vanish": {size: Size{2, 0}, text: formedPair + `
+	"a worker that closed everything may vanish": {size: Size{Workers: 2}, text: formedPair + `
 		1 open 1 plain 0 1 ->
 		1 leave 1 -> 01:left/1
 		1 disconnect -> 0:gone/1`},
@@ -178,8 +178,8 @@ func render(deliveries []Delivery) string {
 }
 
 func TestAnApplicantOfAnotherSizeIsRefused(t *testing.T) {
-	scheduler := NewScheduler(Size{2, 0}, 0)
-	feed(scheduler, Size{3, 0}, []string{"0", "worker", "1"})
+	scheduler := NewScheduler(Size{Workers: 2}, 0)
+	feed(scheduler, Size{Workers: 3}, []string{"0", "worker", "1"})
 	if _, failure := scheduler.Outcome(); status.CodeOf(failure) != status.Config || !strings.Contains(failure.Error(), "3 workers") {
 		t.Errorf("the outcome is %v", failure)
 	}

@@ -55,7 +55,7 @@ func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error)
 	s := &Service{
 		Rendezvous: settings.Rendezvous, config: settings, log: log, stopWatching: func() {},
 		gate:      handshake.Gate{Token: settings.Token, Job: handshake.NewJobID(), Timeout: handshakeTimeout, Nodes: settings.NumWorkers + settings.NumServers},
-		scheduler: scheduler.NewScheduler(scheduler.Size{Workers: settings.NumWorkers, Servers: settings.NumServers}, host),
+		scheduler: scheduler.NewScheduler(settings.Size(), host),
 		sessions:  map[scheduler.Session]*session{}, visits: map[*session]*visit{},
 		endedSessions: endedSessions{causes: map[scheduler.Session]string{}}, ended: make(chan struct{}),
 	}
