@@ -33,12 +33,15 @@ type introduction struct {
 	// Subflows asks for a new link. If it is 0, the dial is about connection Number of a TCP link's Subflow.
 	Subflows, Subflow uint16
 	Number            uint32
+	Ports             ports
 }
 
 // answer is the listener's reply.
 type answer struct {
 	Verdict  verdict
 	Subflows uint8 // of the TCP link that exists, with the verdict linked
+	// WithinHost is true of a TCP link if it is true of its first connection.
+	WithinHost bool
 }
 
 type verdict uint8
@@ -90,6 +93,7 @@ func (m *Mesh) introduce(ctx context.Context, r *remote, network, address string
 	self.Node, self.Incarnation, self.Callee = uint32(m.self), uint32(m.incarnation), uint32(r.contact.Incarnation)
 	self.CalleeNode = uint32(r.id)
 	self.Loop, self.CalleeLoop = uint8(r.route.From), uint8(r.route.To)
+	self.Ports = localPorts(socket, true)
 	reply, err := m.converse(socket, self)
 	if !keep() {
 		err = errors.New("it did not answer")
@@ -148,7 +152,7 @@ func (m *Mesh) accept(socket *transport.Socket) {
 	case r == nil || caller.Subflows > config.MaxConnections:
 		turnAway(socket, answer{Verdict: refused})
 	case caller.Subflows > 0:
-		m.acceptLink(r, socket, int(caller.Subflows))
+		m.acceptLink(r, socket, terms{int(caller.Subflows), m.staysInHost(r, socket, caller.Ports)})
 	default:
 		m.acceptSubflow(r, socket, caller)
 	}

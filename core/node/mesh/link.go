@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
-	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/inproc"
 	"github.com/gradwire/gradwire/core/transport/shm"
@@ -82,6 +82,12 @@ func (m *Mesh) dial(ctx context.Context, r *remote) error {
 		network, address = "unix", r.contact.Unix
 	}
 	socket, reply, err := m.introduce(ctx, r, network, address, introduction{Subflows: uint16(subflows)})
+	if segment != nil && errors.Is(err, syscall.ECONNREFUSED) {
+		// The peer is dead, or it is on a clone of this machine. Its TCP port tells which.
+		segment.Close()
+		segment = nil
+		socket, reply, err = m.introduce(ctx, r, "tcp", m.address(r), introduction{Subflows: uint16(subflows)})
+	}
 	if err == nil && !m.begin(r) {
 		_ = socket.Close()
 		err = errBusy
@@ -96,11 +102,11 @@ func (m *Mesh) dial(ctx context.Context, r *remote) error {
 	switch {
 	case reply.Verdict == linked:
 		_ = socket.Close()
-		link, err = m.join(r, nil, int(reply.Subflows))
+		link, err = m.join(r, nil, terms{int(reply.Subflows), reply.WithinHost})
 	case segment != nil:
 		link, err = asLink(shm.Offer(socket, segment, m.region))
 	default:
-		if link, err = m.overNetwork(r, socket, subflows); err != nil && status.CodeOf(err) != status.Config {
+		if link, err = m.overNetwork(r, socket, terms{subflows, reply.WithinHost}); err != nil && status.CodeOf(err) != status.Config {
 			m.abandon(r)
 			return err
 		}
@@ -121,18 +127,18 @@ func (m *Mesh) reserve(r *remote) *shm.Segment {
 }
 
 // acceptLink answers a dial for a new link.
-func (m *Mesh) acceptLink(r *remote, socket *transport.Socket, subflows int) {
+func (m *Mesh) acceptLink(r *remote, socket *transport.Socket, agreed terms) {
 	if reply := m.judge(r); reply.Verdict != accepted {
 		turnAway(socket, reply)
 		return
 	}
-	answer{Verdict: accepted}.send(socket)
+	answer{Verdict: accepted, WithinHost: agreed.withinHost}.send(socket)
 	var link transport.Link
 	var err error
 	if _, shared := socket.Conn.(*net.UnixConn); shared {
 		link, err = asLink(shm.Accept(socket, m.region))
 	} else {
-		link, err = m.overNetwork(r, socket, subflows)
+		link, err = m.overNetwork(r, socket, agreed)
 	}
 	if err != nil && status.CodeOf(err) != status.Config {
 		m.abandon(r) // the dialer tries again, or reports it
@@ -141,34 +147,27 @@ func (m *Mesh) acceptLink(r *remote, socket *transport.Socket, subflows int) {
 	m.settle(r, link, err)
 }
 
-func (m *Mesh) overNetwork(r *remote, socket *transport.Socket, subflows int) (transport.Link, error) {
+func (m *Mesh) overNetwork(r *remote, socket *transport.Socket, agreed terms) (transport.Link, error) {
 	if link, err := m.upgrade(r, socket); link != nil || err != nil {
 		return link, err
 	}
-	return m.join(r, socket, subflows)
+	return m.join(r, socket, agreed)
 }
 
-// leavesHost reports whether a TCP link to the peer may. Both ends decide alike, from the roster.
-// It compares addresses too, since clones of one virtual machine can share a host ID.
-func (m *Mesh) leavesHost(peer scheduler.Contact) bool {
-	own := m.roster.Contacts[m.self]
-	ownAddress, _, _ := net.SplitHostPort(own.TCP)
-	peerAddress, _, _ := net.SplitHostPort(peer.TCP)
-	return own.HostID != peer.HostID || ownAddress != peerAddress
+func (m *Mesh) seals(withinHost bool) bool {
+	return m.config.Encryption == config.EncryptEverything || m.config.Encryption == config.EncryptBetweenHosts && !withinHost
 }
 
-func (m *Mesh) join(r *remote, first *transport.Socket, subflows int) (transport.Link, error) {
-	if subflows == 0 { // the other end has settled on something else than a TCP link, or on none
+func (m *Mesh) join(r *remote, first *transport.Socket, agreed terms) (transport.Link, error) {
+	if agreed.subflows == 0 { // the other end has settled on something else than a TCP link, or on none
 		return nil, errRefused
 	}
-	outward, encryption := m.leavesHost(r.contact), m.config.Encryption
-	sealed := encryption == config.EncryptEverything || encryption == config.EncryptBetweenHosts && outward
 	var striper tcp.Striper
-	if outward && m.config.Connections == 0 {
+	if !agreed.withinHost && m.config.Connections == 0 {
 		striper = &m.tuner
 	}
 	bundle, err := tcp.Join(first, tcp.Options{
-		Subflows: subflows, Striper: striper, Sealed: sealed, WithinHost: !outward,
+		Subflows: agreed.subflows, Striper: striper, Sealed: m.seals(agreed.withinHost), WithinHost: agreed.withinHost,
 		Leads: m.self < r.id, PeerTimeout: m.config.PeerTimeout, Failed: m.hooks.Failed,
 		Redial: func(ctx context.Context, subflow int, number uint32) (*transport.Socket, error) {
 			socket, _, err := m.introduce(ctx, r, "tcp", m.address(r), introduction{Subflow: uint16(subflow), Number: number})
@@ -182,7 +181,7 @@ func (m *Mesh) join(r *remote, first *transport.Socket, subflows int) (transport
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	if err == nil {
-		r.bundle, r.subflows = bundle, subflows
+		r.bundle, r.terms = bundle, agreed
 	}
 	return asLink(bundle, err)
 }
@@ -190,6 +189,8 @@ func (m *Mesh) join(r *remote, first *transport.Socket, subflows int) (transport
 // acceptSubflow answers a dial for a subflow of a TCP link.
 func (m *Mesh) acceptSubflow(r *remote, socket *transport.Socket, caller introduction) {
 	switch stage, bundle := m.progress(r); {
+	case bundle != nil && !bundle.Encrypted() && m.seals(m.staysInHost(r, socket, caller.Ports)):
+		turnAway(socket, answer{Verdict: refused}) // It would carry plain frames out of the host.
 	case bundle != nil && bundle.Resumable(int(caller.Subflow)):
 		answer{Verdict: accepted}.send(socket)
 		bundle.Resume(socket, int(caller.Subflow), caller.Number)

@@ -89,9 +89,10 @@ func proxy(t *testing.T, n node, budget func() int64) scheduler.Contact {
 	listener, err := transport.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	t.Cleanup(listener.Close)
+	target := n.Contact.TCP
 	listener.Serve(func(err error) { t.Error(err) }, func(near *transport.Socket) {
 		defer func() { _ = near.Close() }()
-		far, err := transport.Dial(t.Context(), "tcp", n.Contact.TCP)
+		far, err := transport.Dial(t.Context(), "tcp", target)
 		if err != nil {
 			return
 		}
@@ -212,18 +213,50 @@ func TestAConnectionThatIsLedToAnotherNodeIsRefused(t *testing.T) {
 	}
 }
 
+func unlimited() int64 { return 1 << 40 }
+
+func TestAPlainLinkTakesNoConnectionThatMayLeaveTheHost(t *testing.T) {
+	a, b := listen(t, 1, patience), listen(t, 1, patience)
+	a.config.Encryption, b.config.Encryption = config.EncryptBetweenHosts, config.EncryptBetweenHosts
+	a.start(0, a.Contact, b.Contact)
+	b.start(1, a.Contact, b.Contact)
+	a.Connect(Route{Peer: 1})
+	must(t, exchange(3, a.link(t), b.link(t)))
+	peer, _ := a.present(1)
+	r := &remote{process: peer, route: Route{Peer: 1}}
+	if _, _, err := a.introduce(t.Context(), r, "tcp", proxy(t, b, unlimited).TCP, introduction{Number: 1}); !errors.Is(err, errRefused) {
+		t.Errorf("a redial through a tunnel got %v", err)
+	}
+}
+
+// Clones of a virtual machine have one host ID, and cannot reach each other's Unix sockets.
+func TestACloneIsReachedOverEncryptedTCP(t *testing.T) {
+	a, b := listen(t, 1, patience), listen(t, 1, patience)
+	a.config.Encryption, b.config.Encryption = config.EncryptBetweenHosts, config.EncryptBetweenHosts
+	a.Contact.Unix, b.Contact.Unix = "@gradwire-test-absent-a", "@gradwire-test-absent-b"
+	contacts := []scheduler.Contact{a.Contact, proxy(t, b, unlimited)}
+	a.start(0, contacts...)
+	b.start(1, contacts...)
+	a.Connect(Route{Peer: 1})
+	near, far := a.link(t), b.link(t)
+	if err := exchange(3, near, far); err != nil || !transport.Encrypted(near) || !transport.Encrypted(far) {
+		t.Errorf("it is not encrypted, or %v", err)
+	}
+}
+
 func TestWhichLinksAreEncrypted(t *testing.T) {
-	for place, change := range map[string]func(*scheduler.Contact){
-		"this host":       func(*scheduler.Contact) {},
-		"another host":    func(c *scheduler.Contact) { c.HostID = "another" },
-		"another address": func(c *scheduler.Contact) { c.TCP = strings.Replace(c.TCP, "127.0.0.1", "localhost", 1) },
+	for place, change := range map[string]func(node){
+		"this host":    func(node) {},
+		"another host": func(n node) { n.Contact.HostID = "another" },
+		// Nothing in the roster tells it from this host, and both ends of the connection see loopback.
+		"a clone behind a tunnel": func(n node) { n.Contact = proxy(t, n, unlimited) },
 	} {
 		for encryption, want := range map[config.Encryption]bool{
 			config.EncryptNothing: false, config.EncryptBetweenHosts: place != "this host", config.EncryptEverything: true,
 		} {
 			a, b := listen(t, 0, patience), listen(t, 0, patience)
 			a.config.Encryption, b.config.Encryption = encryption, encryption
-			change(&b.Contact)
+			change(a)
 			a.start(0, a.Contact, b.Contact)
 			b.start(1, a.Contact, b.Contact)
 			b.Connect(Route{Peer: 0})

@@ -32,10 +32,16 @@ type remote struct {
 	route Route
 
 	// The mesh's mutex guards the rest.
-	dialing  bool // Connect was called
-	stage    stage
-	bundle   *tcp.Bundle // if the link is a TCP link
-	subflows int
+	dialing bool // Connect was called
+	stage   stage
+	bundle  *tcp.Bundle // if the link is a TCP link
+	terms   terms       // set with bundle, and never again
+}
+
+// terms are what both ends of a TCP link must have alike.
+type terms struct {
+	subflows   int
+	withinHost bool
 }
 
 type stage int
@@ -146,7 +152,7 @@ func (m *Mesh) judge(r *remote) answer {
 	defer m.mutex.Unlock()
 	switch {
 	case r.stage == settled:
-		return answer{linked, uint8(r.subflows)}
+		return answer{linked, uint8(r.terms.subflows), r.terms.withinHost}
 	case r.stage == settling || r.dialing && m.self < r.id:
 		return answer{Verdict: busy}
 	default:
