@@ -110,8 +110,8 @@ def test_a_replacement_that_is_left_alone_spares_a_checkpoint_that_nobody_loaded
 
 def test_what_cannot_be_replayed_is_refused():
     model, optimizer, scheduler = training()
-    with pytest.raises(gw.ArgumentError, match="could not replay ReduceLROnPlateau"):
-        ElasticJob(model, optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
+    with pytest.raises(gw.ArgumentError, match="could not replay function"):
+        ElasticJob(model, optimizer, lambda step: 0.9**step)
     with pytest.raises(gw.ArgumentError, match="made from the optimizer"):
         ElasticJob(model, optimizer, training()[2])
     with pytest.raises(gw.ArgumentError, match="checkpoint_every"):

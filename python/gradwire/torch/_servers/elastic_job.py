@@ -9,14 +9,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradwire._binding import abi
 from gradwire._binding.launcher_status import set_essential
 from gradwire.errors import ArgumentError, PeerLostError
+from gradwire.torch._common import loss_scale
 from gradwire.torch._common.codecs import Directory
 from gradwire.torch._common.untraced import untraced
+from gradwire.torch._servers.loop_state import Plateau, Scaling
 from gradwire.torch._servers.optimizer import ServerOptimizer
 from gradwire.torch._servers.replicas import equalize
 
@@ -39,6 +42,7 @@ class ElasticJob:
             loss_of(model, batch_for(step, job.rank)).backward()
 
     It resumes from `checkpoint` if there is one, and replaces that every `checkpoint_every` steps and at the end.
+    It steps and updates `scaler`. The loop steps a ReduceLROnPlateau itself, and no other scheduler.
     `settings` are ServerOptimizer's keywords and gradwire.create's.
     """
 
@@ -48,12 +52,16 @@ class ElasticJob:
         optimizer: Optimizer,
         scheduler: LRScheduler | None = None,
         *,
+        scaler: GradScaler | None = None,
         checkpoint: Directory | None = None,
         checkpoint_every: int = 100,
         **settings: Any,
     ) -> None:
         _check_scheduler(scheduler, optimizer)
-        self._scheduler, self._scheduled = scheduler, 0
+        if not (scaler is None or isinstance(scaler, GradScaler)):
+            raise ArgumentError(f"scaler must be a torch.amp.GradScaler or None, not a {type(scaler).__name__}")
+        self._scheduler = None if isinstance(scheduler, ReduceLROnPlateau) else scheduler
+        self._scheduled = 0
         self._checkpoint = None if checkpoint is None else os.fsdecode(abi.c_path(checkpoint))
         self._checkpoint_every = abi.c_integer(checkpoint_every, "checkpoint_every", range(1, 2**63))
         self._optimizer = ServerOptimizer(optimizer, "sync", model=model, **{"elastic": True, **settings})
@@ -69,7 +77,13 @@ class ElasticJob:
         self._too_late = False
         self._called_at: int | None = None
         self._saved_at: int | None = None
+        self._scaling = Scaling(self.store, scaler, optimizer) if scaler and scaler.is_enabled() else None
+        plateau = Plateau(self.store, scheduler) if isinstance(scheduler, ReduceLROnPlateau) else None
+        self._loop_state = [state for state in (self._scaling, plateau) if state is not None]
+        loss_scale.watch_scalers()
         self._start()
+        # Whether the program is repeating, between loops, what it did before this process began.
+        self._repeating = self.step > 0
 
     @property
     def rank(self) -> int:
@@ -93,6 +107,9 @@ class ElasticJob:
         total = abi.c_integer(total, "the number of steps", range(2**63))
         if self._newcomer:
             self._join()
+        elif self._repeating:
+            self._restore_loop_state()
+        self._repeating = self.step > total
         # A replacement enters here at any step, so what the workers do together depends on nothing but the step.
         while True:
             if self._called_at != self.step:
@@ -108,7 +125,10 @@ class ElasticJob:
             self._too_late = False
             set_essential(False)
             self._optimizer.zero_grad()
+            scaled_before = loss_scale.latest()
             yield self.step
+            if self._scaling is None and loss_scale.latest() is not scaled_before:
+                raise ArgumentError("the loss was scaled by a GradScaler that the job lacks; pass it as scaler=")
             self._take_step()
 
     def synchronize(self) -> None:
@@ -147,6 +167,11 @@ class ElasticJob:
         total, contributors = self.store.pull(_PROGRESS)
         self.step = int(total // contributors)
         self._follow_schedule()
+        self._restore_loop_state()
+
+    def _restore_loop_state(self) -> None:
+        for state in self._loop_state:
+            state.restore()
 
     def _follow_schedule(self) -> None:
         """Steps one by one, since a closed form would round differently from the workers that never stopped."""
@@ -186,9 +211,14 @@ class ElasticJob:
                 return
 
     def _take_step(self) -> None:
-        progress = self.store.push_async(_PROGRESS, np.array([self.step + 1, 1], np.int64))
-        self._optimizer.step()
-        progress.wait()
+        pushes = [state.agree() for state in self._loop_state]
+        pushes.append(self.store.push_async(_PROGRESS, np.array([self.step + 1, 1], np.int64)))
+        if self._scaling is None:
+            self._optimizer.step()
+        else:
+            self._scaling.step(self._optimizer)
+        for push in pushes:
+            push.wait()
         self.step += 1
         self._follow_schedule()
 
@@ -201,14 +231,17 @@ class ElasticJob:
 def _check_scheduler(scheduler: LRScheduler | None, optimizer: Optimizer) -> None:
     if scheduler is None:
         return
-    if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
+    if not isinstance(scheduler, LRScheduler):
         raise ArgumentError(
             f"a replacement could not replay {type(scheduler).__name__}; "
-            "use a scheduler of torch.optim.lr_scheduler that depends only on the step, such as LambdaLR"
+            "use a scheduler of torch.optim.lr_scheduler, such as LambdaLR"
         )
     if scheduler.optimizer is not optimizer or getattr(scheduler, "last_epoch", 0) != 0:
         raise ArgumentError("the scheduler must be a new one, made from the optimizer that is passed with it")
 
 
 def _refuse_step(*_: object) -> NoReturn:
-    raise ArgumentError("the job steps the optimizer itself, on the servers; remove optimizer.step() from the loop")
+    raise ArgumentError(
+        "the job steps the optimizer itself, on the servers; "
+        "remove optimizer.step(), or scaler.step() and scaler.update(), from the loop"
+    )

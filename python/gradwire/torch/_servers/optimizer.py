@@ -126,6 +126,9 @@ class ServerOptimizer(Optimizer):
             self._buffers.share()
         if proceed:
             self._exchange()
+        elif self._elastic and self._sync:
+            # A replacement can only join between two steps.
+            self.store.send_barrier()
         if not untouched:
             raise ArgumentError(
                 "gradients, weights or settings were changed after the backward pass had pushed the gradients, and "
