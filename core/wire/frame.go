@@ -29,6 +29,7 @@ const (
 	ServiceCollective
 	ServiceKeyServer
 	ServiceKeyWorker
+	ServiceReplica
 	ServiceCount
 )
 
