@@ -1,6 +1,10 @@
 package collective
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/gradwire/gradwire/core/node"
+)
 
 // departures is what a group knows of the members that have gone. A member says how many collectives it had finished,
 // and it finishes one only after all have offered it and it has sent its whole part. So every member can tell whether
@@ -11,6 +15,8 @@ type departures struct {
 	// cause is nil while all remain. Otherwise it is the departure of one that finished the fewest calls.
 	cause    error
 	finished uint32 // It wraps round.
+	// postponed says that a call is stranded, and that the group fails once some others have ended.
+	postponed bool
 }
 
 func (g *Group) findDepartures() {
@@ -25,6 +31,33 @@ func (g *Group) findDepartures() {
 	}
 }
 
+// checkCalls looks at every pending call and message.
+func (g *Group) checkCalls() {
+	for _, queues := range g.matchers {
+		if queues.offered > 0 {
+			(*queues.calls.At(queues.offered - 1)).checkDepartures()
+		}
+	}
+	for running := range g.agreed {
+		running.checkDepartures()
+	}
+	g.checkDepartures()
+}
+
+// strand fails the group, but only once this member has finished as many calls as the one that left. Those can still
+// end everywhere, and other members may need this one to pass on their data.
+func (g *Group) strand(stranded node.Operation, departure error) {
+	d, ended := &g.departures, g.customer.Collectives
+	if d.stale {
+		g.findDepartures()
+	}
+	if d.cause != nil && int32(ended-d.finished) < 0 && ended != uint32(g.offered) {
+		d.postponed = true
+		return
+	}
+	g.customer.Stranded(stranded, departure)
+}
+
 // checkDepartures fails the group if the operation needs a member that has gone.
 func (o *operation) checkDepartures() {
 	g, customer := o.group, o.group.customer
@@ -36,14 +69,14 @@ func (o *operation) checkDepartures() {
 	case d.cause == nil || g.abandoned:
 	case o.transfer != nil || !g.peers.Direct():
 		if int32(d.finished-uint32(g.offered)) < 0 {
-			customer.Stranded(o, d.cause)
+			g.strand(o, d.cause)
 		}
 	default:
 		// Nothing is relayed, and what a member gave before it left is enough.
 		awaited := o.Awaited()
-		for member, node := range customer.Members {
-			if departure := customer.Departure(member); departure != nil && slices.Contains(awaited, node) {
-				customer.Stranded(o, departure)
+		for member, id := range customer.Members {
+			if departure := customer.Departure(member); departure != nil && slices.Contains(awaited, id) {
+				g.strand(o, departure)
 			}
 		}
 	}

@@ -80,6 +80,11 @@ func (e *edge) open(f *flow, to schedule.Edge, nodes []int) {
 	e.route = f.transfer.route(nodes[to.Node])
 	e.route.edges[f.segment] = e
 	e.route.expect(f.ascents() + e.descents())
+	if e.isUp() {
+		e.route.unsent += f.ascents()
+	} else {
+		e.route.unsent += e.descents()
+	}
 	switch {
 	case f.transfer.climbs:
 	case e.isUp():
@@ -190,7 +195,8 @@ func (e *edge) send(frame *wire.Frame) transport.Lender {
 	case e.result:
 		frame.Payload = f.slice(f.output, chunk)
 	}
-	return f.transfer
+	e.route.lent++
+	return e.route
 }
 
 func (e *edge) take(frame *wire.Frame) (err error) {
@@ -214,12 +220,12 @@ func (e *edge) take(frame *wire.Frame) (err error) {
 		err = f.takeContribution(e, frame.Payload)
 	}
 	if err != nil {
-		f.transfer.group.fail(err) // Memory has run out, which is no fault of the sender's.
+		f.transfer.lane.failed(err) // Memory has run out, which is no fault of the sender's.
 	}
 	return nil
 }
 
-func (f *flow) pool() *buffer.Pool { return &f.transfer.group.node.Loop.Pool }
+func (f *flow) pool() *buffer.Pool { return &f.transfer.lane.site.Loop.Pool }
 
 func (f *flow) takeResult(payload []byte) error {
 	var kept *buffer.Buffer
@@ -258,8 +264,8 @@ func (f *flow) takeContribution(from *edge, payload []byte) error {
 		}
 		return err
 	}
-	g := f.transfer.group
-	operands := g.operands[:0]
+	l := f.transfer.lane
+	operands := l.operands[:0]
 	for i := range f.children {
 		switch child := &f.children[i]; {
 		case child == from:
@@ -270,7 +276,7 @@ func (f *flow) takeContribution(from *edge, payload []byte) error {
 			operands = append(operands, reduce.Operand{Data: (*child.held.At(0)).Data, Partial: child.partial})
 		}
 	}
-	g.operands = operands
+	l.operands = operands
 	err := f.fold(operands)
 	clear(operands)
 	f.folded++
@@ -285,7 +291,7 @@ func (f *flow) takeContribution(from *edge, payload []byte) error {
 func (f *flow) fold(operands []reduce.Operand) error {
 	t, isRoot := f.transfer, f.parent.route == nil
 	if isRoot && f.output != nil {
-		t.group.stage(t.reduction, reduce.Operand{Data: f.slice(f.output, f.folded)}, operands)
+		t.lane.stage(t.reduction, reduce.Operand{Data: f.slice(f.output, f.folded)}, operands)
 		f.resolve(nil)
 		return nil
 	}
@@ -294,7 +300,7 @@ func (f *flow) fold(operands []reduce.Operand) error {
 	if err != nil {
 		return err
 	}
-	t.group.stage(t.reduction, reduce.Operand{Data: folded.Data, Partial: f.parent.partial}, operands)
+	t.lane.stage(t.reduction, reduce.Operand{Data: folded.Data, Partial: f.parent.partial}, operands)
 	if isRoot {
 		f.resolve(folded)
 	} else {
@@ -304,9 +310,9 @@ func (f *flow) fold(operands []reduce.Operand) error {
 	return nil
 }
 
-func (g *Group) stage(reduction reduce.Reduction, into reduce.Operand, operands []reduce.Operand) {
-	g.sources = slices.Grow(g.sources[:0], len(operands))
-	reduction.Stage(into, operands, g.sources)
+func (l *lane) stage(reduction reduce.Reduction, into reduce.Operand, operands []reduce.Operand) {
+	l.sources = slices.Grow(l.sources[:0], len(operands))
+	reduction.Stage(into, operands, l.sources)
 }
 
 func (e *edge) release() {

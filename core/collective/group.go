@@ -2,8 +2,9 @@
 //
 // Each member makes an offer: the call's descriptor and, if that is small, its data. Offers are merged in the rounds
 // that package schedule gives, until every member has the same summary of them all, and reaches the same verdict.
-// Larger data then follows a schedule's plan, which a transfer executes. A few members send their offers directly to
-// each other, in one round. If they share a host, offers and data go through package local instead of frames.
+// Larger data then follows a schedule's plan, which a transfer executes, on several loops if it is large.
+// A few members send their offers directly to each other, in one round. If they share a host, offers and data go
+// through package local instead of frames.
 //
 // Invariants:
 //   - The n-th calls of one name on each member go together. If their descriptors differ, no output is written.
@@ -16,12 +17,10 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/collective/local"
 	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/observe/trace"
-	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/wire"
 )
 
@@ -38,6 +37,9 @@ const (
 	kindAccept              // of an envelope. Meta: a failure or none.
 	kindControl             // Meta: where the sender's control block lies in its region
 	kindWake                // The sender has written to its control block while the receiver slept.
+	kindLaneEnded           // from another loop of the same node. Meta: a failure or none.
+	kindProbe               // Is the receiver awake, and who is not? Meta: wave.
+	kindSilence             // the answer. Meta: the sender's wave, silent nodes, and the wave that last found each.
 )
 
 const (
@@ -48,21 +50,17 @@ const (
 
 // Group is one customer's collectives. Its methods need the loop's lock.
 type Group struct {
-	node    *node.Node
-	service *Service
-	id      uint64
+	node *node.Node
+	lane
+	// lanesUsed is the last of the other loops that has had a share of a transfer.
+	lanesUsed int
 	// customer is nil until this node opens the group, which a dedicated server never does. Offers wait in early meanwhile.
 	customer  *node.Customer
 	positions map[int]int // of each member's node ID
-	abandoned bool
 
 	matchers map[string]*matcher // by name, while any call or offer waits there
 	spare    *matcher
-	running  map[uint64]*transfer    // by ticket
 	agreed   map[*operation]struct{} // and running
-	early    []earlyFrame
-	backlogs map[int]*wire.Backlog // of early frames, offers and envelopes, by node ID
-	overrun  bool
 
 	// The memory of pending collectives, which wait for each other, and that of messages and keyed calls, which cannot.
 	ordered, unordered usage
@@ -79,6 +77,7 @@ type Group struct {
 		at   time.Time
 		late []int
 	}
+	stall *stall // nil until a transfer's wait has been looked into
 
 	host   *host // nil unless the members share one
 	placed bool  // host has been decided
@@ -100,14 +99,6 @@ type Group struct {
 	scratch, mergedMeta wire.Fields
 	mergedData          []byte
 	offers              []offer
-	operands            []reduce.Operand
-	sources             [][]byte
-}
-
-// earlyFrame came before its group was opened here, or before the last offer of its operation.
-type earlyFrame struct {
-	from *loop.Peer
-	wire.Waiting
 }
 
 // Attach gives a customer its collectives.
@@ -120,7 +111,7 @@ func Attach(customer *node.Customer) *Group {
 	}
 	g.departures.stale = true
 	customer.Attach(g)
-	g.replayEarly()
+	g.replayEarly(g.handle)
 	return g
 }
 
@@ -132,21 +123,22 @@ func (g *Group) placement() *peers {
 	return g.peers
 }
 
-func (g *Group) header(kind uint8, ticket uint64) wire.Header {
-	return wire.Header{Service: wire.ServiceCollective, Kind: kind, Group: g.id, Ticket: ticket}
-}
-
 func (g *Group) handle(from *loop.Peer, frame *wire.Frame) error {
-	isData := frame.Kind >= kindContribution && frame.Kind <= kindBegun && frame.Flags&flagMessage == 0
-	switch running := g.running[frame.Ticket]; {
+	switch {
 	case g.abandoned:
 		return nil
-	case isData && running != nil:
-		return running.take(from, frame)
+	case isData(frame):
+		return g.takeData(from, frame)
 	case frame.Kind == kindEnlist:
 		return g.enlist(frame)
-	case isData || g.customer == nil:
-		g.early = append(g.early, earlyFrame{from, g.hold(from.ID, frame)})
+	case frame.Kind == kindLaneEnded:
+		return g.takeLaneEnd(from, frame)
+	case frame.Kind == kindProbe:
+		return g.takeProbe(from, frame)
+	case frame.Kind == kindSilence:
+		return g.takeSilence(from, frame)
+	case g.customer == nil:
+		g.postpone(from, frame)
 		return nil
 	}
 	switch member, isMember := g.positions[from.ID]; {
@@ -168,36 +160,6 @@ func (g *Group) handle(from *loop.Peer, frame *wire.Frame) error {
 		return g.takeAcceptance(member, frame)
 	default:
 		return g.takeMessageData(member, from, frame)
-	}
-}
-
-// hold copies a node's frame until this member catches up. A node that is too far ahead fails the group.
-func (g *Group) hold(peer int, frame *wire.Frame) wire.Waiting {
-	backlog := g.backlogs[peer]
-	if backlog == nil {
-		backlog = &wire.Backlog{}
-		g.backlogs[peer] = backlog
-	}
-	held := backlog.Hold(frame)
-	if limit := g.service.MaxBacklogBytes; backlog.Bytes > limit && !g.overrun {
-		g.overrun = true
-		roster := g.node.Roster
-		cause := status.Errorf(status.Resource, "%s holds more than the limit of %d bytes for collectives and messages that %s has begun "+
-			"and it has not; wait for earlier calls before starting more", roster.Name(g.node.ID), limit, roster.Name(peer))
-		// The caller is in the middle of changing the group.
-		g.node.Loop.Defer(func() { g.fail(cause) })
-	}
-	return held
-}
-
-func (g *Group) replayEarly() {
-	early := g.early
-	g.early = nil
-	for i := range early {
-		if err := g.handle(early[i].from, &early[i].Frame); err != nil {
-			early[i].from.Break(err)
-		}
-		early[i].Drop()
 	}
 }
 
@@ -322,14 +284,12 @@ func (g *Group) fail(cause error) {
 func (g *Group) Abandon() { g.release() }
 
 func (g *Group) release() {
-	for _, running := range g.running {
-		running.release()
-	}
+	g.stop()
+	g.stopLanes()
 	if g.host != nil {
 		g.host.Quit()
 	}
-	g.abandoned = true
 	g.last = nil
-	g.matchers, g.running, g.agreed, g.early = nil, nil, nil, nil
+	g.matchers, g.agreed = nil, nil
 	g.messages = messages{}
 }

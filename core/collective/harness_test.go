@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -39,6 +40,7 @@ var (
 type job struct {
 	layout
 	t          *testing.T
+	loops      int // of each node
 	rendezvous string
 	processes  []*node.Process // the workers'
 	dedicated  []*node.Node
@@ -52,7 +54,11 @@ func onLayouts(t *testing.T, layouts []layout, test func(*testing.T, *job)) {
 
 // startJob starts the dedicated roles. hosts, if given, names the host of each worker and then of each server.
 func startJob(t *testing.T, shape layout, hosts ...string) *job {
-	j := &job{layout: shape, t: t, rendezvous: "file://" + filepath.Join(t.TempDir(), "job")}
+	return startLoops(t, shape, 1, hosts)
+}
+
+func startLoops(t *testing.T, shape layout, loops int, hosts []string) *job {
+	j := &job{layout: shape, t: t, loops: loops, rendezvous: "file://" + filepath.Join(t.TempDir(), "job")}
 	var ending []node.Waitable
 	t.Cleanup(func() {
 		for _, process := range j.processes {
@@ -89,7 +95,8 @@ func startJob(t *testing.T, shape layout, hosts ...string) *job {
 
 func (j *job) settings(role config.Role, rank int) config.Config {
 	transport, connections, _ := strings.Cut(j.transport, "x")
-	environment := map[string]string{"GRADWIRE_TRANSPORT": transport, "GRADWIRE_CONNECTIONS": connections, "GRADWIRE_LOG": "error"}
+	environment := map[string]string{"GRADWIRE_TRANSPORT": transport, "GRADWIRE_CONNECTIONS": connections, "GRADWIRE_LOG": "error",
+		"GRADWIRE_THREADS": strconv.Itoa(j.loops)}
 	arguments := config.Arguments{Role: role, Rank: rank, NumWorkers: j.workers, NumServers: j.servers,
 		Rendezvous: j.rendezvous, Token: "the tests' own token", TimeoutSeconds: 3 * patience.Seconds()}
 	settings, err := config.Resolve(arguments, func(name string) string { return environment[name] })

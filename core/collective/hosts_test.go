@@ -15,9 +15,11 @@ import (
 )
 
 // onHosts starts a job from its hosts, one letter a node, as in "aabb+cd": 2 hosts of 2 workers, and 2 that only serve.
-func onHosts(t *testing.T, hosts string) *job {
+func onHosts(t *testing.T, hosts string) *job { return onLoops(t, hosts, 1) }
+
+func onLoops(t *testing.T, hosts string, loops int) *job {
 	workers, servers, _ := strings.Cut(hosts, "+")
-	return startJob(t, layout{len(workers), len(servers), "auto"}, strings.Split(workers+servers, "")...)
+	return startLoops(t, layout{len(workers), len(servers), "auto"}, loops, strings.Split(workers+servers, ""))
 }
 
 // smallWholeNumbers have sums that are exact in float32 in any order, and that a 16-bit float must round.

@@ -219,7 +219,7 @@ func (g *Group) conclude(queues *matcher) {
 	call.begin(last, offers)
 	g.dropOffers()
 	if len(g.early) > 0 {
-		g.replayEarly()
+		g.replayEarly(g.handle)
 	}
 	// Only now: all that a departed member sent may have been among the early frames.
 	if !call.Completed() {

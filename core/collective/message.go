@@ -94,7 +94,7 @@ func (m *Message) Withdraw() bool {
 
 // checkDepartures fails the group if every member that the message could be waiting for has gone.
 func (m *Message) checkDepartures() {
-	if m.Completed() || m.transfer != nil && len(m.transfer.awaited()) == 0 {
+	if m.Completed() || m.transfer != nil && !m.transfer.needsPeers() {
 		return
 	}
 	var departure error
@@ -104,7 +104,7 @@ func (m *Message) checkDepartures() {
 		}
 	}
 	if departure != nil {
-		m.group.customer.Stranded(m, departure)
+		m.group.strand(m, departure)
 	}
 }
 

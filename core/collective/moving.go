@@ -68,15 +68,7 @@ func (o *operation) follow(ticket uint64, call schedule.Call, inputs, outputs []
 	o.transfer = t
 	g.running[ticket] = t
 	g.agreed[o] = struct{}{}
-	t.follow(plan, func(step *schedule.Step) (input, output []byte) {
-		if step.Input != schedule.None {
-			input = inputs[step.Input].Data[step.Start:step.End]
-		}
-		if step.Output != schedule.None {
-			output = outputs[step.Output].Data[step.Start:step.End]
-		}
-		return input, output
-	})
+	g.run(t, plan, inputs, outputs)
 	return t
 }
 

@@ -56,8 +56,13 @@ func (o *operation) Complete(err error) {
 
 // end counts a call that needs nothing more of this member.
 func (o *operation) end() {
-	o.group.pending--
-	o.group.customer.Collectives++
+	g := o.group
+	g.pending--
+	g.customer.Collectives++
+	if g.departures.postponed {
+		g.departures.postponed = false
+		g.node.Loop.Defer(g.checkCalls)
+	}
 }
 
 func (o *operation) Awaited() []int { return o.awaited(true) }
@@ -70,7 +75,7 @@ func (o *operation) awaited(guess bool) (nodes []int) {
 			nodes = append(nodes, o.group.customer.Members[member])
 		}
 	case o.transfer != nil:
-		return o.transfer.awaited()
+		return o.group.holdingUp(o.transfer, guess)
 	default:
 		return o.latecomers(guess)
 	}

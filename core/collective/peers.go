@@ -1,6 +1,7 @@
 package collective
 
 import (
+	"math"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/collective/schedule"
@@ -13,6 +14,8 @@ type peers struct {
 	// nodes has the ID of each of the schedule's nodes: the members, then the dedicated servers. self is this one's place there.
 	nodes []int
 	self  int
+	// loops is the fewest that any of them runs.
+	loops int
 
 	// A member also has its rounds of agreement. All their inputs are in one list, which sources indexes by member.
 	rounds  []round
@@ -37,7 +40,7 @@ type input struct {
 }
 
 func newPeers(local *node.Node, members []int) *peers {
-	p := &peers{nodes: slices.Clone(members)}
+	p := &peers{loops: math.MaxInt, nodes: slices.Clone(members)}
 	contacts := local.Roster.Contacts
 	for server := local.Roster.Workers; server < len(contacts); server++ {
 		p.nodes = append(p.nodes, server)
@@ -45,6 +48,7 @@ func newPeers(local *node.Node, members []int) *peers {
 	hosts, shared := make([]string, len(p.nodes)), true
 	for i, id := range p.nodes {
 		hosts[i] = contacts[id].HostID
+		p.loops = min(p.loops, contacts[id].Loops)
 		shared = shared && (i >= len(members) || contacts[id].Unix != "")
 	}
 	p.Topology = schedule.NewTopology(hosts[:len(members)], hosts[len(members):], shared)

@@ -16,7 +16,7 @@ func (t *transfer) enlistServers(members []int, bytes int) {
 	frame := wire.Frame{Header: t.header}
 	frame.Kind = kindEnlist
 	for node, way := range t.routes {
-		if node < t.group.node.Roster.Workers {
+		if node < t.lane.site.Node.Roster.Workers {
 			continue
 		}
 		if frame.Meta == nil {
@@ -50,7 +50,7 @@ func (g *Group) enlist(frame *wire.Frame) error {
 	t.span = g.node.Trace.Begin(trace.Calls, "", kinds[AllReduce].name).Bytes(bytes)
 	t.finished = func() { delete(g.running, ticket) }
 	g.running[ticket] = t
-	t.follow(plan, func(*schedule.Step) (_, _ []byte) { return nil, nil })
+	g.run(t, plan, nil, nil)
 	t.progress(0)
 	return nil
 }

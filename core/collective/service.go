@@ -14,7 +14,8 @@ type Service struct {
 
 	node   *node.Node
 	groups map[uint64]*Group
-	memory *local.Memory // nil until a group shares a host
+	memory *local.Memory  // nil until a group shares a host
+	others []*laneService // of loop 1 and on
 }
 
 // Install adds the service to a node.
@@ -28,10 +29,10 @@ func (s *Service) group(id uint64) *Group {
 	group := s.groups[id]
 	if group == nil {
 		group = &Group{
-			node: s.node, service: s, id: id, matchers: map[string]*matcher{}, running: map[uint64]*transfer{}, agreed: map[*operation]struct{}{},
-			backlogs: map[int]*wire.Backlog{},
+			node: s.node, lane: s.newLane(s.node.Site, id), matchers: map[string]*matcher{}, agreed: map[*operation]struct{}{},
 			messages: messages{sends: map[uint64]*Message{}, moving: map[messageKey]*Message{}},
 		}
+		group.failed = group.fail
 		s.groups[id] = group
 	}
 	return group
@@ -55,15 +56,7 @@ func (s *Service) Departed(id uint64) {
 			g.host.takeSlots() // A departure follows all of a member's frames, but its slots may be unread.
 		}
 		g.departures.stale = true
-		for _, queues := range g.matchers {
-			if queues.offered > 0 {
-				(*queues.calls.At(queues.offered - 1)).checkDepartures()
-			}
-		}
-		for running := range g.agreed {
-			running.checkDepartures()
-		}
-		g.checkDepartures()
+		g.checkCalls()
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gradwire/gradwire/core/base/fifo"
+	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/collective/schedule"
 	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/observe/trace"
@@ -20,22 +21,30 @@ var errOutOfTurn = wire.Malformed("a collective got a chunk out of turn, or of t
 // transfer executes one node's steps of a schedule. Every call and message whose data goes in frames has one.
 // Each step is a flow, and the flows share a route to each neighbor.
 type transfer struct {
-	group *Group
-	// header is what its frames have in common.
-	header     wire.Header
-	reduction  reduce.Reduction
-	climbs     bool
-	chunkBytes int
-	// outputsOverlap says that one result may overwrite another, so those that are passed on must be copies.
-	outputsOverlap bool
+	lane *lane
+	terms
+	// shares are the same transfer on the node's other loops, each under its own loop's lock.
+	shares []*transfer
 
 	routes  map[int]*route // by node ID
 	distant []*loop.Peer   // those of the routes to other hosts
 	// unfinished counts the frames that have yet to arrive, to be sent, or to be given back by a link.
+	// A fence counts as one, and so does each share.
 	unfinished int
 	finished   func()
 	span       *trace.Span // of a dedicated server's part, which has no request
 	stopped    bool
+}
+
+// terms are the same on each loop that has a share of a transfer.
+type terms struct {
+	// header is what its frames have in common.
+	header                 wire.Header
+	reduction              reduce.Reduction
+	climbs                 bool
+	chunkBytes, aheadBytes int
+	// outputsOverlap says that one result may overwrite another, so those that are passed on must be copies.
+	outputsOverlap bool
 }
 
 // route is a transfer's traffic with one other node.
@@ -48,6 +57,8 @@ type route struct {
 	descending, climbing fifo.Queue[*edge]
 	// pending counts the frames that have yet to arrive or to be sent.
 	pending int
+	// unsent counts the latter alone, and lent the frames and fences that the link has yet to give back.
+	unsent, lent int
 
 	// Data that only descends has no credit, so the receiver of much says when it has begun.
 	inBytes, outBytes, sentBytes int
@@ -55,38 +66,49 @@ type route struct {
 }
 
 func (g *Group) newTransfer(ticket uint64, priority int32, chunkBytes int) *transfer {
-	t := &transfer{group: g, header: g.header(0, ticket), chunkBytes: chunkBytes, routes: map[int]*route{}}
+	t := &transfer{lane: &g.lane, terms: terms{header: g.header(0, ticket), chunkBytes: chunkBytes}, routes: map[int]*route{}}
 	t.header.Priority = priority
 	return t
 }
 
-// follow opens a flow for each of a plan's steps. tensors has the memory of a step's input and output.
-func (t *transfer) follow(plan *schedule.Plan, tensors func(*schedule.Step) (input, output []byte)) {
-	peers := t.group.peers
-	t.climbs = plan.Climbs
-	steps := plan.Steps(peers.self)
+// follow opens a flow for each step. It takes the node ID of each of the schedule's nodes.
+func (t *transfer) follow(steps []schedule.Step, nodes []int, inputs, outputs []tensor.Tensor) {
 	flows := make([]flow, len(steps))
 	for i := range steps {
-		input, output := tensors(&steps[i])
-		flows[i].open(t, &steps[i], peers.nodes, input, output)
+		step := &steps[i]
+		var input, output []byte
+		if step.Input != schedule.None {
+			input = inputs[step.Input].Data[step.Start:step.End]
+		}
+		if step.Output != schedule.None {
+			output = outputs[step.Output].Data[step.Start:step.End]
+		}
+		flows[i].open(t, step, nodes, input, output)
 	}
 	for _, way := range t.routes {
-		if way.inBytes > aheadBytes {
+		if t.fences() && way.unsent > 0 {
+			t.unfinished++
+		}
+		if way.inBytes > t.aheadBytes {
 			frame := wire.Frame{Header: t.header}
 			frame.Kind = kindBegun
 			way.peer.Post(&frame)
 		}
-		if way.gated = way.outBytes > aheadBytes; way.gated {
+		if way.gated = way.outBytes > t.aheadBytes; way.gated {
 			way.expect(1)
 		}
 	}
 }
 
+// fences reports whether the transfer ends only once its neighbors have taken all that it sent. A customer that closes
+// makes sure of that for loop 0's links alone.
+func (t *transfer) fences() bool { return t.lane.site.Loop.Index > 0 }
+
 func (t *transfer) route(node int) *route {
 	way := t.routes[node]
 	if way == nil {
-		local := t.group.node
-		way = &route{transfer: t, peer: local.Loop.Peer(node), edges: map[uint32]*edge{}}
+		own, local := t.lane.site.Loop, t.lane.site.Node
+		way = &route{transfer: t, peer: own.PeerAt(node, own.Index), edges: map[uint32]*edge{}}
 		way.stream.Open(way.peer, way, t.header.Priority)
 		t.routes[node] = way
 		if contacts := local.Roster.Contacts; contacts[node].HostID != contacts[local.ID].HostID {
@@ -103,7 +125,7 @@ func (w *route) expect(frames int) {
 
 // Next implements loop.Source.
 func (w *route) Next(frame *wire.Frame) (transport.Lender, bool) {
-	if w.transfer.stopped || w.transfer.group.abandoned || w.gated && w.sentBytes >= aheadBytes {
+	if w.transfer.stopped || w.transfer.lane.abandoned || w.gated && w.sentBytes >= w.transfer.aheadBytes {
 		return nil, false
 	}
 	for _, turns := range [...]*fifo.Queue[*edge]{&w.descending, &w.climbing} {
@@ -113,7 +135,7 @@ func (w *route) Next(frame *wire.Frame) (transport.Lender, bool) {
 				turns.Push(next)
 				w.pending--
 				lender := next.send(frame)
-				w.sentBytes += len(frame.Payload)
+				w.sent(frame)
 				return lender, true
 			}
 		}
@@ -121,12 +143,24 @@ func (w *route) Next(frame *wire.Frame) (transport.Lender, bool) {
 	return nil, false
 }
 
+func (w *route) sent(frame *wire.Frame) {
+	w.sentBytes += len(frame.Payload)
+	w.unsent--
+	if w.unsent == 0 && w.transfer.fences() {
+		w.lent++
+		loop.Fence([]*loop.Peer{w.peer}, w.Release) // It is posted, and so follows the frame.
+	}
+}
+
 // Release implements transport.Lender.
-func (t *transfer) Release() { t.progress(1) }
+func (w *route) Release() {
+	w.lent--
+	w.transfer.progress(1)
+}
 
 func (t *transfer) progress(frames int) {
 	t.unfinished -= frames
-	if t.unfinished == 0 && !t.stopped && !t.group.abandoned {
+	if t.unfinished == 0 && !t.stopped && !t.lane.abandoned {
 		t.stopped = true
 		t.span.End(nil)
 		t.finished()
@@ -165,15 +199,28 @@ func (t *transfer) networkWindowBytes() (bytes int) {
 	return bytes
 }
 
-// awaited lists the nodes with frames yet to come or to go. The latter count too: a link to a node that has gone will never take them.
-func (t *transfer) awaited() (nodes []int) {
-	for node, way := range t.routes {
+// needsPeers reports whether frames have yet to come or to go. The latter count too: a link to a node that has gone will never take them.
+func (t *transfer) needsPeers() bool {
+	for _, way := range t.routes {
 		if way.pending > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// neighbors lists the nodes that any of its lanes waits for. It takes their locks, so a frame's handler must not call it.
+func (t *transfer) neighbors() (nodes []int) {
+	for node, way := range t.routes {
+		if way.pending+way.lent > 0 {
 			nodes = append(nodes, node)
 		}
 	}
+	for _, share := range t.shares {
+		share.lane.site.Loop.Do(func() { nodes = append(nodes, share.neighbors()...) })
+	}
 	slices.Sort(nodes)
-	return nodes
+	return slices.Compact(nodes)
 }
 
 // release frees the buffers of a transfer that will not finish.

@@ -250,6 +250,11 @@ func (n *Node) welcomed(id int, roster *scheduler.Roster, channel Channel, linke
 			s.server = n.installServer(s)
 		}
 		s.services = []Service{s.server}
+		for _, service := range n.installed {
+			if spreader, ok := service.(Spreader); ok && s != n.Site {
+				s.services = append(s.services, spreader.Spread(s))
+			}
+		}
 	})
 	n.services = append(n.services, n.installed...)
 	n.Loop.MaxWorkers = own.Share - 1 // a worker's codecs all run from loop 0

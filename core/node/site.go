@@ -35,6 +35,12 @@ type MemoryHolder interface {
 	Close()
 }
 
+// Spreader is a Service of loop 0 that works on the node's other loops too.
+type Spreader interface {
+	// Spread makes its Service for one of them. It is called for each in order, before any frame arrives.
+	Spread(*Site) Service
+}
+
 // Server is the Service that holds one loop's share of the keys.
 type Server interface {
 	Service

@@ -12,12 +12,16 @@ type shape interface {
 	children(root, host int) []int
 	// depth is the most hops to a root.
 	depth() int
+	// degree is how many others a host talks to, at most.
+	degree() int
 }
 
 // ring is a chain that starts after the root and ends at it. A host has one flow to each neighbor, so none collide.
 type ring struct{ hosts int }
 
 func (r ring) depth() int { return r.hosts - 1 }
+
+func (r ring) degree() int { return min(2, r.hosts-1) }
 
 func (r ring) parent(root, host int) int {
 	if host == root {
@@ -37,6 +41,8 @@ func (r ring) children(root, host int) []int {
 type binary struct{ hosts int }
 
 func (b binary) depth() int { return 2 * (bits.Len(uint(b.hosts)) - 1) }
+
+func (b binary) degree() int { return 3 }
 
 func (b binary) parent(root, host int) int {
 	below := None

@@ -38,7 +38,9 @@ type Topology struct {
 	butterfly butterfly
 	// stripes is the most members of a host that share its traffic with other hosts.
 	stripes int
-	direct  bool
+	// hostNeighbors is the most members of its own host that one talks to.
+	hostNeighbors int
+	direct        bool
 }
 
 // host has a host's members in rank order, cut into blocks of nearly equal size.
@@ -97,6 +99,7 @@ func (t *Topology) cutBlocks(most int) {
 			part := span{0, len(members)}.part(b, len(t.hosts[h]))
 			t.hosts[h][b] = members[part.start:][:part.size]
 			smallest, largest = min(smallest, part.size), max(largest, part.size)
+			t.hostNeighbors = max(t.hostNeighbors, part.size-1+min(2, len(t.hosts[h])-1))
 			for index, member := range t.hosts[h][b] {
 				t.places[member] = place{h, b, index}
 			}
