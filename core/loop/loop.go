@@ -108,11 +108,15 @@ func (l *Loop) Start() (err error) {
 
 func (l *Loop) simulated() bool { return l.hooks.Compute != nil }
 
-// Step drives a simulated loop once, and reports whether anything happened. It takes the lock itself.
+// Step drives a simulated loop once, and reports whether it has more to do. It takes the lock itself.
 func (l *Loop) Step() bool {
 	l.lock()
 	defer l.mutex.Unlock()
-	return !l.closed && l.guarded(l.step)
+	if l.closed {
+		return false
+	}
+	l.guarded(l.step)
+	return !l.arm()
 }
 
 // Handle routes a service's frames to handler.

@@ -172,6 +172,10 @@ func (r *Request) Wait(timeout time.Duration) bool {
 	if timeout == 0 {
 		return r.Completed()
 	}
+	if simulator := r.customer.Node.simulator; simulator != nil {
+		simulator.Await(r)
+		return true
+	}
 	return signals.Wait(timeout, func(limit time.Duration) bool { return r.customer.Node.Loop.Wait(&r.event, limit) })
 }
 

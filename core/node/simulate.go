@@ -3,6 +3,7 @@ package node
 import (
 	"time"
 
+	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/node/mesh"
 	"github.com/gradwire/gradwire/core/scheduler"
@@ -17,8 +18,21 @@ type Simulator interface {
 	After(delay time.Duration, work func())
 	// Compute must lead to the job's Run, and then to its Finish within the loop's Do, unless the loop closes first.
 	Compute(on *loop.Loop, job loop.Job)
+	// Go runs work as a coroutine, which must block only in Request.Wait. That calls Await.
+	Go(work func())
+	// Await suspends the running coroutine until the work has completed.
+	Await(work Waitable)
 	// Start is given each new node.
 	Start(Simulated)
+}
+
+// Go is status.Go for work that blocks only in Request.Wait, which lets a simulator schedule it. It needs no lock.
+func (n *Node) Go(failed func(error), work func()) {
+	if n.simulator != nil {
+		n.simulator.Go(work)
+		return
+	}
+	status.Go(failed, work)
 }
 
 // Simulated has the calls that a real node's goroutines make. They take the locks themselves.
@@ -50,6 +64,9 @@ func (s Simulated) Linked(route mesh.Route, incarnation int, link transport.Link
 
 // Sites has one site for each loop, once the node has been welcomed.
 func (s Simulated) Sites() []*Site { return s.sites }
+
+// Server is the one on a loop.
+func (s Simulated) Server(loop int) Server { return s.sites[loop].server }
 
 // Stopped reports whether the node is due for End.
 func (s Simulated) Stopped() bool { return s.ctx.Err() != nil }

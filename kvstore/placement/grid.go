@@ -11,11 +11,16 @@ import (
 
 const (
 	// A key is cut into spreadChunks chunks, so that a model of a few keys loads every server. A large key has more,
-	// since a chunk must fit a frame. A small one has fewer, since a frame costs more than minChunkElements do.
-	spreadChunks     = 16
-	minChunkElements = 4096
+	// since a chunk must fit a frame. A small one has fewer, since a frame costs more than MinChunkElements do.
+	spreadChunks = 16
 	// alignment keeps the chunks of a key without rows on cache lines.
 	alignment = 64
+)
+
+// The bounds of a chunk. Only the simulator changes them, to cut small keys as large ones are.
+var (
+	MinChunkElements = 4096
+	MaxChunkBytes    = wire.MaxPayloadBytes
 )
 
 // Grid is a key's chunks.
@@ -31,7 +36,7 @@ func divideUp(dividend, divisor int) int { return (dividend + divisor - 1) / div
 //
 // With whole, a key that fits one chunk is not cut. An asynchronous store asks for that, since it is atomic by chunk.
 func GridOf(spec tensor.Spec, whole bool) Grid {
-	most := wire.MaxPayloadBytes / max(4, spec.DType.Size())
+	most := MaxChunkBytes / max(4, spec.DType.Size())
 	unit := alignment
 	if len(spec.Shape) > 1 {
 		if row := int(spec.Shape[len(spec.Shape)-1]); row > 0 && row <= most {
@@ -39,7 +44,7 @@ func GridOf(spec tensor.Spec, whole bool) Grid {
 		}
 	}
 	grid := Grid{Elements: spec.Elements()}
-	wanted := max(minChunkElements, divideUp(grid.Elements, spreadChunks))
+	wanted := max(MinChunkElements, divideUp(grid.Elements, spreadChunks))
 	if whole && grid.Elements <= most {
 		wanted = max(wanted, grid.Elements)
 	}

@@ -93,7 +93,7 @@ func floats(shape ...int64) tensor.Spec { return tensor.Spec{DType: tensor.Float
 func TestASmallModelLoadsFourServersWithinAFifth(t *testing.T) {
 	check := func(t interface{ Fatalf(string, ...any) }, keys []tensor.Spec) {
 		held, total := byServer(load(t, []int{1, 2, 1, 8}, keys), 4)
-		if share := float64(total) / 4; total >= 4*5*4*minChunkElements && float64(slices.Max(held)) > 1.2*share {
+		if share := float64(total) / 4; total >= 4*5*4*MinChunkElements && float64(slices.Max(held)) > 1.2*share {
 			t.Fatalf("%d keys load the servers with %v", len(keys), held)
 		}
 	}

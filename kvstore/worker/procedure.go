@@ -159,7 +159,7 @@ func errCancelled(verb string) error {
 
 // goProcedure calls end once, also if work panics.
 func (s *Store) goProcedure(end func(outcome error), work func() error) {
-	status.Go(func(err error) {
+	s.Node.Go(func(err error) {
 		s.Abort(err.Error())
 		end(err)
 	}, func() { end(work()) })

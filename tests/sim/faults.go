@@ -7,141 +7,261 @@ import (
 	"github.com/gradwire/gradwire/core/config"
 )
 
-// trigger is a fault that is to follow some more messages. A worker arms one as it makes a call, so most fall within calls.
-type trigger struct {
-	messages int
-	near     *trainer
+// The kinds of fault, by their names in Options.Faults.
+const (
+	workerFault = "worker" // any of the next three on a worker, or its early close
+	crashFault  = "crash"
+	freezeFault = "freeze"
+	cutFault    = "cut"
+	hostFault   = "host"
+	lagFault    = "lag" // a node hears nothing from the scheduler for a while
+	joinFault   = "join"
+	drainFault  = "drain"
+	growFault   = "grow"
+	// schedulerFault is a crash, a freeze or a cut of the process that leads the scheduler.
+	schedulerFault = "scheduler"
+)
+
+// FaultKinds lists what Options.Faults may name.
+var FaultKinds = []string{workerFault, crashFault, freezeFault, cutFault, hostFault, lagFault, joinFault, drainFault, growFault, schedulerFault}
+
+// faults chooses what goes wrong in a job, and when.
+type faults struct {
+	*world
+	allowed  []string
+	triggers []*trigger
+	// series is how many faults are yet to strike a replicated job, each timed from the one before.
+	series int
+	// reckless lets a fault of the series end the job. Otherwise each is one that the job must survive.
+	reckless bool
+	// New processes that may yet start.
+	newWorkers, newServers int
 }
 
-func (w *world) countDelivery() {
-	for i := 0; i < len(w.triggers); i++ {
-		w.triggers[i].messages--
-		if due := w.triggers[i]; due.messages < 0 {
-			w.triggers = slices.Delete(w.triggers, i, i+1)
-			w.strike(due.near)
-			return
-		}
-	}
+func (f *faults) allows(kind string) bool {
+	return f.allowed == nil || slices.Contains(f.allowed, kind)
 }
 
-func (w *world) strike(near *trainer) {
-	victim := near.process
-	if w.oneIn(7) {
-		victim = pick(w, slices.DeleteFunc(slices.Clone(w.processes), func(p *process) bool {
-			return p.role == config.Worker && w.size.Servers > 0
-		})...)
-	}
-	// Joining is not simulated, so a node that has yet to hear of its welcome has nothing to test.
-	if victim.exited || victim.afflicted || victim.node.Node != nil && victim.node.Sites() == nil {
+func (f *faults) plan() {
+	f.newWorkers = f.IntN(mostRestarts + 1)
+	if !f.replicated() {
 		return
 	}
-	switch choice := w.IntN(8); {
+	f.newWorkers = max(f.newWorkers, f.size.Vacant)
+	f.newServers = f.between(1, 3)
+	f.series = pick(f.world, 1, 2, 2, 3, 4)
+	f.reckless = f.oneIn(8)
+}
+
+// picksOn chooses whether one of the worker's calls arms a fault.
+func (f *faults) picksOn(t *trainer) bool {
+	if f.replicated() {
+		return t.pid == 1 || f.elastic && f.oneIn(6)
+	}
+	return f.oneIn(f.size.Workers) || f.elastic && f.oneIn(6)
+}
+
+// strikeNear is for a job of one copy, or a worker's own fault.
+func (f *faults) strikeNear(near *trainer) bool {
+	victim := near.process
+	if !f.replicated() && f.oneIn(7) {
+		victim = pick(f.world, slices.DeleteFunc(slices.Clone(f.processes), func(p *process) bool {
+			return p.role == config.Worker && f.size.Servers > 0
+		})...)
+	}
+	if !f.allows(workerFault) || !victim.isSound() {
+		return false
+	}
+	switch choice := f.IntN(8); {
 	case choice < 3:
-		w.note(victim, string(victim.role)+" crashes")
-		victim.crashed = true
-		victim.writeOff()
-		victim.exit()
-		w.restart(victim)
+		return f.afflict(crashFault, victim)
 	case choice < 5:
-		victim.freeze()
+		return f.afflict(freezeFault, victim)
 	case choice < 7 || victim != near.process:
-		victim.cut()
-	case !near.leaving:
-		w.note(victim, "worker closes early")
-		near.closedEarly = true
-		victim.run(near.leave)
-		w.restart(victim)
+		return f.afflict(cutFault, victim)
+	case near.leaving || !f.elastic && f.replicated() && !f.reckless:
+		return false
+	}
+	f.note(victim, "worker closes early")
+	near.closedEarly = true
+	victim.run(near.leave)
+	f.replace(victim)
+	return true
+}
+
+// strikeNext tries for the next fault of the series. It prefers the processes that are involved.
+func (f *faults) strikeNext(involved ...*process) bool {
+	const attempts = 12
+	for range attempts {
+		victim := pick(f.world, f.processes...)
+		if len(involved) > 0 && f.oneIn(2) {
+			victim = pick(f.world, involved...)
+		}
+		kind := pick(f.world, crashFault, crashFault, crashFault, crashFault, freezeFault, freezeFault, cutFault, cutFault,
+			hostFault, lagFault, joinFault, drainFault, drainFault, growFault, workerFault, schedulerFault)
+		if f.allows(kind) && f.strike(kind, victim) {
+			f.series--
+			return true
+		}
+	}
+	return false
+}
+
+func (f *faults) strike(kind string, victim *process) bool {
+	switch kind {
+	case workerFault:
+		return f.strikeNear(pick(f.world, f.workers...))
+	case schedulerFault:
+		return f.afflict(pick(f.world, crashFault, freezeFault, cutFault), f.control.leader())
+	case hostFault:
+		return f.killHost(victim.host)
+	case lagFault:
+		return victim.lag()
+	case joinFault:
+		return f.addServer(config.Unset, 0)
+	case drainFault:
+		return f.drain(victim)
+	case growFault:
+		return f.grow()
+	default:
+		return victim.serves() && f.afflict(kind, victim)
 	}
 }
 
-// writeOff lets the job go on without the process. If it has keys or the scheduler, no worker can be sure to go on.
+// isSound leaves out a node that has yet to hear of its welcome, since a job's forming is not simulated.
+func (p *process) isSound() bool {
+	return p != nil && !p.exited && !p.afflicted && (p.role == config.Scheduler || p.welcomed())
+}
+
+// mayLose reports whether a fault may take these processes.
+func (f *faults) mayLose(victims ...*process) bool {
+	if !f.replicated() || f.reckless {
+		return true
+	}
+	gone := func(p *process) bool { return p.condemned || p.writtenOff || slices.Contains(victims, p) }
+	for _, victim := range victims {
+		if victim.role == config.Worker && !f.elastic {
+			return false
+		}
+	}
+	return !f.isFatal(gone)
+}
+
+// isFatal reports whether the job may fail if it loses the processes that are gone.
+func (w *world) isFatal(gone func(*process) bool) bool {
+	return w.control.needsAnyOf(gone) || w.copies.needsAnyOf(gone)
+}
+
+// writeOff lets the job go on without the process.
 func (p *process) writeOff() {
 	p.writtenOff = true
-	if p.role != config.Worker || p.size.Servers == 0 {
-		p.doomed = true
+	p.assess()
+}
+
+func (w *world) assess() {
+	w.copies.update()
+	if !w.doomed && w.isFatal(func(p *process) bool { return p.writtenOff }) {
+		w.doomed = true
+		w.log("the job may now fail")
 	}
 }
 
 // mayBeDropped is false while all that the process sends must count.
 func (p *process) mayBeDropped() bool { return p.writtenOff || p.doomed }
 
-func (p *process) others() []*process {
-	return slices.DeleteFunc(slices.Clone(p.processes), func(other *process) bool { return other == p })
-}
-
-func (p *process) freeze() {
-	p.frozen = true
-	p.outage("freeze", p.others, func() {
-		p.frozen = false
-		for _, work := range p.postponed {
-			p.After(0, work)
+func (f *faults) afflict(kind string, victim *process) bool {
+	if !victim.isSound() {
+		return false
+	}
+	if kind == crashFault {
+		if !f.mayLose(victim) {
+			return false
 		}
-		p.postponed = nil
-	})
+		victim.crash()
+		return true
+	}
+	ending := pick(f.world, inTime, tooLate, never)
+	if f.replicated() && f.oneIn(3) {
+		ending = tooLate
+	}
+	if !f.mayLose(victim) {
+		ending = inTime
+	}
+	if kind == freezeFault {
+		victim.freeze(ending)
+	} else {
+		victim.cut(ending)
+	}
+	return true
 }
 
-// cut parts the process from all others, or from some.
-func (p *process) cut() {
-	whole := p.oneIn(2)
-	far := slices.DeleteFunc(p.others(), func(other *process) bool { return other.afflicted || !whole && p.oneIn(2) })
-	setCut := func(cut bool) {
-		for _, other := range far {
-			p.cutFrom[other], other.cutFrom[p] = cut, cut
-		}
-	}
-	setCut(true)
-	p.outage("cut", func() []*process { return far }, func() { setCut(false) })
-}
-
-// outage ends well before the time-out, after it, or never. What was sent meanwhile arrives when it ends, even if the
-// peers have given up by then, so that nothing may rest on a closed socket alone.
-func (p *process) outage(kind string, far func() []*process, end func()) {
-	p.afflicted = true
-	endAfter := func(delay time.Duration) {
-		p.schedule(delay, func() {
-			p.log("%v: the %s ends", p, kind)
-			p.afflicted = p.writtenOff
-			end()
-			for _, path := range p.paths {
-				for ; path.stalled > 0; path.stalled-- {
-					p.schedule(p.upTo(path.slowest), path.deliver)
-				}
-			}
-		})
-	}
-	switch p.IntN(3) {
-	case 0:
-		p.note(p, kind+" ends in time")
-		endAfter(p.upTo(peerTimeout / 4))
-		return
-	case 1:
-		p.note(p, kind+" ends too late")
-		endAfter(peerTimeout + p.upTo(peerTimeout/2))
-	default:
-		p.note(p, kind+" never ends")
-	}
-	p.schedule(peerTimeout, func() { p.sever(far()) })
-}
-
-// sever times out the process's connections to others, each at a moment of its own.
-func (p *process) sever(others []*process) {
-	p.log("%v: its connections to %v begin to time out", p, others)
+func (p *process) crash() {
+	p.note(p, string(p.role)+" crashes")
+	p.crashed = true
 	p.writeOff()
-	for _, other := range others {
-		p.severed[other], other.severed[p] = true, true
-	}
-	for _, path := range p.paths {
-		if (path.from == p || path.to == p) && path.from.severed[path.to] {
-			path.to.After(p.upTo(peerTimeout/2), path.timedOut)
-		}
-	}
-	p.restart(p)
+	p.exit()
+	p.faults.replace(p)
 }
 
-// restart does what the launcher does, which may be before anyone has noticed the loss.
-func (w *world) restart(lost *process) {
-	if w.elastic && lost.role == config.Worker && w.restarts > 0 {
-		w.restarts--
-		w.schedule(w.upTo(pick(w, peerTimeout/40, peerTimeout/4)), func() { w.startWorker(lost.id) })
+func (f *faults) killHost(host int) bool {
+	victims := slices.DeleteFunc(slices.Clone(f.processes), func(p *process) bool { return p.host != host || p.exited })
+	if f.hosts == 1 || len(victims) < 2 || slices.ContainsFunc(victims, func(p *process) bool { return !p.isSound() }) || !f.mayLose(victims...) {
+		return false
 	}
+	f.note(victims[0], "whole host is lost")
+	for _, victim := range victims {
+		victim.crash()
+	}
+	return true
+}
+
+// replace does what the launcher does, which may be before anyone has noticed the loss.
+func (f *faults) replace(lost *process) {
+	delay := f.upTo(pick(f.world, peerTimeout/40, peerTimeout/4))
+	switch {
+	case lost.role == config.Worker && f.elastic && f.newWorkers > 0:
+		f.newWorkers--
+		f.schedule(delay, func() { f.startWorker(lost.id) })
+	case lost.role == config.Server && f.replicated() && f.allows(joinFault) && f.oneIn(2):
+		rank := lost.id - f.size.Workers
+		if rank >= f.size.Servers || f.oneIn(2) {
+			rank = config.Unset
+		}
+		f.addServer(rank, delay)
+	}
+}
+
+func (f *faults) addServer(rank int, delay time.Duration) bool {
+	if f.newServers == 0 {
+		return false
+	}
+	f.newServers--
+	f.schedule(delay, func() { f.startServer(rank, rank == config.Unset || f.oneIn(2)) })
+	return true
+}
+
+func (f *faults) drain(victim *process) bool {
+	stays := func(p *process) bool {
+		return p != victim && p.role == config.Server && p.isSound() && !p.draining && !p.writtenOff
+	}
+	if victim.role != config.Server || !victim.isSound() || victim.draining || !slices.ContainsFunc(f.processes, stays) && !f.reckless {
+		return false
+	}
+	f.note(victim, "server is told to drain")
+	victim.draining = true
+	victim.run(victim.node.Drain)
+	return true
+}
+
+func (f *faults) grow() bool {
+	rank := f.firstWorkers()
+	for _, t := range f.workers {
+		rank = max(rank, t.id+1)
+	}
+	if rank == f.size.Workers || f.newWorkers == 0 {
+		return false
+	}
+	f.newWorkers--
+	f.startWorker(rank)
+	return true
 }

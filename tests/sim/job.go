@@ -3,9 +3,11 @@ package sim
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
@@ -14,50 +16,29 @@ import (
 // row that is read tells which writes it holds. The limits below keep a key's writes within that number.
 const (
 	columns      = 64
+	mostRanks    = 4
 	mostSteps    = 4
 	mostPushes   = 2 // of one key, by one worker, in one step
-	mostRestarts = 3
+	mostRestarts = 3 // and newcomers
 )
 
 // job is what a seed chooses before anything runs.
 type job struct {
 	size                          scheduler.Size
+	replicas                      int // whether size names them or leaves them to the default
+	hosts, mostLoops              int
 	elastic, async, deterministic bool
 	staleness                     int
-	keys                          []*key
-	steps                         [][]call
+	// scale divides the sizes of keys, and the product's sizes with them, so that most seeds move few bytes.
+	scale int
+	saves bool
+	keys  []*key
+	steps [][]call
 }
 
-type keyKind string
+func (j *job) replicated() bool { return j.replicas > 1 }
 
-const (
-	denseKey  keyKind = "dense"
-	sparseKey keyKind = "row-sparse"
-	tableKey  keyKind = "table"
-	// reduction stands for the all-reduces of one name. To the model they are pushpulls with no optimizer.
-	reduction keyKind = "all-reduce"
-)
-
-// key is a key's plan, and the record of its use.
-type key struct {
-	*world
-	number int
-	kind   keyKind
-	// height is its rows, unless it is a table. ids are the rows that calls by rows choose from.
-	height int
-	ids    []int64
-	// born is the step in which it is initialized.
-	born       int
-	maxRows    int64
-	compressed bool // to float16, which is exact here
-	// optimizer has the settings of SGD, or is nil.
-	optimizer map[string]float64
-
-	writes []*write // by column
-	reads  []*read
-}
-
-func (k *key) String() string { return fmt.Sprintf("%s key %d", k.kind, k.number) }
+func (j *job) firstWorkers() int { return j.size.Workers - j.size.Vacant }
 
 type verb string
 
@@ -66,8 +47,12 @@ const (
 	push        verb = "push"
 	pull        verb = "pull"
 	pushPull    verb = "pushpull"
+	setRows     verb = "set_rows"
+	deleteRows  verb = "delete_rows"
 	barrier     verb = "barrier"
 	sendBarrier verb = "send_barrier"
+	save        verb = "save"
+	load        verb = "load"
 	join        verb = "join"
 	linger      verb = "linger" // until nothing else can happen
 	leave       verb = "close"
@@ -84,74 +69,83 @@ type call struct {
 }
 
 func (w *world) planJob() {
-	w.size = scheduler.Size{Workers: w.between(2, 4), Servers: w.IntN(4)}
-	w.elastic = w.size.Servers > 0 && !w.oneIn(5)
+	if w.seed%3 == 0 {
+		w.planPlainNodes()
+	} else {
+		w.planReplicatedNodes()
+	}
 	w.async = w.oneIn(3)
-	w.deterministic = !w.async && w.oneIn(3)
+	w.deterministic = !w.async && w.oneIn(2)
 	w.staleness = config.Unset
 	if w.async && w.oneIn(2) {
 		w.staleness = w.IntN(2)
 	}
-	// Small keys must be cut, and fill windows, as large ones do.
-	placement.MinPartBytes = pick(w, 16<<10, 16<<10, 256<<10)
-	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20)
-	w.restarts = w.IntN(mostRestarts + 1)
+	w.planSizes()
 	w.steps = make([][]call, w.between(2, mostSteps))
 	keys := w.between(1, 3)
 	if w.elastic && w.staleness != config.Unset {
 		keys = 1 // a replacement begins its program at the top, so it could wait on one key for a worker that waits on another
 	}
-	w.log("%v, elastic %v, async %v, staleness %d, deterministic %v", w.size, w.elastic, w.async, w.staleness, w.deterministic)
 	for number := range keys {
 		w.keys = append(w.keys, w.planKey(number))
 	}
+	// A refusal would end a save before it began.
+	w.saves = !w.async && w.oneIn(16) && !slices.ContainsFunc(w.keys, (*key).mayRefuse)
 	for step := range w.steps {
 		w.steps[step] = w.planStep(step)
 	}
+	if w.transcript != nil {
+		w.log("%+v, %d copies, %d hosts, staleness %d, scale %d: %s", w.size, w.replicas, w.hosts, w.staleness, w.scale, strings.Join(w.traits(), " "))
+	}
 }
 
-func (w *world) planKey(number int) *key {
-	k := &key{world: w, number: number, kind: pick(w, denseKey, denseKey, sparseKey, tableKey), height: pick(w, 1, 70, 130, 130, 260, 512)}
-	if w.async {
-		k.height = pick(w, 1, 1, 70, 1030) // such a store cuts only a key that is larger than a frame
+func (w *world) planPlainNodes() {
+	w.size = scheduler.Size{Workers: w.between(2, mostRanks), Servers: w.IntN(4), Replicas: 1}
+	w.elastic = w.size.Servers > 0 && !w.oneIn(5)
+	w.replicas, w.hosts, w.mostLoops = 1, 1, 3
+}
+
+func (w *world) planReplicatedNodes() {
+	w.replicas = pick(w, 2, 2, 3)
+	w.size = scheduler.Size{Workers: pick(w, 2, 2, 3, 3, 4), Servers: w.replicas + pick(w, 0, 1, 1, 2), Replicas: w.replicas}
+	w.elastic = w.oneIn(2)
+	if w.oneIn(5) {
+		w.size.Workers, w.size.Servers = w.between(3, mostRanks), 0
+		w.elastic = !w.oneIn(6)
 	}
-	if number > 0 && !w.async && w.oneIn(4) {
-		k.kind = reduction
-		w.log("%v: %d rows", k, k.height)
-		return k
+	if w.elastic && w.size.Workers < mostRanks && w.oneIn(3) {
+		w.size.Vacant = w.between(1, mostRanks-w.size.Workers)
+		w.size.Workers += w.size.Vacant
 	}
-	// The others' barriers wait for an asynchronous replacement, so it must not wait for their init.
-	if number > 0 && (!w.elastic || !w.async) && w.oneIn(2) {
-		k.born = w.IntN(len(w.steps))
+	if w.elastic && w.replicas == 2 && w.oneIn(2) {
+		w.size.Replicas = 0
 	}
-	for i := 0; i < 12 && k.kind != denseKey; i++ {
-		id := w.Int64N(int64(k.height))
-		if k.kind == tableKey {
-			id = int64(w.Uint64())
-		}
-		k.ids = append(k.ids, id)
+	w.hosts = pick(w, 1, 2, 3, 4)
+	w.mostLoops = pick(w, 1, 1, 2, 3)
+}
+
+// planSizes has small keys be cut, and fill windows, as large ones do.
+func (w *world) planSizes() {
+	w.scale = 16
+	if w.oneIn(32) {
+		w.scale = 1
 	}
-	slices.Sort(k.ids)
-	k.ids = slices.Compact(k.ids)
-	if k.kind == tableKey && w.oneIn(2) {
-		k.maxRows = int64(w.between(4, 24))
-	}
-	k.compressed = k.kind == denseKey && w.oneIn(4)
-	if !w.oneIn(4) {
-		k.optimizer = map[string]float64{"lr": 1, "maximize": 1}
-	}
-	if k.optimizer != nil && !w.async {
-		k.optimizer["average"] = pick(w, 0.0, 1, 1)
-		k.optimizer["momentum"] = pick(w, 0, 0, 0.5)
-	}
-	w.log("%v: %d rows, born in step %d, max_rows %d, compressed %v, optimizer %v", k, k.height, k.born, k.maxRows, k.compressed, k.optimizer)
-	return k
+	placement.MinChunkElements = 4096 / w.scale
+	placement.MaxChunkBytes = wire.MaxPayloadBytes / w.scale
+	placement.MinPartBytes = pick(w, 16<<10, 16<<10, 256<<10) / w.scale
+	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20) / w.scale
 }
 
 // planStep lets workers skip pushes only where nobody waits for them before the step ends.
 func (w *world) planStep(step int) (calls []call) {
 	bounded := w.staleness != config.Unset
 	ragged := !bounded && w.oneIn(3)
+	if w.saves && step == len(w.steps)/2 {
+		calls = append(calls, call{verb: save})
+		if !w.elastic { // where the same worker leads both
+			calls = append(calls, call{verb: load})
+		}
+	}
 	var pushes []call
 	for _, k := range w.keys {
 		if k.kind == reduction {
@@ -163,19 +157,9 @@ func (w *world) planStep(step int) (calls []call) {
 		if k.born == step {
 			calls = append(calls, call{verb: initialize, key: k})
 		}
-		if k.born > step {
-			continue
-		}
-		calls = append(calls, call{verb: pull, key: k, optional: true})
-		for range w.IntN(mostPushes + 1) {
-			switch {
-			case ragged:
-				pushes = append(pushes, call{verb: push, key: k, optional: true})
-			case k.kind == denseKey && w.oneIn(2):
-				pushes = append(pushes, call{verb: pushPull, key: k})
-			default:
-				pushes = append(pushes, call{verb: push, key: k}, call{verb: pull, key: k, optional: true})
-			}
+		if k.born <= step {
+			calls = append(calls, k.planVisit()...)
+			pushes = append(pushes, k.planPushes(ragged)...)
 		}
 	}
 	if !ragged && (!w.elastic || !bounded) && w.oneIn(3) {
@@ -184,22 +168,80 @@ func (w *world) planStep(step int) (calls []call) {
 	return append(append(calls, pushes...), call{verb: sendBarrier})
 }
 
+// planVisit has the calls that a worker may make between its pushes.
+func (k *key) planVisit() (calls []call) {
+	if k.kind == ownedKey {
+		calls = append(calls, call{verb: pick(k.world, setRows, setRows, deleteRows), key: k, optional: true})
+	}
+	return append(calls, call{verb: pull, key: k, optional: true})
+}
+
+func (k *key) planPushes(ragged bool) (calls []call) {
+	for range k.IntN(mostPushes + 1) {
+		switch {
+		case ragged:
+			calls = append(calls, call{verb: push, key: k, optional: true})
+		case k.kind == denseKey && k.oneIn(2):
+			calls = append(calls, call{verb: pushPull, key: k})
+		default:
+			calls = append(append(calls, call{verb: push, key: k}), k.planVisit()...)
+		}
+	}
+	return calls
+}
+
+// traits are the words by which Options.Only chooses jobs.
+func (j *job) traits() (traits []string) {
+	add := func(trait string, has bool) {
+		if has && !slices.Contains(traits, trait) {
+			traits = append(traits, trait)
+		}
+	}
+	add("replicated", j.replicated())
+	add(fmt.Sprintf("copies%d", j.replicas), j.replicated())
+	add("embedded", j.size.Servers == 0)
+	add("elastic", j.elastic)
+	add("grows", j.size.Vacant > 0)
+	add("async", j.async)
+	add("stale", j.staleness != config.Unset)
+	add("deterministic", j.deterministic)
+	add("loops", j.mostLoops > 1)
+	add("saves", j.saves)
+	add("onekey", len(j.keys) == 1)
+	for _, k := range j.keys {
+		add(string(k.kind), true)
+		add("codec", k.codec != nil)
+		add("opaque", k.opaque)
+		add("refuses", k.mayRefuse())
+	}
+	return traits
+}
+
+func (j *job) hasTraits(wanted []string) bool {
+	return !slices.ContainsFunc(wanted, func(trait string) bool {
+		trait, negated := strings.CutPrefix(trait, "!")
+		return slices.Contains(j.traits(), trait) == negated
+	})
+}
+
 func (w *world) startJob() {
-	w.scheduler = &schedulerService{}
 	host := config.Unset
 	if w.size.Servers == 0 {
 		host = 0
-	} else {
-		w.scheduler.process = w.newProcess(config.Scheduler, config.Unset)
 	}
-	w.scheduler.logic = scheduler.NewScheduler(w.size, host)
-	for rank := range w.size.Workers {
+	w.control = &controlPlane{logic: scheduler.NewScheduler(w.size, host)}
+	w.faults.plan()
+	for rank := range w.firstWorkers() {
 		w.startWorker(rank)
 	}
-	if host == 0 {
-		w.scheduler.process = w.workers[0].process
-	}
 	for rank := range w.size.Servers {
-		w.startServer(rank)
+		w.startServer(rank, false)
+	}
+	w.control.process = w.workers[0].process
+	if host == config.Unset {
+		w.control.process = w.newProcess(config.Scheduler, config.Unset)
 	}
 }
+
+// group is the ID of the job's one store.
+func (w *world) group() uint64 { return w.workers[0].store.Group }

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/config"
 )
 
 func (w *world) anyDeparted() bool {
@@ -18,6 +19,7 @@ func (t *trainer) checkFailure(c call, err error) {
 	case lost && t.writtenOff:
 		t.tally["dropped worker learns of it"]++
 	case lost && t.doomed:
+		t.copies.checkError(t, err)
 		t.tally["call fails for a lost server or scheduler"]++
 	case lost && !t.elastic && t.anyDeparted():
 		t.tally["call fails for a departed worker"]++
@@ -41,26 +43,6 @@ func (t *trainer) checkBarrier() {
 	}
 }
 
-// checkMemoryIsFree is for a node that is about to end. A pool unmaps what it finds unused twice.
-func (p *process) checkMemoryIsFree() {
-	for _, site := range p.node.Sites() {
-		if p.jobs > 0 || !site.IsDissolved(p.workers[0].store.Group) {
-			return
-		}
-		site.Loop.Do(func() { site.Loop.Defer(site.Loop.Reclaim) })
-		site.Loop.Do(func() {
-			site.Loop.Pool.Trim()
-			site.Loop.Pool.Trim()
-		})
-	}
-	p.node.Loop.Do(func() {
-		stats := p.node.Stats()
-		p.tally["node ends with its memory free"]++
-		p.require(stats.MappedBytes == 0 && stats.StoredBytes == 0, "%v still has %d bytes mapped and %d stored, after the store has closed",
-			p, stats.MappedBytes, stats.StoredBytes)
-	})
-}
-
 // checkOutcome runs when nothing more can happen.
 func (w *world) checkOutcome() {
 	survivors := 0
@@ -73,13 +55,22 @@ func (w *world) checkOutcome() {
 	for _, p := range w.processes {
 		w.require(p.exited || p.frozen, "%v is never released", p)
 	}
+	w.copies.checkLossWasReported()
 	if w.doomed || !w.elastic && w.anyDeparted() {
 		return
 	}
-	_, failure := w.scheduler.logic.Outcome()
+	_, failure := w.control.logic.Outcome()
 	w.require(failure == nil || survivors == 0, "the job fails: %v", failure)
-	for _, t := range w.workers[:w.size.Workers] {
+	for _, t := range w.workers[:w.firstWorkers()] {
 		w.require(t.writtenOff || t.leaving, "%v is stopped in step %d, with %v", t, t.step, t.node.Done.Result())
+	}
+	for _, p := range w.processes {
+		if p.role == config.Server && !p.writtenOff && p.exited && survivors > 0 {
+			w.require(p.node.Done.Result() == nil, "%v ends with %v", p, p.node.Done.Result())
+		}
+	}
+	if survivors > 0 {
+		w.copies.tallySurvival()
 	}
 	if w.anyDeparted() && survivors > 0 {
 		w.tally["elastic job outlives a worker"]++

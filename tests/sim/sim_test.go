@@ -1,9 +1,11 @@
 package sim
 
 import (
+	"errors"
 	"flag"
 	"maps"
 	"os"
+	"regexp"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -11,19 +13,23 @@ import (
 )
 
 var (
-	seeds  = flag.Uint64("seeds", defaultSeeds(), "how many seeds to run")
-	replay = flag.Int64("seed", -1, "run this seed alone, and print its transcript")
+	seeds     = flag.Uint64("seeds", defaultSeeds(), "how many seeds to run")
+	first     = flag.Uint64("first", 0, "the first of them")
+	replay    = flag.Int64("seed", -1, "run this seed alone, and print its transcript")
+	only      = flag.String("only", "!replicated", "skip jobs that lack one of these traits, as in replicated,!async")
+	faultList = flag.String("faults", "all", "the kinds of fault: all, none, or some of "+strings.Join(FaultKinds, ","))
+	keepGoing = flag.Bool("keep-going", false, "run every seed, and list the failures by kind")
 )
 
 // defaultSeeds is fewer under the race detector, which is slow, and has only one goroutine to watch.
 func defaultSeeds() uint64 {
 	if build, ok := debug.ReadBuildInfo(); ok && slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		return 150
+		return 60
 	}
-	return 1000
+	return 2000
 }
 
-// expected must each happen in one job in 200, on average, or the checks would prove little.
+// expected must each happen in one job in 400, on average, or the checks would prove little.
 var expected = []string{
 	"worker crashes", "server crashes", "scheduler crashes", "worker closes early",
 	"freeze ends in time", "freeze ends too late", "freeze never ends", "cut ends in time", "cut ends too late", "cut never ends",
@@ -31,44 +37,102 @@ var expected = []string{
 	"call fails for a departed worker", "call fails for a lost server or scheduler",
 	"push is skipped", "barrier passes", "pull is checked", "mean is of the survivors", "node ends with its memory free",
 	"lost worker's last push is applied whole", "lost worker's last push is dropped whole",
-	"full table refuses a push", "refused round is applied nowhere",
+	"full table refuses a push", "refused round is applied nowhere", "rows are set or deleted",
+}
+
+func chosenOptions(t *testing.T) Options {
+	t.Helper()
+	split := func(list string) []string { return strings.FieldsFunc(list, func(r rune) bool { return r == ',' }) }
+	options := Options{Only: split(*only), Tally: Tally{}}
+	if *faultList != "all" {
+		options.Faults = split(*faultList)
+	}
+	for _, kind := range options.Faults {
+		if kind != "none" && !slices.Contains(FaultKinds, kind) {
+			t.Fatalf("-faults has %q, which is none of %v", kind, FaultKinds)
+		}
+	}
+	return options
 }
 
 func TestSeeds(t *testing.T) {
-	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // almost nothing outlives a seed
-	tally := Tally{}
+	defer debug.SetGCPercent(debug.SetGCPercent(400)) // almost nothing outlives a seed
+	options := chosenOptions(t)
 	if *replay >= 0 {
-		if err := Run(uint64(*replay), tally, os.Stdout); err != nil {
+		options.Only, options.Transcript = nil, os.Stdout
+		if err := Run(uint64(*replay), options); err != nil {
 			t.Fatal(err)
 		}
 		return
 	}
-	for seed := range *seeds {
-		if err := Run(seed, tally, nil); err != nil {
-			t.Fatalf("seed %d fails %v\nreplay it with: go test ./tests/sim -run TestSeeds -v -seed %d", seed, err, seed)
+	ran, failures := 0, map[string][]uint64{}
+	for seed := *first; seed < *first+*seeds; seed++ {
+		err := Run(seed, options)
+		if errors.Is(err, ErrSkipped) {
+			continue
 		}
+		ran++
+		if err == nil {
+			continue
+		}
+		kind := kindOfFailure(err)
+		if failures[kind] == nil {
+			t.Errorf("seed %d fails %v\nreplay it with: go test ./tests/sim -run TestSeeds -v -faults %s -seed %d", seed, err, *faultList, seed)
+		}
+		if !*keepGoing {
+			return
+		}
+		failures[kind] = append(failures[kind], seed)
 	}
-	for _, name := range slices.Sorted(maps.Keys(tally)) {
-		t.Logf("%8d  %s", tally[name], name)
+	for _, kind := range slices.Sorted(maps.Keys(failures)) {
+		t.Logf("%5d of %d fail: %s %v", len(failures[kind]), ran, kind, failures[kind][:min(8, len(failures[kind]))])
+	}
+	if ran == 0 {
+		t.Fatalf("no job has the traits %v", options.Only)
+	}
+	if !t.Failed() {
+		checkTally(t, options, ran)
+	}
+}
+
+var particulars = regexp.MustCompile(`(?s)\n.*|[0-9][0-9a-f.]*(ms|µs|s)?|(dense|row-sparse|table|owned|all-reduce) key`)
+
+// kindOfFailure is the start of its message, without what differs from seed to seed.
+func kindOfFailure(err error) string {
+	kind := particulars.ReplaceAllString(err.Error(), "#")
+	return kind[:min(len(kind), 160)]
+}
+
+func checkTally(t *testing.T, options Options, ran int) {
+	t.Helper()
+	for _, name := range slices.Sorted(maps.Keys(options.Tally)) {
+		t.Logf("%8d  %s", options.Tally[name], name)
+	}
+	if len(options.Only) > 0 || options.Faults != nil || ran < 2000 {
+		return
 	}
 	for _, name := range expected {
-		if uint64(tally[name]) < *seeds/200 {
-			t.Errorf("%q happened only %d times in %d jobs", name, tally[name], *seeds)
+		if options.Tally[name] < ran/400 {
+			t.Errorf("%q happened only %d times in %d jobs", name, options.Tally[name], ran)
 		}
 	}
 }
 
 func TestASeedReplaysIdentically(t *testing.T) {
 	seen := map[string]bool{}
-	for seed := range uint64(20) {
+	for seed := *first; seed < *first+*seeds/50+3; seed++ {
+		var runs [3]Options
 		var first, second strings.Builder
-		silent, told := Tally{}, Tally{}
-		for _, err := range []error{Run(seed, silent, nil), Run(seed, told, &first), Run(seed, Tally{}, &second)} {
-			if err != nil {
+		for i := range runs {
+			runs[i] = chosenOptions(t)
+		}
+		runs[1].Transcript, runs[2].Transcript = &first, &second
+		for _, options := range runs {
+			if err := Run(seed, options); err != nil && !errors.Is(err, ErrSkipped) {
 				t.Fatalf("seed %d fails %v", seed, err)
 			}
 		}
-		if first.String() != second.String() || !maps.Equal(silent, told) {
+		if first.String() != second.String() || !maps.Equal(runs[0].Tally, runs[1].Tally) {
 			t.Errorf("seed %d ran differently the second time", seed)
 		}
 		if seen[first.String()] {

@@ -2,18 +2,16 @@ package sim
 
 import (
 	"math"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
-	"github.com/gradwire/gradwire/core/base/tensor"
-	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/node"
-	"github.com/gradwire/gradwire/kvstore/compress"
-	"github.com/gradwire/gradwire/kvstore/optim"
-	"github.com/gradwire/gradwire/kvstore/storage/table"
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
@@ -37,6 +35,10 @@ type trainer struct {
 	barriers   []int        // the step of each that it has reached
 	writes     []*write
 	refusals   int // by full tables
+	created    map[*key]bool
+	owned      map[*key][ownedRows]float32
+	pulls      int
+	results    []result
 
 	idle        bool // it lingers
 	wokenAt     int  // the event at which it stopped lingering, or 0
@@ -48,10 +50,11 @@ type trainer struct {
 }
 
 func (w *world) startWorker(rank int) {
-	t := &trainer{process: w.newProcess(config.Worker, rank), turns: map[*key]int{}, faultAfter: -1, leftAt: math.MaxInt}
-	t.replacement = len(w.workers) >= w.size.Workers
+	t := &trainer{process: w.newProcess(config.Worker, rank), faultAfter: -1, leftAt: math.MaxInt,
+		turns: map[*key]int{}, created: map[*key]bool{}, owned: map[*key][ownedRows]float32{}}
+	t.replacement = len(w.workers) >= w.firstWorkers()
 	w.workers = append(w.workers, t)
-	options := worker.Options{Type: worker.DistSync, Arguments: t.arguments(rank), Getenv: noEnvironment, CustomerID: config.Unset,
+	options := worker.Options{Type: worker.DistSync, Arguments: t.arguments(rank), Getenv: t.getenv, CustomerID: config.Unset,
 		Deterministic: w.deterministic, Staleness: w.staleness}
 	if w.async {
 		options.Type = worker.DistAsync
@@ -64,7 +67,7 @@ func (w *world) startWorker(rank int) {
 	} else {
 		t.train(0)
 	}
-	if w.oneIn(w.size.Workers) || w.elastic && w.oneIn(6) {
+	if w.faults.picksOn(t) {
 		t.faultAfter = w.IntN(len(t.program) + 2)
 	}
 	var err error
@@ -88,7 +91,8 @@ func (t *trainer) train(from int) {
 	if t.replacement && t.async { // it cannot know how many barriers the others have passed
 		t.program = slices.DeleteFunc(t.program, func(c call) bool { return c.verb == barrier })
 	}
-	if !t.oneIn(4) {
+	// A member that skips a round and then leaves may count in its mean or not, so a twin could differ.
+	if t.deterministic && t.replicated() || !t.oneIn(4) {
 		t.program = append(t.program, call{verb: linger})
 	}
 	for _, k := range t.keys {
@@ -99,10 +103,12 @@ func (t *trainer) train(from int) {
 	t.program = append(t.program, call{verb: leave})
 }
 
+func (t *trainer) lingers() bool { return t.idle && !t.leaving && !t.exited && !t.frozen }
+
 // wakeIdleWorker is called when nothing else can happen.
 func (w *world) wakeIdleWorker() bool {
 	for _, t := range w.workers {
-		if t.idle && !t.leaving && !t.exited && !t.frozen {
+		if t.lingers() {
 			t.idle = false
 			t.wokenAt = w.events
 			t.After(0, t.proceed)
@@ -117,11 +123,13 @@ func (t *trainer) proceed() {
 		c := t.program[0]
 		t.program = t.program[1:]
 		if t.faultAfter == 0 {
-			t.triggers = append(t.triggers, trigger{t.IntN(pick(t.world, 8, 30, 100)), t})
+			t.faults.armNear(t)
 		}
 		t.faultAfter--
-		if !c.optional || t.oneIn(2) {
-			t.log("%v calls %s %v in step %d", t, c.verb, c.key, t.step)
+		if !c.optional || t.choices.IntN(2) == 0 {
+			if t.transcript != nil {
+				t.log("%v calls %s %v in step %d", t, c.verb, c.key, t.step)
+			}
 			t.make(c)
 		} else if c.verb == push {
 			t.tally["push is skipped"]++
@@ -133,8 +141,14 @@ func (t *trainer) make(c call) {
 	switch c.verb {
 	case initialize:
 		t.initialize(c)
-	case push, pull, pushPull:
-		t.transfer(c)
+	case push, pull, pushPull, setRows, deleteRows:
+		if c.key.kind == ownedKey {
+			t.useOwnRows(c)
+		} else {
+			t.transfer(c)
+		}
+	case save, load:
+		t.checkpoint(c)
 	case barrier, sendBarrier:
 		t.synchronize(c)
 	case join:
@@ -142,6 +156,9 @@ func (t *trainer) make(c call) {
 		t.begin(c, task, err, true, func() {
 			view, _ := t.store.Membership()
 			t.note(t, "replacement joins")
+			if t.id >= t.firstWorkers() {
+				t.tally["job grows by a worker"]++
+			}
 			t.train(int(view.Step))
 		})
 	case linger:
@@ -167,7 +184,9 @@ func (t *trainer) await(c call, work node.Waitable, blocking bool, succeeded fun
 		t.After(t.upTo(time.Millisecond), func() {
 			t.pending--
 			t.blocked = t.blocked && !blocking
-			t.log("%v: %s %v returns %v", t, c.verb, c.key, work.Result())
+			if t.transcript != nil {
+				t.log("%v: %s %v returns %v", t, c.verb, c.key, work.Result())
+			}
 			if err := work.Result(); err != nil {
 				t.failed(c, err)
 			} else {
@@ -203,6 +222,9 @@ func (t *trainer) leave() {
 	t.await(call{verb: leave}, t.store.Close(), true, func() {
 		t.closed = t.failure == nil
 		t.confirm(t.writes)
+		for _, w := range t.writes {
+			w.handedOver = !t.mayBeDropped() && t.closed
+		}
 	})
 }
 
@@ -234,102 +256,24 @@ func (t *trainer) synchronize(c call) {
 	})
 }
 
-func (k *key) name() []worker.Key { return []worker.Key{{Number: int64(k.number)}} }
-
-func matrix(rows int) tensor.Tensor {
-	spec := tensor.Spec{DType: tensor.Float32, Shape: []int64{int64(rows), columns}}
-	return tensor.Tensor{Spec: spec, Data: tensor.BytesOf(make([]float32, rows*columns))}
-}
-
-func idTensor(ids []int64) []tensor.Tensor {
-	return []tensor.Tensor{{Spec: tensor.Spec{DType: tensor.Int64, Shape: []int64{int64(len(ids))}}, Data: tensor.BytesOf(ids)}}
-}
-
-// newWrite gives a write the key's next column. ids is nil for every row.
-func (t *trainer) newWrite(k *key, ids []int64, rows int) (*write, []tensor.Tensor) {
-	w := &write{key: k, by: t, column: len(k.writes), ids: ids, round: round{t.step, t.turns[k]}, begun: t.events}
-	k.writes = append(k.writes, w)
-	value := matrix(rows)
-	for row := range rows {
-		tensor.View[float32](value.Data)[row*columns+w.column] = gradient
+// checkpoint saves, or loads what was just saved, which must change nothing. Only the leader opens the folder. Each
+// worker names its own, since one that is frozen would keep a shared folder locked.
+func (t *trainer) checkpoint(c call) {
+	if t.folder == "" {
+		var err error
+		if t.folder, err = os.MkdirTemp("", "sim"); err != nil {
+			panic(err)
+		}
 	}
-	return w, []tensor.Tensor{value}
-}
-
-func (t *trainer) initialize(c call) {
-	var request *node.Request
-	var err error
-	if k := c.key; k.kind == tableKey {
-		request, err = t.store.InitTable(k.name()[0], table.Spec{Dim: columns, Scale: 1, MaxRows: k.maxRows, AdmitAfter: 1})
-	} else if slices.ContainsFunc(k.writes, func(w *write) bool { return w.by == t }) {
-		return // as a replacement has
-	} else {
-		first, value := t.newWrite(k, nil, k.height)
-		first.round = creation
-		request, err = t.store.Init(k.name(), value)
+	begin := t.store.Save
+	if c.verb == load {
+		begin = t.store.Load
 	}
-	if err == nil && c.key.optimizer != nil {
-		settings, _ := optim.New("sgd", c.key.optimizer)
-		err = t.store.SetOptimizer(settings, c.key.name())
-	}
-	if err == nil && c.key.compressed {
-		codec, _ := compress.New(map[string]string{"type": "fp16"})
-		err = t.store.SetCompression(codec, c.key.name())
-	}
-	t.begin(c, request, err, true, func() {})
-}
-
-// transfer makes a push, a pull or both.
-func (t *trainer) transfer(c call) {
-	k, priority := c.key, int32(t.IntN(3))
-	var ids []int64
-	rows := k.height
-	if k.kind == tableKey || k.kind == sparseKey && (c.verb == push || !c.whole && t.oneIn(2)) {
-		ids = slices.DeleteFunc(slices.Clone(k.ids), func(int64) bool { return !c.whole && t.oneIn(2) })
-		rows = len(ids)
-	}
-	var written *write
-	var values, outs []tensor.Tensor
-	if c.verb != pull {
-		written, values = t.newWrite(k, ids, rows)
-		t.turns[k]++
-	}
-	if c.verb != pull && k.kind != reduction { // a close cancels an all-reduce, where it delivers a push
-		t.writes = append(t.writes, written)
-	}
-	if c.verb != push {
-		outs = []tensor.Tensor{matrix(rows)}
-	}
-	seen := read{key: k, by: t, bound: round{t.step, t.turns[k]}, observer: !t.joined, settledAt: t.wokenAt, begun: t.events}
-	request, err := t.startTransfer(c, ids, values, outs, priority)
-	if err == nil && written != nil {
-		request.Watch(func() {
-			clear(values[0].Data) // a link that still reads it now loses the push
-			written.completed = t.events
-		})
-		written.outcome = request.Result
-	}
-	lastReduction := k.kind == reduction && t.step == len(t.steps)-1 // which must end before the close
-	t.begin(c, request, err, c.whole || !t.joined || lastReduction || t.oneIn(2), func() {
-		if outs != nil {
-			k.record(seen, ids, tensor.View[float32](outs[0].Data))
+	epoch := t.copies.epoch()
+	task, err := begin(filepath.Join(t.folder, strconv.Itoa(t.pid)))
+	t.begin(c, task, err, true, func() {
+		if t.copies.epoch() > epoch {
+			t.tally["save or load outlives an epoch"]++
 		}
 	})
-}
-
-func (t *trainer) startTransfer(c call, ids []int64, values, outs []tensor.Tensor, priority int32) (*node.Request, error) {
-	switch name := c.key.name(); {
-	case c.key.kind == reduction:
-		return t.store.Collective(&collective.Call{Kind: collective.AllReduce, Name: c.key.String(), Inputs: values, Outputs: outs, Priority: priority})
-	case c.verb == pushPull:
-		return t.store.PushPull(name, values, outs, priority)
-	case c.verb == push && ids != nil:
-		return t.store.PushRows(name, idTensor(ids), values, priority)
-	case c.verb == push:
-		return t.store.Push(name, values, priority)
-	case ids != nil:
-		return t.store.PullRows(name, idTensor(ids), outs, priority)
-	default:
-		return t.store.Pull(name, outs, priority)
-	}
 }

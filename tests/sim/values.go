@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"math"
+	"math/bits"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
@@ -35,7 +36,9 @@ type write struct {
 	round
 	begun, completed int // events; completed is 0 until then
 	outcome          func() error
-	confirmed        bool
+	// confirmed says that the servers have it, and handedOver that they keep it without its worker's help.
+	confirmed, handedOver bool
+	epoch                 uint32 // of its worker's map, when it began
 
 	// The first rows that were read with this write, and without it although they were due to have it if any did.
 	present, absent *read
@@ -57,13 +60,18 @@ func (w *write) refused() bool {
 
 // read is one row of a pull.
 type read struct {
-	key   *key
-	by    *trainer
-	id    int64
+	key *key
+	by  *trainer
+	id  int64
+	// end follows the last of the rows from id on that were alike.
+	end   int64
 	row   []float32
-	bound round // the first that it must not hold
+	held  uint64 // a bit for each column that is not zero
+	bound round  // the first that it must not hold
 	// observer is set for a replacement that has yet to join.
 	observer bool
+	// outdated is set if the job may have dropped both the worker and a server that answered it.
+	outdated bool
 	// settledAt is the last event before it at which nothing was in flight, or 0.
 	settledAt    int
 	begun, ended int // events
@@ -77,21 +85,26 @@ func (r *read) String() string {
 func (k *key) record(pulled read, ids []int64, values []float32) {
 	k.tally["pull is checked"]++
 	pulled.ended = k.events
-	var last []byte
+	pulled.outdated = pulled.by.dropped && k.copies.epoch() > 1
+	var last *read
 	for i := range len(values) / columns {
 		r := pulled
 		r.id, r.row = int64(i), values[i*columns:][:columns]
 		if ids != nil {
 			r.id = ids[i]
 		}
-		if !slices.Contains(k.ids, r.id) {
-			if bytes.Equal(last, tensor.BytesOf(r.row)) {
-				continue
-			}
-			last = tensor.BytesOf(r.row)
+		r.end = r.id + 1
+		plain := !slices.Contains(k.ids, r.id)
+		if plain && last != nil && bytes.Equal(tensor.BytesOf(last.row), tensor.BytesOf(r.row)) {
+			last.end = r.end
+			continue
 		}
-		r.row = slices.Clone(r.row)
-		k.reads = append(k.reads, &r)
+		kept := r
+		k.reads = append(k.reads, &kept)
+		last = nil
+		if plain {
+			last = &kept
+		}
 	}
 }
 
@@ -102,9 +115,25 @@ func (k *key) checkReads() {
 	for _, w := range k.writes {
 		w.checkFate()
 	}
+	if k.async {
+		k.checkNothingIsUnseen()
+	}
 	divisors := map[[3]int64]float64{}
 	for _, r := range k.reads {
 		r.checkAmounts(divisors)
+	}
+}
+
+// checkNothingIsUnseen requires a row to hold all that it held for any pull which had ended. A synchronous pull needs no
+// such check, since its round says what it holds.
+func (k *key) checkNothingIsUnseen() {
+	for i, later := range k.reads {
+		for _, earlier := range k.reads[:i] {
+			lost := earlier.held &^ later.held
+			if lost != 0 && earlier.ended < later.begun && earlier.id < later.end && later.id < earlier.end && !later.outdated {
+				k.fail("%v is in %v, and then not in %v", k.writes[bits.TrailingZeros64(lost)], earlier, later)
+			}
+		}
 	}
 }
 
@@ -121,6 +150,7 @@ func (r *read) gatherEvidence() {
 			k.fail("%v has %v in column %d, which no earlier write put there", r, amount, column)
 			return
 		}
+		r.held |= 1 << column
 		w := k.writes[column]
 		if w.present == nil {
 			w.present = r
@@ -162,6 +192,8 @@ func (r *read) mustHold(w *write) bool {
 		return false
 	case !k.async || w.by == r.by:
 		return w.before(r.bound)
+	case r.outdated:
+		return false
 	case w.completed > 0 && w.completed < r.begun && w.outcome() == nil:
 		return true
 	case w.by.exited && w.by.exitedAt < r.settledAt:
@@ -212,10 +244,12 @@ func (w *write) checkFate() {
 		k.tally["lost worker's last push is applied whole"]++
 	case w.absent == nil:
 	case k.kind == reduction && w.by.closedEarly && w.absent.by != w.by:
-	case k.async && k.maxRows > 0 && (w.completed == 0 || w.outcome() != nil): // it was refused, or its worker left before it heard
+	case k.async && k.mayRefuse() && (w.completed == 0 || w.outcome() != nil): // it was refused, or its worker left before it heard
 	case !w.confirmed && w.absent.by != w.by && (w.by.mayBeDropped() || w.by.failure != nil) && (k.elastic || k.async):
 		k.tally["lost worker's last push is dropped whole"]++
-	case k.maxRows > 0 && !k.async:
+	case w.mayBeForgotten() && w.absent.by != w.by:
+		k.tally["lost worker's open round is dropped by a recovery"]++
+	case k.mayRefuse() && !k.async:
 		k.tally["refused round is applied nowhere"]++
 		k.require(w.by.refusals > 0 || !w.by.closed || w.by.closedEarly, "%v is not in %v, and its worker was never told", w, w.absent)
 		for _, other := range k.writes {
@@ -224,6 +258,12 @@ func (w *write) checkFate() {
 	default:
 		k.fail("%v is lost: it is not in %v", w, w.absent)
 	}
+}
+
+// mayBeForgotten reports whether the only copies of a push to an open round may have gone with its worker and an epoch.
+func (w *write) mayBeForgotten() bool {
+	k := w.key
+	return k.elastic && !k.async && w.by.writtenOff && !w.handedOver && k.copies.epoch() > w.epoch
 }
 
 // checkAmounts requires each write in the row to have been applied once, and divided by its round's contributors.
@@ -250,7 +290,7 @@ func (r *read) checkAmounts(divisors map[[3]int64]float64) {
 			k.fail("%v has %v of %v, not %d divided by %d to %d", r, amount, w, gradient, least, most)
 		case known && divisor != earlier:
 			k.fail("%v has %v divided by %v, but another pull by %v", r, w, divisor, earlier)
-		case most > 1 && most < k.size.Workers:
+		case most > 1 && most < k.firstWorkers():
 			k.tally["mean is of the survivors"]++
 		}
 	}
