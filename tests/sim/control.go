@@ -68,7 +68,7 @@ func (p *process) hear(s *session, message scheduler.Message) {
 		p.session = nil
 		p.After(peerTimeout/8, s.retry)
 	case scheduler.Listed:
-		s.roster.Size = p.size
+		s.roster.Size = p.node.Config.Size()
 		p.require(s.roster.Add(message.Page), "%v gets a malformed roster", p)
 	case scheduler.Welcome:
 		for id, contact := range s.roster.Contacts {
@@ -103,7 +103,7 @@ type controlPlane struct {
 	flushDue bool
 }
 
-func (c *controlPlane) formed() bool { return c.logic.Formed() }
+func (c *controlPlane) formed() bool { return c != nil && c.logic.Formed() }
 
 func (c *controlPlane) leader() *process { return c.process }
 

@@ -225,11 +225,6 @@ func (j *job) hasTraits(wanted []string) bool {
 }
 
 func (w *world) startJob() {
-	host := config.Unset
-	if w.size.Servers == 0 {
-		host = 0
-	}
-	w.control = &controlPlane{logic: scheduler.NewScheduler(w.size, host)}
 	w.faults.plan()
 	for rank := range w.firstWorkers() {
 		w.startWorker(rank)
@@ -237,10 +232,11 @@ func (w *world) startJob() {
 	for rank := range w.size.Servers {
 		w.startServer(rank, false)
 	}
-	w.control.process = w.workers[0].process
-	if host == config.Unset {
-		w.control.process = w.newProcess(config.Scheduler, config.Unset)
+	host, settings := w.workers[0].process, w.workers[0].node.Config
+	if settings.SchedulerNode() == config.Unset {
+		host = w.newProcess(config.Scheduler, config.Unset)
 	}
+	w.control = &controlPlane{process: host, logic: scheduler.NewScheduler(settings.Size(), settings.SchedulerNode())}
 }
 
 // group is the ID of the job's one store.
