@@ -205,7 +205,7 @@ func (t *trainer) failed(c call, err error) {
 		if c.whole && !t.leaving {
 			t.program = slices.Insert(t.program, 0, c)
 		}
-	case code == status.Cancelled && t.leaving:
+	case t.leaving && (code == status.Cancelled || code == status.Argument && strings.HasSuffix(err.Error(), "is closed")):
 	case t.failure == nil:
 		t.failure = err
 		t.checkFailure(c, err)

@@ -30,8 +30,11 @@ func (k messageKind) String() string {
 		_, message, _ := new(protocol.Decoder).Decode(&wire.Frame{Header: wire.Header{Kind: k.number}})
 		return reflect.TypeOf(message).Elem().Name()
 	}
-	return fmt.Sprintf("log %d", k.number)
+	return "log " + logKinds[k.number]
 }
+
+// logKinds are those of kvstore/replica, by number.
+var logKinds = [256]string{"hello", "ack", "probe", "begin", "commit", "filled", "append", "replay", "head", "piece", "end", "more"}
 
 func describeFrame(frame *wire.Frame) string {
 	kind := messageKind{service: frame.Service, number: frame.Kind}
@@ -43,7 +46,7 @@ func describeFrame(frame *wire.Frame) string {
 			return text + " |" + describeFields(reflect.ValueOf(message).Elem())
 		}
 	}
-	return fmt.Sprintf("%s | %d+%d bytes", text, len(frame.Meta), len(frame.Payload))
+	return fmt.Sprintf("%s | %v and %d bytes", text, frame.Meta[:min(len(frame.Meta), 16)], len(frame.Payload))
 }
 
 func describeMessage(message scheduler.Message) string {
@@ -72,6 +75,8 @@ func describeValue(value reflect.Value) string {
 		return fmt.Sprintf("(version %d, epoch %d)", known.Version, known.Epoch)
 	case []byte:
 		return fmt.Sprintf("(%d bytes)", len(known))
+	case *protocol.Layout:
+		return fmt.Sprintf("{%s ID=%d Parts=%v}", known.Name, known.ID, known.Parts)
 	case error, fmt.Stringer:
 		return fmt.Sprint(known)
 	}

@@ -108,7 +108,18 @@ func (k *key) record(pulled read, ids []int64, values []float32) {
 	}
 }
 
+// forgetAbandonedCreations drops what a creator read of a key that it was lost before publishing. Another then made the key anew.
+func (k *key) forgetAbandonedCreations() {
+	for _, w := range k.writes {
+		holds := func(r *read) bool { return r.row[w.column] != 0 }
+		if w.round == creation && w.by.writtenOff && !slices.ContainsFunc(k.reads, func(r *read) bool { return r.by != w.by && holds(r) }) {
+			k.reads = slices.DeleteFunc(k.reads, holds)
+		}
+	}
+}
+
 func (k *key) checkReads() {
+	k.forgetAbandonedCreations()
 	for _, r := range k.reads {
 		r.gatherEvidence()
 	}
