@@ -52,14 +52,9 @@ func (s *entries) share(of *entry) *entry {
 
 // unshare copies the buffers that a link or a fill still reads, so that the entry's may be written.
 func (s *entries) unshare(e *entry) error {
-	for i, memory := range e.Payload {
-		if memory.Shared() {
-			own, err := s.pool.Copy(memory.Data)
-			if err != nil {
-				return err
-			}
-			memory.Release()
-			e.Payload[i] = own
+	for i := range e.Payload {
+		if err := s.pool.Unshare(&e.Payload[i]); err != nil {
+			return err
 		}
 	}
 	return nil

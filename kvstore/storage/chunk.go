@@ -41,6 +41,22 @@ func (c *chunk) plane(which protocol.Plane) **buffer.Buffer {
 	return &c.state[which-protocol.FirstSlotPlane]
 }
 
+// A chunk's buffers are its planes, and then these.
+const (
+	encodedBuffer = int(protocol.StatePlanes)
+	chunkBuffers  = encodedBuffer + 1 + feedback.Planes
+)
+
+func (c *chunk) buffers() (all [chunkBuffers]**buffer.Buffer) {
+	for plane := range protocol.StatePlanes {
+		all[plane] = c.plane(plane)
+	}
+	all[encodedBuffer] = &c.encoded
+	carried := c.feedback.Buffers()
+	copy(all[encodedBuffer+1:], carried[:])
+	return all
+}
+
 // adopt drops the optimizer's state, unless the same class made it.
 func (c *chunk) adopt(class string) {
 	if class != "" && class == c.class {

@@ -22,6 +22,8 @@ type Dense struct {
 	chunks []chunk
 	bytes  int
 	rows   rowAccess
+
+	snapshots []*denseSnapshot // that are open
 }
 
 // NewDense makes a part that has yet to be filled.
@@ -48,6 +50,7 @@ func (d *Dense) Fill(data []byte) error {
 	clear(value.Data[copy(value.Data, data):])
 	d.chunks = append(d.chunks, chunk{value: value})
 	d.bytes += len(value.Data)
+	d.rows.index = nil
 	return nil
 }
 
@@ -58,6 +61,10 @@ func (d *Dense) Bytes() int { return d.bytes }
 func (d *Dense) Free() {
 	for i := range d.chunks {
 		d.chunks[i].free()
+		d.changed(i)
+	}
+	for _, s := range d.snapshots {
+		s.dense = nil
 	}
 	*d = Dense{}
 }
@@ -65,7 +72,7 @@ func (d *Dense) Free() {
 // Read lends a chunk's value, for the caller to release. Unless the codec is nil, it is as that wrote it.
 func (d *Dense) Read(index int) (*buffer.Buffer, *compress.Settings) {
 	c := &d.chunks[index]
-	d.rows.lent = true
+	d.rows.lend(protocol.ValuePlane)
 	if c.encoded != nil {
 		return c.encoded.Retain(), c.codec
 	}
@@ -162,10 +169,13 @@ func (d *Dense) combine(index int, gradient *buffer.Buffer, rule Rule) error {
 			continue
 		}
 		if c.state[slot] == nil {
-			if c.state[slot], err = d.pool.Get(d.slotBytes(index, c.class)); err != nil {
-				return err
-			}
+			c.state[slot], err = d.pool.Get(d.slotBytes(index, c.class))
 			work.Fresh |= 1 << slot
+		} else {
+			err = d.pool.Unshare(&c.state[slot])
+		}
+		if err != nil {
+			return err
 		}
 		work.State[slot] = c.state[slot].Data
 	}
@@ -176,7 +186,7 @@ func (d *Dense) combine(index int, gradient *buffer.Buffer, rule Rule) error {
 // install makes weights the value. A 16-bit key keeps them as its master copy too, if a later update will build on them.
 func (d *Dense) install(index int, weights *buffer.Buffer, keepsMaster bool) error {
 	c := &d.chunks[index]
-	defer d.reindex(index)
+	defer d.changed(index)
 	if !d.dtype.IsHalf() {
 		swap(&c.value, weights)
 		return nil
@@ -227,6 +237,7 @@ func (d *Dense) Serve(request protocol.Message, reply Reply) error {
 			if len(request.Data) != 0 && len(request.Data) != d.ChunkBytes(index, tensor.Float32) {
 				return errUnknown(request)
 			}
+			defer d.changed(index)
 			return d.chunks[index].feedback.Restore(d.pool, request.Residual.Codec, request.Residual.Rate, request.Data, nil)
 		})
 	case *protocol.SetRows:
@@ -240,7 +251,7 @@ func (d *Dense) Serve(request protocol.Message, reply Reply) error {
 func (d *Dense) eachChunk(change func(*chunk)) {
 	for index := range d.chunks {
 		change(&d.chunks[index])
-		d.reindex(index)
+		d.changed(index)
 	}
 }
 
@@ -276,6 +287,8 @@ func (d *Dense) export(index int, request *protocol.Export, reply Reply) (err er
 		held.Retain()
 	}
 	if err == nil {
+		d.rows.lend(protocol.ValuePlane)
+		d.rows.lend(request.Plane)
 		reply(&protocol.Done{Data: held.Data}, held)
 	}
 	return err
@@ -295,6 +308,6 @@ func (d *Dense) importPlane(index int, request *protocol.Import) error {
 	}
 	swap(c.plane(request.Plane), data)
 	swap(&c.encoded, nil)
-	d.reindex(index)
+	d.changed(index)
 	return nil
 }

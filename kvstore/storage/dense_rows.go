@@ -2,7 +2,6 @@ package storage
 
 import (
 	"bytes"
-	"slices"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
@@ -19,27 +18,28 @@ type rowAccess struct {
 	// index holds the address of each chunk of each plane, or nil. Going through the chunks and their buffers would
 	// cost several cache misses a row. It is made when rows are first used, and must follow every change of a buffer.
 	index *[protocol.StatePlanes][]unsafe.Pointer
-	// lent is set if a reader may have borrowed a value.
-	lent bool
+	// lent has a bit for each plane of which a reader may have borrowed a chunk.
+	lent uint16
 	run  rowRun
 }
 
+func (r *rowAccess) lend(plane protocol.Plane) { r.lent |= 1 << plane }
+
 // rowRun is a series of updates of rows with no other between them. It spares each a pass over every chunk.
 type rowRun struct {
-	begun bool
-	class string
-	slots uint8
-	steps uint64 // that the chunks have yet to count
+	begun    bool
+	replaces bool
+	class    string
+	slots    uint8
+	steps    uint64 // that the chunks have yet to count
 }
 
-// CheckIDs implements Part. Every use of rows begins with it.
+// CheckIDs implements Part.
 func (d *Dense) CheckIDs(ids []int64) error {
 	if !d.layout.HasRows() {
 		return wire.Malformed("key %s has no rows", d.layout.Name)
 	}
-	if d.rows.index == nil {
-		d.indexRows()
-	}
+	d.indexRows()
 	first := int64(d.part.First * d.rows.chunkRows)
 	end := min(int64(d.part.End()*d.rows.chunkRows), d.layout.Spec.Shape[0])
 	for _, id := range ids {
@@ -50,7 +50,11 @@ func (d *Dense) CheckIDs(ids []int64) error {
 	return nil
 }
 
+// indexRows begins every use of rows.
 func (d *Dense) indexRows() {
+	if d.rows.index != nil {
+		return
+	}
 	d.rows.width = d.layout.Width()
 	d.rows.chunkRows = d.layout.Grid.ChunkElements / d.rows.width
 	d.rows.index = new([protocol.StatePlanes][]unsafe.Pointer)
@@ -58,11 +62,15 @@ func (d *Dense) indexRows() {
 		d.rows.index[plane] = make([]unsafe.Pointer, len(d.chunks))
 	}
 	for index := range d.chunks {
-		d.reindex(index)
+		d.changed(index)
 	}
 }
 
-func (d *Dense) reindex(index int) {
+// changed must follow every change of a chunk's buffers.
+func (d *Dense) changed(index int) {
+	for _, s := range d.snapshots {
+		s.recount(index)
+	}
 	for plane := protocol.ValuePlane; d.rows.index != nil && plane < protocol.StatePlanes; plane++ {
 		d.rows.index[plane][index] = nil
 		if held := *d.chunks[index].plane(plane); held != nil {
@@ -76,6 +84,10 @@ func (d *Dense) locate(id int64) (index, row int) {
 	return chunk - d.part.First, int(id) - chunk*d.rows.chunkRows
 }
 
+func (d *Dense) rowsIn(index int) int {
+	return d.layout.Grid.Length(d.part.First+index) / d.layout.Width()
+}
+
 // row is nil if the chunk lacks the plane.
 func (d *Dense) row(plane protocol.Plane, index, row, rowBytes int) []byte {
 	if start := d.rows.index[plane][index]; start != nil {
@@ -86,6 +98,7 @@ func (d *Dense) row(plane protocol.Plane, index, row, rowBytes int) []byte {
 
 // ReadRows implements Part.
 func (d *Dense) ReadRows(ids []int64, into []byte) {
+	d.indexRows()
 	const ahead = 16
 	var found [ahead][]byte
 	rowBytes := d.rows.width * d.dtype.Size()
@@ -101,20 +114,48 @@ func (d *Dense) ReadRows(ids []int64, into []byte) {
 	}
 }
 
-// unshare copies the values that a reader has borrowed, which must not change under it.
+// unshare lets rows be written in place. It copies the chunks that a reader has borrowed, and gives snapshots the old rows.
 func (d *Dense) unshare(ids []int64) error {
-	d.rows.lent = d.rows.lent && slices.ContainsFunc(d.chunks, func(c chunk) bool { return c.value.Shared() })
-	for i := 0; d.rows.lent && i < len(ids); i++ {
-		if index, _ := d.locate(ids[i]); d.chunks[index].value.Shared() {
-			own, err := d.pool.Copy(d.chunks[index].value.Data)
-			if err != nil {
-				return err
+	for plane := range protocol.StatePlanes {
+		if d.rows.lent&(1<<plane) == 0 || !d.anyBorrowed(plane) {
+			d.rows.lent &^= 1 << plane
+			continue
+		}
+		for _, id := range ids {
+			if index, _ := d.locate(id); d.borrowed(index, plane) {
+				if err := d.pool.Unshare(d.chunks[index].plane(plane)); err != nil {
+					return err
+				}
+				d.changed(index)
 			}
-			swap(&d.chunks[index].value, own)
-			d.reindex(index)
 		}
 	}
+	d.preserveRows(ids)
 	return nil
+}
+
+func (d *Dense) anyBorrowed(plane protocol.Plane) bool {
+	for index := range d.chunks {
+		if d.borrowed(index, plane) {
+			return true
+		}
+	}
+	return false
+}
+
+// borrowed reports whether a buffer has a holder other than the part and its snapshots.
+func (d *Dense) borrowed(index int, plane protocol.Plane) bool {
+	held := *d.chunks[index].plane(plane)
+	if held == nil {
+		return false
+	}
+	others := held.Holders() - 1
+	for _, s := range d.snapshots {
+		if s.holds(index, plane, held) {
+			others--
+		}
+	}
+	return others > 0
 }
 
 func (d *Dense) endRowRun() {
@@ -126,6 +167,7 @@ func (d *Dense) endRowRun() {
 
 // UpdateRows implements Part.
 func (d *Dense) UpdateRows(sum *RowSum, rule Rule) error {
+	d.indexRows()
 	if err := d.continueRowRun(rule); err != nil {
 		return err
 	}
@@ -154,7 +196,7 @@ func (d *Dense) UpdateRows(sum *RowSum, rule Rule) error {
 }
 
 func (d *Dense) continueRowRun(rule Rule) error {
-	run := rowRun{begun: true, class: optim.ClassOf(rule.Optimizer), steps: d.rows.run.steps}
+	run := rowRun{begun: true, replaces: rule.replaces(), class: optim.ClassOf(rule.Optimizer), steps: d.rows.run.steps}
 	if rule.Optimizer != nil {
 		run.slots = rule.Optimizer.Slots()
 	}
@@ -174,7 +216,7 @@ func (d *Dense) continueRowRun(rule Rule) error {
 // readyForRows gives a chunk every plane, as a dense update would, whether or not its rows are touched.
 func (d *Dense) readyForRows(index int, rule Rule) (err error) {
 	c := d.begin(index, optim.ClassOf(rule.Optimizer))
-	defer d.reindex(index)
+	defer d.changed(index)
 	if rule.replaces() {
 		swap(&c.master, nil)
 	} else if d.dtype.IsHalf() && c.master == nil {
@@ -223,7 +265,10 @@ func (d *Dense) setRows(data []byte) error {
 			continue // The master weights are finer, and stay.
 		}
 		copy(value, row)
-		swap(&d.chunks[index].encoded, nil)
+		if c := &d.chunks[index]; c.encoded != nil {
+			swap(&c.encoded, nil)
+			d.changed(index)
+		}
 		if master := d.row(protocol.MasterPlane, index, at, wideBytes); master != nil {
 			reduce.Widen(d.dtype, master, row)
 		}

@@ -79,14 +79,18 @@ func (s *RowSum) Sum(of protocol.Form, pushes []*RowPush) {
 	for _, push := range pushes {
 		count += push.count
 	}
-	s.Reset(count)
-	s.dtype, s.width = of.Spec.DType, of.Width()
-	s.gradients, s.counts = s.gradients[:0], s.counts[:0]
+	s.begin(of, count)
 	for _, push := range pushes {
 		for i := range push.batches {
 			s.add(&push.batches[i].RowBatch)
 		}
 	}
+}
+
+func (s *RowSum) begin(of protocol.Form, most int) {
+	s.Reset(most)
+	s.dtype, s.width = of.Spec.DType, of.Width()
+	s.gradients, s.counts = s.gradients[:0], s.counts[:0]
 }
 
 func (s *RowSum) add(batch *protocol.RowBatch) {

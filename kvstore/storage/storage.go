@@ -3,6 +3,9 @@
 //
 // A dense value that a reader has borrowed is never written: an update puts a new buffer in its place.
 // So a link can send it at leisure, and no chunk is ever read torn.
+//
+// Every operation is a function of the part's state and its arguments alone, on any CPU, so copies that are given the same
+// updates stay alike. There are two exceptions: memory can run out (see Refused), and CPUs differ in the bits of a NaN.
 package storage
 
 import (
@@ -10,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // Rule says how a gradient changes the weights.
@@ -54,8 +58,16 @@ type Part interface {
 	Serve(request protocol.Message, reply Reply) error
 	// Bytes is the size of the values.
 	Bytes() int
+	// Snapshot fixes the present state, and copies no data. Any number may be open.
+	Snapshot() Snapshot
+	// Restore is for a part that has just been made, from the same layout as the snapshot's.
+	Restore() Restorer
 	Free()
 }
+
+// Refused reports whether an error means that a table is full, as every copy of it then finds. Any other error, such as
+// memory running out, may befall one copy alone.
+func Refused(err error) bool { return table.IsFull(err) }
 
 // readRows reads a payload of whole rows in the given format, and checks that they are the part's.
 func readRows(part Part, format protocol.RowFormat, data []byte) (protocol.RowBatch, error) {

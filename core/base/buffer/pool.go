@@ -37,6 +37,9 @@ func (b *Buffer) Retain() *Buffer {
 // Shared reports whether anyone but the caller holds b, in which case it must not be written.
 func (b *Buffer) Shared() bool { return b.holders > 1 }
 
+// Holders counts them.
+func (b *Buffer) Holders() int { return b.holders }
+
 // Release drops a holder. Releasing nil does nothing.
 func (b *Buffer) Release() {
 	if b == nil {
@@ -130,6 +133,19 @@ func (p *Pool) Copy(data []byte) (*Buffer, error) {
 		Copy(taken.Data, data)
 	}
 	return taken, err
+}
+
+// Unshare replaces a buffer that has other holders by a copy, so that the caller may write it.
+func (p *Pool) Unshare(held **Buffer) error {
+	if !(*held).Shared() {
+		return nil
+	}
+	own, err := p.Copy((*held).Data)
+	if err == nil {
+		(*held).Release()
+		*held = own
+	}
+	return err
 }
 
 func (p *Pool) grow(available *[]*slab, capacity int) error {

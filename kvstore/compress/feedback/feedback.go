@@ -39,6 +39,18 @@ func (s *State) Drop() {
 	*s = State{}
 }
 
+// Planes is the number of buffers that a State can have.
+const Planes = 4
+
+// Buffers and Rates point to all that a state holds beside its Codec, for a snapshot to read or restore. A buffer
+// that the snapshot retains is never written.
+func (s *State) Buffers() [Planes]**buffer.Buffer {
+	return [...]**buffer.Buffer{&s.Residual, &s.Momentum, &s.before.residual, &s.before.momentum}
+}
+
+// Rates goes with Buffers.
+func (s *State) Rates() [2]*float64 { return [...]*float64{&s.Rate, &s.before.rate} }
+
 // Restore copies the planes. An empty one stands for zeros.
 func (s *State) Restore(pool *buffer.Pool, codec string, rate float64, residual, momentum []byte) (err error) {
 	s.Drop()
@@ -116,9 +128,12 @@ func (p *plane) take(pool *buffer.Pool, kept **buffer.Buffer, wanted bool, bytes
 	}
 	p.fresh = *kept == nil
 	if p.fresh {
-		if *kept, err = pool.Get(bytes); err != nil {
-			return err
-		}
+		*kept, err = pool.Get(bytes)
+	} else {
+		err = pool.Unshare(kept)
+	}
+	if err != nil {
+		return err
 	}
 	p.Buffer = (*kept).Retain()
 	return nil

@@ -1,6 +1,7 @@
 package table
 
 import (
+	"errors"
 	"fmt"
 	"math"
 
@@ -79,6 +80,16 @@ func (t *Table) overBudget(rows int, state State) error {
 	if room > 0 {
 		advice += ", or set evict to drop the rows that were pushed longest ago"
 	}
-	return status.Errorf(status.Resource, "the table is at its budget of %s=%d: this server's share (1 of %d) holds %d rows%s, and %d are needed; %s",
-		option, budget, t.parts, room, cost, rows, advice)
+	return fullError{status.Errorf(status.Resource, "the table is at its budget of %s=%d: this server's share (1 of %d) holds %d rows%s, and %d are needed; %s",
+		option, budget, t.parts, room, cost, rows, advice)}
+}
+
+type fullError struct{ error }
+
+func (e fullError) Unwrap() error { return e.error }
+
+// IsFull reports whether an error comes from what the table holds, and not from the memory of its machine.
+func IsFull(err error) bool {
+	_, full := errors.AsType[fullError](err)
+	return full
 }

@@ -41,7 +41,7 @@ func newDirectory(ordered bool) directory {
 // reserve makes room for count ids at a time.
 func (d *directory) reserve(count int) error {
 	if count > maxSlots {
-		return status.Errorf(status.Resource, "one server holds at most %d ids of a table; add servers, or give the table a budget", maxSlots)
+		return fullError{status.Errorf(status.Resource, "one server holds at most %d ids of a table; add servers, or give the table a budget", maxSlots)}
 	}
 	if err := d.records.reserve(count); err != nil {
 		return err
@@ -105,6 +105,7 @@ func (d *directory) add(id, round int64) int32 {
 	} else {
 		d.firstVacant = int32(d.records.at(slot).id)
 	}
+	d.records.preserve(slot)
 	*d.records.at(slot) = record{id, round}
 	d.index.insert(cell{tagOf(id), uint32(slot) + 1})
 	if d.recency.kept() {
@@ -115,6 +116,7 @@ func (d *directory) add(id, round int64) int32 {
 }
 
 func (d *directory) remove(slot int32) {
+	d.records.preserve(slot)
 	held := d.records.at(slot)
 	d.index.remove(cell{tagOf(held.id), uint32(slot) + 1})
 	if d.recency.kept() {
@@ -126,6 +128,7 @@ func (d *directory) remove(slot int32) {
 
 // touch marks slots as pushed in this round, apart from those that are none.
 func (d *directory) touch(slots []int32, round int64) {
+	d.records.preserveAll(slots)
 	for _, slot := range slots {
 		if slot != none {
 			d.records.at(slot).pushed = round

@@ -2,6 +2,7 @@ package table
 
 import (
 	"math/bits"
+	"slices"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
@@ -55,6 +56,8 @@ type plane[T any] struct {
 	shift    uint // a full slab has 1 << shift slots
 	mask     int
 	capacity int // in slots
+	// images are those of the open snapshots. Every write of a slot must follow preserve.
+	images []*image
 }
 
 func newPlane[T any](width int) plane[T] {
@@ -88,7 +91,7 @@ func (p *plane[T]) reserve(count int) error {
 		}
 		if first && p.capacity > 0 {
 			copy(added.items, p.slabs[0].items)
-			p.free()
+			p.unmap()
 		}
 		p.slabs = append(p.slabs, added)
 		p.capacity += slots
@@ -96,7 +99,50 @@ func (p *plane[T]) reserve(count int) error {
 	return nil
 }
 
+func (p *plane[T]) preserve(slot int32) {
+	for _, m := range p.images {
+		m.take(slot)
+	}
+}
+
+// preserveAll passes over slots that are none.
+func (p *plane[T]) preserveAll(slots []int32) {
+	for _, m := range p.images {
+		for _, slot := range slots {
+			if slot != none {
+				m.take(slot)
+			}
+		}
+	}
+}
+
+func (p *plane[T]) slotBytes() int { return p.width * sizeOf[T]() }
+
+func (p *plane[T]) slot(slot int32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(&p.row(slot)[0])), p.slotBytes())
+}
+
+func (p *plane[T]) watch(m *image) { p.images = append(p.images, m) }
+
+func (p *plane[T]) unwatch(m *image) {
+	p.images = slices.DeleteFunc(p.images, func(other *image) bool { return other == m })
+}
+
+// free leaves the memory to the snapshots that still need it.
 func (p *plane[T]) free() {
+	if len(p.images) == 0 {
+		p.unmap()
+		return
+	}
+	left, shared := *p, &orphan{images: len(p.images)}
+	left.images = nil
+	for _, m := range p.images {
+		m.array, m.orphan = &left, shared
+	}
+	p.slabs, p.capacity, p.images = nil, 0, nil
+}
+
+func (p *plane[T]) unmap() {
 	for _, held := range p.slabs {
 		held.free()
 	}

@@ -29,16 +29,18 @@ func newRecency(kept bool) recency {
 func (r *recency) kept() bool { return r.links.width > 0 }
 
 func (r *recency) append(to *chain, slot int32) {
+	r.links.preserve(slot)
 	r.links.at(slot).newer = none
 	r.join(to, chain{slot, slot})
 }
 
-// join puts newer, which is not empty, at the end of to.
+// join puts newer, which is not empty, at the end of to. The ends of newer have been preserved.
 func (r *recency) join(to *chain, newer chain) {
 	r.links.at(newer.oldest).older = to.newest
 	if to.newest == none {
 		to.oldest = newer.oldest
 	} else {
+		r.links.preserve(to.newest)
 		r.links.at(to.newest).newer = newer.oldest
 	}
 	to.newest = newer.newest
@@ -49,11 +51,13 @@ func (r *recency) unlink(slot int32) {
 	if around.older == none {
 		r.oldest = around.newer
 	} else {
+		r.links.preserve(around.older)
 		r.links.at(around.older).newer = around.newer
 	}
 	if around.newer == none {
 		r.newest = around.older
 	} else {
+		r.links.preserve(around.newer)
 		r.links.at(around.newer).older = around.older
 	}
 }

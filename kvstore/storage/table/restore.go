@@ -38,7 +38,9 @@ func (t *Table) Restore(id, age int64) (slot int32, err error) {
 	if err := t.reserve(t.rows.count+1, 0); err != nil {
 		return none, err
 	}
-	return t.rows.add(id, t.clock-age), nil
+	slot = t.rows.add(id, t.clock-age)
+	t.preserveRows(slot)
+	return slot, nil
 }
 
 // RestoreCandidate is Restore for a candidate.
@@ -52,7 +54,9 @@ func (t *Table) RestoreCandidate(saved Candidate) error {
 	if err := t.reserve(0, t.candidates.count+1); err != nil {
 		return err
 	}
-	*t.occurrences.at(t.candidates.add(saved.ID, t.clock-saved.Age)) = saved.Count
+	slot := t.candidates.add(saved.ID, t.clock-saved.Age)
+	t.occurrences.preserve(slot)
+	*t.occurrences.at(slot) = saved.Count
 	return nil
 }
 

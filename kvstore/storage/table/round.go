@@ -39,6 +39,7 @@ func (t *Table) Round(ids []int64, counts []uint32, slots []int32) error {
 
 	// Nothing fails from here on. Marking comes first, since it shields this round's ids from being dropped.
 	t.rows.touch(slots, t.clock)
+	t.preserveRows(slots...)
 	t.candidates.touch(t.newcomers.candidates, t.clock)
 	t.expire()
 	if t.spec.Evict {
@@ -138,6 +139,7 @@ func (t *Table) createRows(slots []int32, room int) {
 // addRow gives an absent id its first value and fresh state. The caller has reserved room.
 func (t *Table) addRow(id int64) (slot int32) {
 	slot = t.rows.add(id, t.clock)
+	t.preserveRows(slot)
 	t.spec.firstValue(id, t.Weights(slot))
 	for which, width := range t.state.Widths {
 		if width > 0 {
@@ -162,6 +164,7 @@ func (t *Table) countCandidates(slots []int32, room int) {
 			}
 			candidate = t.candidates.add(n.ids[i], t.clock)
 		}
+		t.occurrences.preserve(candidate)
 		*t.occurrences.at(candidate) = n.occurrences[i]
 	}
 }

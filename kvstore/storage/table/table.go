@@ -45,7 +45,8 @@ func New(spec Spec, parts int) *Table {
 	}
 }
 
-// Weights is a row's memory, until the next Round or Restore.
+// Weights is a row's memory, until the next Round or Restore. It, and the row's Slots, may be written only if Round,
+// Place or Restore has returned the row since the last Snapshot.
 func (t *Table) Weights(slot int32) []float32 { return t.weights.row(slot) }
 
 // Read copies the rows of ids, which may repeat, and never changes the table. An id with no row reads as its

@@ -27,6 +27,7 @@ func (t *Table) Count(ids []int64) (absent, room int) {
 func (t *Table) Place(id int64) (slot int32, err error) {
 	if found := t.rows.find(id); found != none {
 		t.rows.touch([]int32{found}, t.clock)
+		t.preserveRows(found)
 		return found, nil
 	}
 	room := t.spec.capacity(t.parts, t.state).rows
