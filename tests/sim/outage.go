@@ -93,7 +93,7 @@ func (p *process) sever(others []*process) {
 	p.log("%v: its connections to %v begin to time out", p, others)
 	p.writeOff()
 	// While the scheduler hears both ends of a broken link, it chooses which of them to drop.
-	chooses := p.replicated() && p.serves() && !p.frozen && !slices.Contains(others, p.control.leader())
+	chooses := p.replicated() && !p.frozen && !slices.Contains(others, p.control.leader())
 	for _, other := range others {
 		p.severed[other], other.severed[p] = true, true
 		other.suspect = other.suspect || chooses && other.role != config.Scheduler

@@ -1,5 +1,7 @@
-// Command mutants plants one bug at a time in the product's sources, through a build overlay, and fails unless the
-// simulator catches each. Run it from the repository's root. An argument keeps only the bugs whose names contain it.
+// Command mutants plants bugs in the product's sources, through a build overlay, and fails unless the simulator catches
+// each. Run it from the repository's root. An argument keeps only the bugs whose names contain it.
+//
+// One build has all the bugs, and an environment variable turns one on, since building takes longer than catching.
 package main
 
 import (
@@ -10,85 +12,136 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
+	"slices"
+	"strconv"
 	"strings"
+	"sync"
 )
 
-type mutant struct{ bug, file, right, wrong string }
+const (
+	variable = "GRADWIRE_PLANTED_BUG"
+	// mostSeeds is several times what the rarest bug needs, since any change to the product deals the seeds anew.
+	mostSeeds = 20_000
+)
 
-var mutants = []mutant{
-	{"shard: a mean leaves out those who skipped the round", "kvstore/shard/synchronous.go", "skippers+len(pushes)", "len(pushes)"},
-	{"shard: a departed worker's half of a push is never freed", "kvstore/shard/member.go", "m.arriving.release()", ""},
-	{"rounds: a later round overwrites what is being pulled", "kvstore/shard/rounds/tracker.go", "{t.reach(i), t.members[i].hold}", "{t.reach(i)}"},
-	{"rounds: a replacement reserves a step that has begun", "kvstore/shard/rounds/membership.go", "= m.latest + 1", "= m.latest"},
-	{"commit: a push counts once any part has it", "kvstore/shard/certifier.go", "slices.Min(t.pushes)", "slices.Max(t.pushes)"},
-	{"commit: the first part to lose a worker speaks for all", "kvstore/shard/certifier.go", "t.ended == len(t.pushes)", "t.ended > 0"},
-	{"key creation: a dead creator keeps its key", "kvstore/server/directory/directory.go", "key.layout = nil", "_ = key"},
-	{"key creation: any member's first value is stored", "kvstore/server/directory/directory.go", "== senior || senior < 0", ">= senior"},
-	{"tables: parts with room apply a round that another refused", "kvstore/shard/vote.go", "&& ballot.Refusal == nil", ""},
-	{"tables: workers are not told of a refused round", "kvstore/shard/vote.go", "return true, outcome.Refusal", "return true, nil"},
-	{"async: a dead worker's incomplete push is applied", "kvstore/shard/asynchronous.go", "if p.fate == dropped {", "if false {"},
-	{"async: a pull may be one push too stale", "kvstore/shard/asynchronous.go", "- a.group.Staleness", "- a.group.Staleness - 1"},
-	{"worker: a push overtakes the worker's own pull", "kvstore/worker/credit.go", "if !(*c.pulls.At(i)).void {", "if i < 0 {"},
-	{"worker: the end of a step overtakes an all-reduce", "kvstore/worker/reduction.go", "r.sending = s.sending.join()", ""},
-	{"node: a worker leaves before its frames have arrived", "core/node/customer.go", "c.contacted(slices.Concat(c.Members, c.Servers))", "c.contacted(nil)"},
-	{"scheduler: a meeting waits for a replacement that joined later", "core/scheduler/meeting.go", " || g.from[member] > earliest.Step", ""},
-	{"scheduler: a departure does not release a barrier", "core/scheduler/group.go", "s.passAll(id)", "_ = id"},
+// switches is added to each package that has a bug.
+const switches = `package %s
+
+import "os"
+
+var plantedBug = os.Getenv("` + variable + `")
+
+func either[T any](on bool, wrong, right T) T {
+	if on {
+		return wrong
+	}
+	return right
 }
+`
 
-var verdict = regexp.MustCompile(`seed \d+ fails .*`)
+var verdict = regexp.MustCompile(`seed (\d+) fails .*`)
 
 func main() {
-	failed := false
-	for _, m := range mutants {
-		if len(os.Args) > 1 && !strings.Contains(m.bug, os.Args[1]) {
-			continue
-		}
-		if caught, err := m.try(); err != nil {
-			fmt.Printf("FAIL    %s: %v\n", m.bug, err)
-			failed = true
-		} else {
-			fmt.Printf("caught  %s\n        %s\n", m.bug, caught)
-		}
-	}
-	if failed {
+	chosen := slices.DeleteFunc(mutants, func(m mutant) bool { return len(os.Args) > 1 && !strings.Contains(m.bug, os.Args[1]) })
+	if err := run(chosen); err != nil {
+		fmt.Println(err)
 		os.Exit(1)
 	}
 }
 
-// try returns the simulator's complaint.
-func (m mutant) try() (string, error) {
-	folder, err := os.MkdirTemp("", "mutant")
+func run(chosen []mutant) error {
+	folder, err := os.MkdirTemp("", "mutants")
 	if err != nil {
-		return "", err
+		return err
 	}
 	defer os.RemoveAll(folder)
-	overlay, err := m.plant(folder)
+	simulator, err := build(chosen, folder)
 	if err != nil {
-		return "", err
+		return err
 	}
-	test := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "-timeout=2m", "-run=TestSeeds", "./tests/sim", "-seeds=2000")
-	output, err := test.CombinedOutput()
+	failures := make([]error, len(chosen))
+	turns := make(chan struct{}, runtime.GOMAXPROCS(0))
+	var all sync.WaitGroup
+	for number, m := range chosen {
+		turns <- struct{}{}
+		all.Go(func() {
+			defer func() { <-turns }()
+			if caught, err := m.try(simulator, number); err != nil {
+				failures[number] = fmt.Errorf("FAIL    %s: %w", m.bug, err)
+			} else {
+				fmt.Printf("caught  %s\n        %.200s\n", m.bug, caught)
+			}
+		})
+	}
+	all.Wait()
+	return errors.Join(failures...)
+}
+
+// try returns the simulator's complaint.
+func (m mutant) try(simulator string, number int) (string, error) {
+	simulate := func(bug string, arguments ...string) ([]byte, error) {
+		test := exec.Command(simulator, slices.Concat([]string{"-test.run=TestSeeds", "-test.timeout=3m"}, strings.Fields(m.jobs), arguments)...)
+		test.Env = append(os.Environ(), variable+"="+bug)
+		return test.CombinedOutput()
+	}
+	output, err := simulate(strconv.Itoa(number), "-seeds="+strconv.Itoa(mostSeeds))
 	if err == nil {
 		return "", errors.New("the simulator did not notice")
 	}
-	if caught := verdict.Find(output); caught != nil {
-		return string(caught), nil
+	caught := verdict.FindSubmatch(output)
+	if caught == nil {
+		return "", fmt.Errorf("no seed failed, but the test did: %w\n%s", err, output)
 	}
-	return "", fmt.Errorf("no seed failed, but the test did: %w\n%s", err, output)
+	if output, err = simulate("", "-seeds=1", "-first="+string(caught[1])); err != nil {
+		return "", fmt.Errorf("its seed fails without the bug too: %w\n%s", err, output)
+	}
+	return string(caught[0]), nil
 }
 
-// plant returns the path of the overlay.
-func (m mutant) plant(folder string) (string, error) {
-	source, err := os.ReadFile(m.file)
+// build returns the path of the simulator's test program.
+func build(chosen []mutant, folder string) (string, error) {
+	sources, err := plant(chosen)
 	if err != nil {
 		return "", err
 	}
-	if count := strings.Count(string(source), m.right); count != 1 {
-		return "", fmt.Errorf("%s has %q %d times, not once; update tests/sim/mutants", m.file, m.right, count)
+	replacements := map[string]string{}
+	for file, source := range sources {
+		replacements[file] = filepath.Join(folder, strconv.Itoa(len(replacements))+".go")
+		if err := os.WriteFile(replacements[file], []byte(source), 0o600); err != nil {
+			return "", err
+		}
 	}
-	mutated, overlay := filepath.Join(folder, "mutated.go"), filepath.Join(folder, "overlay.json")
-	replacement, err := json.Marshal(map[string]any{"Replace": map[string]string{m.file: mutated}})
-	return overlay, errors.Join(err,
-		os.WriteFile(mutated, []byte(strings.Replace(string(source), m.right, m.wrong, 1)), 0o600),
-		os.WriteFile(overlay, replacement, 0o600))
+	overlay, simulator := filepath.Join(folder, "overlay.json"), filepath.Join(folder, "sim.test")
+	encoded, err := json.Marshal(map[string]any{"Replace": replacements})
+	if err = errors.Join(err, os.WriteFile(overlay, encoded, 0o600)); err != nil {
+		return "", err
+	}
+	output, err := exec.Command("go", "test", "-c", "-o", simulator, "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "./tests/sim").CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("the planted bugs do not build: %w\n%s", err, output)
+	}
+	return simulator, nil
+}
+
+// plant returns the new text of each file.
+func plant(chosen []mutant) (sources map[string]string, failure error) {
+	sources = map[string]string{}
+	for number, m := range chosen {
+		if sources[m.file] == "" {
+			source, err := os.ReadFile(m.file)
+			if err != nil {
+				return nil, err
+			}
+			sources[m.file] = string(source)
+		}
+		if count := strings.Count(sources[m.file], m.right); count != 1 {
+			failure = errors.Join(failure, fmt.Errorf("%s has %q %d times, not once; update tests/sim/mutants", m.file, m.right, count))
+		}
+		planted := strings.NewReplacer("BUG", fmt.Sprintf(`(plantedBug == "%d")`, number), "RIGHT", m.right).Replace(m.planted)
+		sources[m.file] = strings.Replace(sources[m.file], m.right, planted, 1)
+		home := filepath.Dir(m.file)
+		sources[filepath.Join(home, "planted.go")] = fmt.Sprintf(switches, filepath.Base(home))
+	}
+	return sources, failure
 }
