@@ -29,7 +29,10 @@ type progress struct {
 	counts bool
 	// confirmed is set once a copy that counts has acknowledged in this session, so its log is a prefix of the primary's.
 	confirmed bool
-	reported  bool // by State.Filled
+	// A learner is filled once it has the record filledAt, where the log ended when its fill did. What was applied here
+	// is not enough, since an earlier primary may have committed more.
+	filledAt uint64
+	reported bool // by State.Filled
 
 	acked, sent uint64 // the last record that it has, and that was sent whole
 	told        uint64 // the last that it knows to be committed
@@ -145,7 +148,7 @@ func (p *primary) advance() {
 	reconciled := true
 	for _, other := range p.others {
 		reconciled = reconciled && (other.confirmed || !other.counts)
-		if other.confirmed && other.role.learns && !other.reported && !l.stopped {
+		if other.confirmed && other.role.learns && other.acked >= other.filledAt && !other.reported && !l.stopped {
 			other.reported = true
 			l.state.Filled(p.partition, scheduler.Learner{Copy: other.session.to, Since: other.role.since})
 		}
@@ -263,6 +266,7 @@ func (o *progress) finishFill(frame *wire.Frame, fields wire.Fields) {
 	p := o.primary
 	o.fill().close()
 	o.counts = true
+	o.filledAt = p.last()
 	o.acked, o.sent, o.told = p.applied, p.applied, p.applied
 	encodePosition(frame, fields, kindFilled, p.applied)
 	p.log.mark(p.replica)
