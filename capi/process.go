@@ -91,6 +91,14 @@ func go_run_server(message *C.char, given *C.gw_options, request *C.gw_request) 
 	})
 }
 
+//export go_drain
+func go_drain(message *C.char) C.gw_status {
+	return guard(message, func() error {
+		process.Drain()
+		return nil
+	})
+}
+
 //export go_shutdown
 func go_shutdown(message *C.char, request *C.gw_request) C.gw_status {
 	return guard(message, func() error { return hand(process.Shutdown(), request) })

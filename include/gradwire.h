@@ -634,6 +634,14 @@ gw_status gw_num_dead_nodes(gw_store store, int32_t roles, int32_t *count);
 gw_status gw_run_scheduler(const gw_options *options, gw_request *request);
 gw_status gw_run_server(const gw_options *options, gw_request *request);
 
+/* With GRADWIRE_JOIN=1, gw_run_server adds its server to a running job that is
+ * replicated. gw_drain asks every server of this process to hand its copies
+ * over and leave, and returns at once. Each server's request then completes:
+ * with GW_OK once it has handed over, with GW_ERR_CANCELLED if its job is not
+ * replicated or has yet to form, or with GW_ERR_RESOURCE if no other server can
+ * take its keys. It may be called again, but not from a signal handler. */
+gw_status gw_drain(void);
+
 /* ---- Server programs ---------------------------------------------------- */
 
 /* A server program is a dedicated server with its own updater, command handler

@@ -37,6 +37,7 @@ inline std::string shared_key(const std::string &private_key, const std::string 
   return detail::get_text(gw_key_exchange, private_key.c_str(), peer_key.c_str());
 }
 inline uint32_t count_interrupts() { return detail::get<uint32_t>(gw_count_interrupts); }
+inline void drain() { detail::check(gw_drain()); }
 inline Request shutdown_async() { return detail::start(gw_shutdown); }
 inline void shutdown() { shutdown_async().wait(); }
 inline void quiesce(bool flush) { detail::check(gw_quiesce(flush)); }

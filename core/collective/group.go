@@ -118,7 +118,7 @@ func Attach(customer *node.Customer) *Group {
 // placement is a member's place in the schedules. The job must have formed.
 func (g *Group) placement() *peers {
 	if g.peers == nil {
-		g.peers = newPeers(g.node, g.customer.Members)
+		g.peers = newPeers(g.node, g.customer.Members, len(g.customer.Reducers()))
 	}
 	return g.peers
 }

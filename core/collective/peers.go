@@ -39,10 +39,10 @@ type input struct {
 	relayed bool
 }
 
-func newPeers(local *node.Node, members []int) *peers {
+func newPeers(local *node.Node, members []int, servers int) *peers {
 	p := &peers{loops: math.MaxInt, nodes: slices.Clone(members)}
 	contacts := local.Roster.Contacts
-	for server := local.Roster.Workers; server < len(contacts); server++ {
+	for server := local.Roster.Workers; server < local.Roster.Workers+servers; server++ {
 		p.nodes = append(p.nodes, server)
 	}
 	hosts, shared := make([]string, len(p.nodes)), true

@@ -41,7 +41,7 @@ func (g *Group) enlist(frame *wire.Frame) error {
 		return wire.Malformed("an all-reduce was described badly, or to a worker")
 	}
 	if g.peers == nil {
-		g.peers = newPeers(g.node, members)
+		g.peers = newPeers(g.node, members, g.node.Roster.Servers)
 	}
 	reduction := reduce.Reduction{Op: op, DType: dtype, Count: len(members)}
 	plan := g.peers.Plan(schedule.Call{Kind: schedule.AllReduce, Bytes: bytes, Widening: reduction.Widening()})

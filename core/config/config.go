@@ -27,6 +27,8 @@ type Arguments struct {
 	Rank, NumWorkers, NumServers int
 	Rendezvous, Token            string
 	TimeoutSeconds               float64
+	// Replicas and MaxWorkers are 0 where the caller gave none.
+	Replicas, MaxWorkers int
 	// Private takes no rank, size or rendezvous from the environment, and allows port 0 on rank 0.
 	Private bool
 }
@@ -113,6 +115,11 @@ func (c Config) Ranks() int { return max(c.NumWorkers, c.MaxWorkers) }
 // Size is what every process of the job must agree on.
 func (c Config) Size() scheduler.Size {
 	return scheduler.Size{Workers: c.Ranks(), Vacant: c.Ranks() - c.NumWorkers, Servers: c.NumServers, Replicas: c.Replicas}
+}
+
+// ExpectsReplicas reports whether the settings alone show that the job's stores are replicated.
+func (c Config) ExpectsReplicas() bool {
+	return c.Size().Copies(&scheduler.GroupSpec{Keyed: true, Elastic: c.Elastic}) > 1
 }
 
 // Alone reports whether this node is the whole job.

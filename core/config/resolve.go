@@ -10,6 +10,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/ids"
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/scheduler"
 )
 
 // MaxNodes bounds a job's workers and servers together.
@@ -79,11 +80,21 @@ func (c *Config) resolvePlace(arguments Arguments, launcher *launcher, env envir
 		return err
 	}
 	if divided != nil {
-		err = divided.place(c, arguments, env)
+		if err := divided.place(c, arguments, env); err != nil {
+			return err
+		}
 		c.EmbedsScheduler = c.Role == Server && c.Rank == 0
+		return c.resolveReplication(arguments, env)
+	}
+	joins, err := env.first("GRADWIRE_JOIN").integer(0, 0, 1)
+	if err != nil {
 		return err
 	}
+	c.Joins = joins == 1 && c.Role == Server
 	if err := c.resolveSize(arguments, launcher, env); err != nil {
+		return err
+	}
+	if err := c.resolveReplication(arguments, env); err != nil {
 		return err
 	}
 	err = c.resolveRank(arguments, launcher, env)
@@ -116,7 +127,7 @@ func (c *Config) resolveSize(arguments Arguments, launcher *launcher, env enviro
 	if c.NumWorkers+c.NumServers > MaxNodes {
 		return workers.refuse("and %v make too many nodes; use at most %d in all", servers, MaxNodes)
 	}
-	if c.Role != Worker && c.NumServers == 0 {
+	if c.Role != Worker && c.NumServers == 0 && !c.Joins {
 		return servers.refuse("means that the workers embed the servers and the scheduler; "+
 			"to run a %s, set it to 1 or more for every process of the job", c.Role)
 	}
@@ -133,12 +144,20 @@ func (c *Config) resolveRank(arguments Arguments, launcher *launcher, env enviro
 		return nil
 	case Server:
 		// A launcher's rank counts workers.
-		c.Rank, err = rankAmong(rank.or(env.first("GRADWIRE_RANK")), c.NumServers, "num_servers or GRADWIRE_NUM_SERVERS")
+		rank = rank.or(env.first("GRADWIRE_RANK"))
+		if c.Joins {
+			c.Rank, err = rank.integer(Unset, 0, c.NumServers+scheduler.MaxAddedServers-1)
+			return err
+		}
+		c.Rank, err = rankAmong(rank, c.NumServers, "num_servers or GRADWIRE_NUM_SERVERS")
 		return err
 	}
 	rank = rank.or(env.first(launcher.rank...))
 	workers := workersSetting(arguments, launcher, env)
 	switch {
+	case rank.given() && c.Ranks() > c.NumWorkers:
+		c.Rank, err = rankAmong(rank, c.Ranks(), "GRADWIRE_MAX_WORKERS")
+		return err
 	case rank.given() || c.NumServers > 0:
 		c.Rank, err = rankAmong(rank, c.NumWorkers, workers.name)
 		return err
@@ -168,6 +187,9 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 		return err
 	}
 	if c.PeerTimeout, err = parseSeconds(env.first("GRADWIRE_PEER_TIMEOUT"), defaultPeerTimeout); err != nil {
+		return err
+	}
+	if c.StepTimeout, err = parseSeconds(env.first("GRADWIRE_STEP_TIMEOUT"), 0); err != nil {
 		return err
 	}
 	if c.Transport, err = parseTransport(env.first("GRADWIRE_TRANSPORT")); err != nil {

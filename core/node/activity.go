@@ -33,6 +33,10 @@ type activity struct {
 	waited       time.Duration
 	waitingSince time.Time
 	lostPeers    int
+	failovers    int
+	// calls counts every call and request. busyAt is the last tick that found one pending, or new.
+	calls, callsAtTick uint64
+	busyAt             time.Time
 
 	history []sample        // oldest first
 	delays  map[int]float64 // of every sample ever
@@ -48,6 +52,7 @@ type sample struct {
 
 func (a *activity) requestBegun(request *Request) {
 	a.pending++
+	a.calls++
 	if a.pending == 1 {
 		a.waitingSince = request.begun
 	}
@@ -59,6 +64,7 @@ func (a *activity) requestBegun(request *Request) {
 func (a *activity) count(kind string) {
 	a.requests[kind]++
 	a.begun++
+	a.calls++
 }
 
 // CountCall is for a call that has ended without becoming a request. It needs the lock.

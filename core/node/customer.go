@@ -28,7 +28,7 @@ type Options struct {
 	Settings string
 	// Keyed says that the group has keys, which its members serve if there are no dedicated servers.
 	Keyed bool
-	// Elastic makes it outlive other members. It needs dedicated servers.
+	// Elastic makes it outlive other members, and gives it the ranks that the job may grow to.
 	Elastic bool
 	Timeout time.Duration
 }
@@ -52,10 +52,10 @@ type Customer struct {
 	Elastic bool
 	// Group identifies the group in frames.
 	Group uint64
-	// Members and Servers are node IDs. Rank is this node's position among the members.
+	// Members and Servers are node IDs. A replicated group's map overrides Servers. Rank is this node's position among the members.
 	Members, Servers []int
 	Rank             int
-	// Opened completes when the job has formed.
+	// Opened completes when the job has formed, and the group has its map if it is to have one.
 	Opened Request
 	// Collectives counts those that it has finished, and so does change. The other members hear it when it leaves.
 	Collectives uint32
@@ -63,7 +63,10 @@ type Customer struct {
 	timeout     time.Duration
 	settings    string
 	attachments []Attachment
+	keyed       bool
+	awaitsMap   bool // until the scheduler has said whether the group has one
 	replicated  bool
+	stall       scheduler.Stall // as the scheduler last heard
 
 	oldest, youngest *Request
 	warned           time.Time
@@ -87,20 +90,15 @@ func (plainOperation) Awaited() []int     { return nil }
 
 func (n *Node) open(options Options) (*Customer, error) {
 	c := &Customer{Node: n, ID: options.ID, Members: options.Ranks, timeout: options.Timeout, settings: options.Settings,
-		Elastic: options.Elastic, meetings: map[string][]*Meeting{}}
-	if c.Elastic && n.Config.NumServers == 0 {
-		return nil, status.Errorf(status.Config, "elastic=True needs dedicated servers, so that losing a worker loses no state; "+
-			"start the job with some, as in `gradwire launch -s 1`")
-	}
+		Elastic: options.Elastic, keyed: options.Keyed, meetings: map[string][]*Meeting{}}
 	if err := c.resolveMembers(); err != nil {
+		return nil, err
+	}
+	if err := c.resolveServers(); err != nil {
 		return nil, err
 	}
 	if err := c.resolveLabel(options.Name); err != nil {
 		return nil, err
-	}
-	c.Servers = idRange(n.Config.NumWorkers, n.Config.NumWorkers+n.Config.NumServers)
-	if c.Servers == nil && options.Keyed {
-		c.Servers = c.Members
 	}
 	identity := hashOf(c.Label, c.Members)
 	c.Group = hashOf(identity, n.generations[identity])
@@ -125,12 +123,16 @@ func hashOf(parts ...any) uint64 {
 
 func (c *Customer) resolveMembers() error {
 	settings := c.Node.Config
+	ranks := settings.NumWorkers
+	if c.Elastic {
+		ranks = settings.Ranks()
+	}
 	if len(c.Members) == 0 {
-		c.Members = idRange(0, settings.NumWorkers)
+		c.Members = idRange(0, ranks)
 	}
 	sorted := slices.Sorted(slices.Values(c.Members))
-	if sorted[0] < 0 || sorted[len(sorted)-1] >= settings.NumWorkers || len(slices.Compact(sorted)) < len(c.Members) {
-		return status.Errorf(status.Argument, "ranks=%v must be distinct numbers from 0 to %d", c.Members, settings.NumWorkers-1)
+	if sorted[0] < 0 || sorted[len(sorted)-1] >= ranks || len(slices.Compact(sorted)) < len(c.Members) {
+		return status.Errorf(status.Argument, "ranks=%v must be distinct numbers from 0 to %d", c.Members, ranks-1)
 	}
 	if c.Node.Roster != nil {
 		return c.findRank(c.Node.ID)
@@ -143,10 +145,54 @@ func (c *Customer) resolveMembers() error {
 
 func (c *Customer) findRank(node int) error {
 	c.Rank = slices.Index(c.Members, node)
+	if first := c.Node.Config.NumWorkers; node >= first && !c.Elastic {
+		return status.Errorf(status.Config, "rank %d is not among the job's first %d workers, so it can open only stores with elastic=True", node, first)
+	}
 	if c.Rank < 0 {
 		return status.Errorf(status.Argument, "this worker, rank %d, is not among ranks=%v; only members create the store", node, c.Members)
 	}
 	return nil
+}
+
+// founders counts the members that the job formed with.
+func (c *Customer) founders() (count int) {
+	for _, member := range c.Members {
+		if member < c.Node.Config.NumWorkers {
+			count++
+		}
+	}
+	return count
+}
+
+func (c *Customer) resolveServers() error {
+	settings := c.Node.Config
+	switch copies := settings.Size().Copies(c.spec()); {
+	case !c.keyed && settings.ExpectsReplicas():
+		// Servers come and go in such a job, so its collectives use none.
+	case settings.NumServers > 0:
+		c.Servers = idRange(settings.Ranks(), settings.Ranks()+settings.NumServers)
+	case c.Elastic && (copies == 1 || c.founders() < scheduler.MinServingMembers):
+		return status.Errorf(status.Config, "elastic=True needs dedicated servers, or else at least %d workers and 2 replicas, so that losing a "+
+			"worker loses no state; start the job with a server, as in `gradwire launch -s 1`", scheduler.MinServingMembers)
+	case copies > c.founders():
+		return status.Errorf(status.Config, "GRADWIRE_REPLICAS=%d needs as many places for copies, but a store on ranks=%v has only its members; "+
+			"lower it, or start the job with dedicated servers", copies, c.Members)
+	case c.keyed:
+		c.Servers = c.Members
+	}
+	return nil
+}
+
+// Reducers are the dedicated servers that the group's collectives may use. Opened must have succeeded.
+func (c *Customer) Reducers() []int {
+	if c.replicated || c.Node.Config.NumServers == 0 {
+		return nil
+	}
+	return c.Servers
+}
+
+func (c *Customer) spec() *scheduler.GroupSpec {
+	return &scheduler.GroupSpec{Label: c.Label, Settings: c.settings, Members: c.Members, Servers: c.Servers, Keyed: c.keyed, Elastic: c.Elastic}
 }
 
 func (c *Customer) resolveLabel(name string) error {
@@ -164,7 +210,7 @@ func (c *Customer) resolveLabel(name string) error {
 		}
 		return nil
 	}
-	whole := func(customer *Customer) bool { return len(customer.Members) == n.Config.NumWorkers }
+	whole := func(customer *Customer) bool { return customer.founders() == n.Config.NumWorkers }
 	counted := c.ID == config.Unset
 	if counted {
 		if !whole(c) {
@@ -195,12 +241,18 @@ func (c *Customer) announce() {
 		c.Fail(err)
 	} else {
 		c.announced = true
-		n.channel.Send(scheduler.Message{Kind: scheduler.Open, Group: c.Group,
-			Spec: &scheduler.GroupSpec{Label: c.Label, Settings: c.settings, Members: c.Members, Servers: c.Servers, Elastic: c.Elastic}})
+		c.awaitsMap = n.Roster.Copies(c.spec()) > 1
+		n.channel.Send(scheduler.Message{Kind: scheduler.Open, Group: c.Group, Spec: c.spec()})
 	}
 	if c.abandoned {
 		c.leave()
-	} else if c.failure == nil {
+	} else if !c.awaitsMap {
+		c.completeOpening()
+	}
+}
+
+func (c *Customer) completeOpening() {
+	if c.failure == nil && !c.abandoned {
 		c.checkPeers()
 		c.Opened.Complete(c.refusal)
 	}
@@ -306,8 +358,11 @@ func (c *Customer) leave() {
 	})
 }
 
+// contacted adds to among every dedicated server, if any of them may hold the group's copies.
 func (c *Customer) contacted(among []int) []*loop.Peer {
-	return slices.DeleteFunc(c.Node.Loop.Contacted(), func(peer *loop.Peer) bool { return !slices.Contains(among, peer.ID) })
+	return slices.DeleteFunc(c.Node.Loop.Contacted(), func(peer *loop.Peer) bool {
+		return !slices.Contains(among, peer.ID) && (!c.replicated || peer.ID < c.Node.Roster.Workers)
+	})
 }
 
 // Close flushes the customer and leaves its group. It takes the lock itself, and may be called again.

@@ -67,8 +67,11 @@ func (n *Node) receive(message scheduler.Message) {
 	case message.Kind == scheduler.Released:
 		n.stop(cmp.Or(message.Failure.Err(), errReleased))
 	case message.Kind == scheduler.Lost && message.Node == n.ID:
+		n.Log.Warn("the job has dropped this process", "cause", message.Failure) // a program that hangs makes no call that could say so
 		n.stop(status.Errorf(status.PeerLost, "the job has dropped this process: %v", message.Failure))
-	case message.Node >= 0 && message.Node < len(n.Roster.Contacts):
+	case message.Kind == scheduler.Refused && message.Failure != nil:
+		n.stop(message.Failure)
+	case message.Node >= 0 && message.Node < n.Nodes() || message.Kind == scheduler.Replaced && message.Node == n.Nodes():
 		n.Loop.Do(func() { n.hear(message) })
 	}
 }
@@ -84,6 +87,10 @@ func (n *Node) hear(message scheduler.Message) {
 		n.recordDeparture(func(s *Site) { s.membersLeft(message.Group, causes) })
 	case scheduler.Polled:
 		n.answerPoll(message.Poll)
+	case scheduler.Remapped:
+		if message.Map != nil {
+			n.remap(message.Group, message.Map)
+		}
 	case scheduler.Dissolved:
 		n.eachSite(func(s *Site) { s.groupDissolved(message.Group) })
 	case scheduler.Finished, scheduler.Gone:
@@ -93,6 +100,11 @@ func (n *Node) hear(message scheduler.Message) {
 			n.checkPeers()
 		}
 		n.recordDeparture(func(s *Site) { s.nodesFinished(causes) })
+		for node, cause := range causes {
+			if node >= n.Roster.Workers { // It has drained, so nobody should dial it or wait for it.
+				n.cutOff(node, cause)
+			}
+		}
 	case scheduler.Lost:
 		n.peerLost(message.Node, message.Failure.Err())
 	case scheduler.Replaced:
@@ -103,6 +115,16 @@ func (n *Node) hear(message scheduler.Message) {
 		if customer := n.customers[message.Group]; customer != nil {
 			customer.hear(message)
 		}
+	}
+}
+
+// noteUnfilled makes the ranks that the job has yet to grow to look like those of workers that have left.
+func (n *Node) noteUnfilled() {
+	unfilled := slices.DeleteFunc(idRange(n.Config.NumWorkers, n.Config.Ranks()), func(rank int) bool { return !n.Roster.Contacts[rank].Unfilled() })
+	if len(unfilled) > 0 {
+		causes := n.departures(unfilled, "has yet to join the job", 0)
+		maps.Insert(n.absent, causes)
+		n.eachSite(func(s *Site) { s.nodesFinished(causes) })
 	}
 }
 
@@ -143,13 +165,17 @@ func (n *Node) cutOff(peer int, cause error) {
 
 func (n *Node) replace(peer int, contact scheduler.Contact) {
 	cause := cmp.Or(n.absent[peer], status.Errorf(status.PeerLost, "%s has been replaced", n.Name(peer)))
-	n.cutOff(peer, cause)
+	contacts := slices.Clone(n.Roster.Contacts)
+	if peer == len(contacts) {
+		contacts = append(contacts, contact)
+	} else {
+		contacts[peer] = contact
+		n.cutOff(peer, cause)
+	}
 	delete(n.absent, peer)
 	delete(n.lost, peer)
 	// The linker hears first, since a loop may dial the replacement as soon as it knows of it.
 	n.linker.Replace(peer, contact)
-	contacts := slices.Clone(n.Roster.Contacts)
-	contacts[peer] = contact
 	n.eachSite(func(s *Site) { s.nodeReplaced(peer, cause, contacts) })
 	n.Log.Info("a peer was replaced", "by", n.Describe(peer))
 }
@@ -176,7 +202,7 @@ func (n *Node) schedulerLost(cause error) {
 	n.after(lossGrace, func() { n.stop(failure) })
 }
 
-// checkPeers fails the customer if it has lost a server, or a member that had not left.
+// checkPeers fails the customer if it has lost a server with the only copy of its keys, or a member that had not left.
 func (c *Customer) checkPeers() {
 	n := c.Node
 	for _, member := range c.Members {
@@ -185,7 +211,11 @@ func (c *Customer) checkPeers() {
 		}
 	}
 	for _, server := range c.Servers {
-		if cause := n.absent[server]; cause != nil {
+		cause := n.absent[server]
+		if server >= n.Roster.Workers {
+			cause = cmp.Or(cause, n.replaced[server]) // the new process has none of the old one's part in the group
+		}
+		if cause != nil && !c.replicated && !c.awaitsMap {
 			c.failAfterGrace(cause)
 		}
 	}
@@ -205,9 +235,9 @@ func (n *Node) HasLostPeers() bool { return n.activity.lostPeers > 0 }
 // DeadNodes counts the nodes of a role that this node knows to be lost. It takes the lock itself.
 func (n *Node) DeadNodes(role config.Role) (count int) {
 	n.Loop.Do(func() {
-		for node := range n.Config.NumWorkers + n.Config.NumServers {
+		for node := range n.Nodes() {
 			hostedScheduler := n.orphaned && node == n.Config.SchedulerNode()
-			isWorker := node < n.Config.NumWorkers
+			isWorker := node < n.Config.Ranks()
 			if (n.lost[node] || hostedScheduler) && (role == config.Worker && isWorker || role == config.Server && !isWorker) {
 				count++
 			}

@@ -256,6 +256,7 @@ func (n *Node) welcomed(id int, roster *scheduler.Roster, channel Channel, linke
 			}
 		}
 	})
+	n.noteUnfilled()
 	n.services = append(n.services, n.installed...)
 	n.Loop.MaxWorkers = own.Share - 1 // a worker's codecs all run from loop 0
 	n.Log.Info("joined", "as", n.Name(n.ID), "size", n.Roster.Size, "loops", own.Loops, "rendezvous", n.rendezvous.String())

@@ -72,5 +72,25 @@ func (s *Site) linkBroken(peer *loop.Peer, cause error) {
 		n.stop(loss)
 		return
 	}
-	n.afterUnlessReplaced(verdictWait+control.Slack(n.Config), peer.ID, contact.Incarnation, func() { n.peerLost(peer.ID, loss) })
+	n.after(0, func() { n.awaitVerdict(peer.ID, contact.Incarnation, cause, loss) })
+}
+
+// awaitVerdict gives the scheduler time to say what became of a peer whose link has broken. A node then decides for
+// itself that the peer is lost, unless the job can go on without one of the two: all must agree on which.
+func (n *Node) awaitVerdict(peer, incarnation int, cause, loss error) {
+	report := func(kind scheduler.Kind, text string) {
+		if n.absent[peer] == nil {
+			n.channel.Send(scheduler.Message{Kind: kind, Node: peer, Step: uint32(incarnation), Text: text})
+		}
+	}
+	if n.leavesVerdict(peer) {
+		report(scheduler.Cut, "")
+	}
+	n.afterUnlessReplaced(verdictWait+control.Slack(n.Config), peer, incarnation, func() {
+		if n.leavesVerdict(peer) {
+			report(scheduler.Unreachable, cause.Error())
+		} else {
+			n.peerLost(peer, loss)
+		}
+	})
 }

@@ -113,6 +113,8 @@ func (c *Customer) hear(message scheduler.Message) {
 	switch waiting := c.meetings[message.Text]; {
 	case message.Kind == scheduler.Disputed && message.Failure != nil:
 		c.Fail(message.Failure)
+	case message.Kind == scheduler.Opened && c.awaitsMap:
+		c.placed()
 	case message.Kind == scheduler.Reserved && c.reservation != nil:
 		c.reservation.Step = message.Step
 		c.reservation.Complete(nil)

@@ -24,7 +24,7 @@ func serveMetrics(settings config.Config, node int, log *slog.Logger, collect fu
 	rank := node
 	switch settings.Role {
 	case config.Server:
-		rank -= settings.NumWorkers
+		rank -= settings.Ranks()
 	case config.Scheduler:
 		rank = 0
 	}
@@ -59,6 +59,7 @@ func (n *Node) collectMetrics(page *metrics.Page) {
 		}
 		page.Add("gradwire_rounds_total", "Rounds that this node's server has closed.", float64(stats.closedRounds))
 		page.Add("gradwire_stored_bytes", "Values on this node's server.", float64(stats.StoredBytes))
+		n.collectMapMetrics(page)
 	})
 }
 

@@ -74,6 +74,8 @@ type Node struct {
 	lost     map[int]bool  // the absent nodes that failed
 	orphaned bool          // the scheduler is lost, so no more will be heard
 
+	mapped bool // it has heard the map of some group
+
 	smallPending int // requests
 
 	finishing  bool
@@ -169,9 +171,7 @@ func (n *Node) run() {
 		case <-n.ctx.Done():
 		case now := <-ticker.C:
 			n.Loop.Do(func() {
-				for _, customer := range n.customers {
-					customer.tick(now)
-				}
+				n.tick(now)
 				n.sample(now)
 				if now.Sub(trimmed) > trimInterval {
 					n.eachSite((*Site).trim)
@@ -261,6 +261,9 @@ func (n *Node) finishIfEmpty() {
 		n.finishing = true
 		n.finishSent = true
 		n.channel.Send(scheduler.Message{Kind: scheduler.Finish})
+		if n.Config.NumServers == 0 && (n.mapped || n.Config.Replicas > 1) {
+			n.after(handoverDelay, func() { n.channel.Send(scheduler.Message{Kind: scheduler.Drain}) })
+		}
 	}
 }
 
@@ -276,9 +279,13 @@ type Stats struct {
 	DirectReads map[string]bool `json:"direct_reads"`
 	// Links has the transport of each open link to another node, under that node's name. Further links to the same
 	// node, between other loops, add " #2" and so on. Encrypted has the same keys.
-	Links        map[string]string `json:"links"`
-	Encrypted    map[string]bool   `json:"encrypted"`
-	StoredBytes  int               `json:"stored_bytes"`
+	Links       map[string]string `json:"links"`
+	Encrypted   map[string]bool   `json:"encrypted"`
+	StoredBytes int               `json:"stored_bytes"`
+	// Copies is the fewest that any partition has in sync, and Failovers counts the times that lost primaries were replaced.
+	Copies    int `json:"copies"`
+	Failovers int `json:"failovers"`
+
 	closedRounds uint64
 }
 
@@ -289,6 +296,7 @@ func (n *Node) Stats() Stats {
 		stats.Reconnections = n.linker.Reconnections()
 	}
 	stats.BytesSent, stats.BytesReceived = n.traffic()
+	stats.Copies, stats.Failovers = n.leastCopies(), n.activity.failovers
 	linksTo := map[int]int{}
 	n.eachSite(func(s *Site) {
 		stats.MappedBytes += s.Loop.Pool.MappedBytes()

@@ -76,8 +76,7 @@ func (n *Node) openIfRunning(settings config.Config, options Options, setUp func
 		if !accepted {
 			return
 		}
-		if running := n.Config; running.NumWorkers != settings.NumWorkers || running.NumServers != settings.NumServers ||
-			running.Token != settings.Token && !running.Alone() {
+		if running := n.Config; running.Size() != settings.Size() || running.Token != settings.Token && !running.Alone() {
 			err = status.Errorf(status.Config, "this process has already joined the job at %v, of %d workers and %d servers, "+
 				"with another size or token; call shutdown first, or use another rendezvous", n.rendezvous, running.NumWorkers, running.NumServers)
 			return
@@ -135,6 +134,7 @@ func (p *Process) start(node *Node) {
 func (p *Process) RunServer(settings config.Config, install func(*Site) Server) (*Node, error) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
+	settings.Program = install != nil
 	node, err := p.add(settings, false)
 	if err != nil {
 		return nil, err
@@ -155,7 +155,7 @@ func RunScheduler(settings config.Config) (*Task, error) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	task := NewTask(cancel)
-	_, stopMetrics := serveMetrics(settings, settings.NumWorkers+settings.NumServers, log, func(*metrics.Page) {})
+	_, stopMetrics := serveMetrics(settings, settings.Ranks()+settings.NumServers, log, func(*metrics.Page) {})
 	task.Watch(stopMetrics)
 	status.Go(task.Complete, func() {
 		defer time.AfterFunc(settings.Timeout, service.Expire).Stop()

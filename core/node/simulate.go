@@ -62,6 +62,9 @@ func (s Simulated) Linked(route mesh.Route, incarnation int, link transport.Link
 	s.linked(route, incarnation, link, err)
 }
 
+// Tick holds requests and steps to their deadlines, which a real node does four times a second.
+func (s Simulated) Tick() { s.Loop.Do(func() { s.tick(s.Now()) }) }
+
 // Sites has one site for each loop, once the node has been welcomed.
 func (s Simulated) Sites() []*Site { return s.sites }
 

@@ -134,6 +134,9 @@ func (s *Site) IsReplacement(node int) bool {
 // IsDissolved reports whether the group is among the last few thousand to have dissolved.
 func (s *Site) IsDissolved(group uint64) bool { return s.dissolved[group] }
 
+// Nodes counts the IDs that the job has given out, or keeps vacant. It grows as servers are added.
+func (s *Site) Nodes() int { return len(s.roster.Contacts) }
+
 // Name is what users call a node.
 func (s *Site) Name(node int) string { return s.roster.Name(node) }
 
@@ -191,4 +194,5 @@ func (s *Site) groupDissolved(group uint64) {
 	for _, service := range s.services {
 		service.Dissolved(group)
 	}
+	delete(s.maps, group)
 }

@@ -3,6 +3,7 @@ package node
 import (
 	"fmt"
 
+	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/scheduler"
 )
@@ -16,5 +17,5 @@ func (n *Node) startTrace(job []byte, id int, roster *scheduler.Roster) {
 	if incarnation > 0 {
 		name += fmt.Sprintf(", replacement %d", incarnation)
 	}
-	n.Trace.Start(trace.Identity{Job: job, Process: 1 + id + incarnation*len(roster.Contacts), Name: name})
+	n.Trace.Start(trace.Identity{Job: job, Process: 1 + id + incarnation*config.MaxNodes, Name: name})
 }

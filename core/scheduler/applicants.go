@@ -19,12 +19,15 @@ func (a applicant) node() int {
 	return a.Rank
 }
 
-// idRange is the range of node IDs of the applicant's role.
+// comesLater reports whether it asks for a place that the job forms without.
+func (a applicant) comesLater() bool { return a.Joins || !a.Server && a.Size.startsVacant(a.Rank) }
+
+// idRange is the range of node IDs that the job forms with, of the applicant's role.
 func (a applicant) idRange() (first, end int) {
 	if a.Server {
 		return a.Size.Workers, a.Size.Workers + a.Size.Servers
 	}
-	return 0, a.Size.Workers
+	return 0, a.Size.Workers - a.Size.Vacant
 }
 
 func (a applicant) String() string {
@@ -76,7 +79,7 @@ func (a *applicants) byID(size Size) iter.Seq2[int, *applicant] {
 			if node == size.Workers {
 				unranked = a.unranked[true]
 			}
-			if holder == nil && len(unranked) > 0 {
+			if holder == nil && len(unranked) > 0 && !size.startsVacant(node) {
 				holder, unranked = unranked[0], unranked[1:]
 			}
 			if !yield(node, holder) {

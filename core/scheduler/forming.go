@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"cmp"
+	"strconv"
 	"strings"
 
 	"github.com/gradwire/gradwire/core/base/status"
@@ -9,7 +10,11 @@ import (
 
 func (s *Scheduler) apply(newcomer applicant) {
 	if s.Formed() {
-		if !s.replace(newcomer) {
+		admit := s.replace
+		if newcomer.Server {
+			admit = s.addServer
+		}
+		if !admit(newcomer) {
 			s.reply(newcomer.session, s.rejection(newcomer))
 		}
 		return
@@ -19,6 +24,10 @@ func (s *Scheduler) apply(newcomer applicant) {
 		return
 	}
 	if s.applicants.bySession[newcomer.session] != nil {
+		return
+	}
+	if newcomer.comesLater() {
+		s.reply(newcomer.session, Message{Kind: Stale, Text: "the job has yet to form"})
 		return
 	}
 	if s.spansHosts && strings.HasPrefix(newcomer.Contact.TCP, "127.") {
@@ -32,7 +41,7 @@ func (s *Scheduler) apply(newcomer applicant) {
 		return
 	}
 	s.applicants.add(newcomer)
-	if len(s.applicants.all) == s.roster.Workers+s.roster.Servers {
+	if len(s.applicants.all) == s.roster.founders() {
 		s.form()
 		return
 	}
@@ -57,8 +66,8 @@ func (s *Scheduler) SpanHosts() {
 func (s *Scheduler) rejection(newcomer applicant) Message {
 	node := newcomer.node()
 	known := node >= 0 && node < len(s.nodes)
-	// Waiting would not help a replacement that disagrees about encryption.
-	if disagrees := s.elastic && newcomer.Encryption != s.Encryption; s.ended ||
+	// Waiting would not help a replacement whose settings differ.
+	if disagrees := s.elastic && s.disagreement(newcomer) != nil; s.ended ||
 		!disagrees && (s.failure != nil || known && s.nodes[node].state != active) {
 		return Message{Kind: Stale}
 	}
@@ -73,18 +82,42 @@ func (s *Scheduler) ownName() string {
 	return s.roster.Name(s.host) + ", which runs the scheduler,"
 }
 
-func (s *Scheduler) conflict(newcomer applicant) error {
-	const otherJob = "if these are two jobs, give each its own GRADWIRE_RENDEZVOUS"
-	if newcomer.Size != s.roster.Size {
-		return status.Errorf(status.Config, "%v expects %v, but the scheduler expects %v; "+
-			"give every process the same num_workers and num_servers; %s", newcomer, newcomer.Size, s.roster.Size, otherJob)
+const otherJob = "if these are two jobs, give each its own GRADWIRE_RENDEZVOUS"
+
+// disagreement names a setting in which a process differs from its job.
+func (s *Scheduler) disagreement(newcomer applicant) error {
+	differ := func(variable string, theirs, ours any) error {
+		return status.Errorf(status.Config, "%v has %s=%v, but %s has %v; give every process of the job the same", newcomer, variable, theirs, s.ownName(), ours)
 	}
-	if newcomer.Encryption != s.Encryption {
-		return status.Errorf(status.Config, "%v has GRADWIRE_ENCRYPTION=%s, but %s has %s; give every process of the job the same",
-			newcomer, cmp.Or(newcomer.Encryption, "auto"), s.ownName(), cmp.Or(s.Encryption, "auto"))
+	orUnset := func(replicas int) string {
+		if replicas == 0 {
+			return "(unset)"
+		}
+		return strconv.Itoa(replicas)
+	}
+	switch theirs, ours := newcomer.Size, s.roster.Size; {
+	case theirs.Servers != ours.Servers || theirs.founders() != ours.founders():
+		return status.Errorf(status.Config, "%v expects %v, but the scheduler expects %v; "+
+			"give every process the same num_workers and num_servers; %s", newcomer, theirs, ours, otherJob)
+	case theirs.Workers != ours.Workers:
+		return differ("GRADWIRE_MAX_WORKERS", theirs.Workers, ours.Workers)
+	case theirs.Replicas != ours.Replicas:
+		return differ("GRADWIRE_REPLICAS", orUnset(theirs.Replicas), orUnset(ours.Replicas))
+	case newcomer.Encryption != s.Encryption:
+		return differ("GRADWIRE_ENCRYPTION", cmp.Or(newcomer.Encryption, "auto"), cmp.Or(s.Encryption, "auto"))
+	case newcomer.Program && ours.Replicas > 1:
+		return status.Errorf(status.Config, "%v has a custom handler, whose state cannot be copied, but GRADWIRE_REPLICAS is %d; "+
+			"run the job with --replicas 1, or use a built-in optimizer", newcomer, ours.Replicas)
+	}
+	return nil
+}
+
+func (s *Scheduler) conflict(newcomer applicant) error {
+	if disagreement := s.disagreement(newcomer); disagreement != nil {
+		return disagreement
 	}
 	first, end := newcomer.idRange()
-	if newcomer.Rank >= end-first {
+	if newcomer.Rank >= end-first && !newcomer.comesLater() {
 		return status.Errorf(status.Config, "%v has no place in a job of %v", newcomer, s.roster.Size)
 	}
 	if newcomer.Rank >= 0 && s.applicants.claims[newcomer.node()] != nil {
@@ -101,18 +134,25 @@ func (s *Scheduler) conflict(newcomer applicant) error {
 func (s *Scheduler) Missing() string {
 	var first []int
 	for node, holder := range s.applicants.byID(s.roster.Size) {
-		if holder == nil {
+		if holder == nil && !s.roster.startsVacant(node) {
 			first = append(first, node)
 		}
 		if len(first) == mostNames {
 			break
 		}
 	}
-	return s.roster.namesOf(first, len(s.applicants.claims)-len(s.applicants.all))
+	return s.roster.namesOf(first, s.roster.founders()-len(s.applicants.all))
 }
 
 func (s *Scheduler) form() {
 	for node, holder := range s.applicants.byID(s.roster.Size) {
+		if holder == nil {
+			s.nodes = append(s.nodes, nodeRecord{state: unfilled})
+			s.roster.Contacts = append(s.roster.Contacts, Contact{})
+			s.cores = append(s.cores, Cores{})
+			continue
+		}
+		s.programmed = s.programmed || holder.Program
 		// A latecomer's refusal names whoever has its rank.
 		s.applicants.claims[node] = holder
 		s.nodes = append(s.nodes, nodeRecord{session: holder.session})
@@ -122,7 +162,9 @@ func (s *Scheduler) form() {
 	}
 	machines := byMachine(s.cores)
 	for node := range s.nodes {
-		s.roster.shareCores(node, s.cores, machines[s.cores[node].Machine])
+		if s.Live(node) {
+			s.roster.shareCores(node, s.cores, machines[s.cores[node].Machine])
+		}
 	}
 	s.welcome(s.everyone())
 }

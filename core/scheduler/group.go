@@ -20,8 +20,11 @@ type group struct {
 	GroupSpec
 	firstOpener int
 	serving     []bool // by node ID
-	states      map[int]memberState
-	dispute     *status.Error
+	// placement is nil if the group has one copy, or has lost every copy of a partition. Only the second is replicated.
+	placement  *placement
+	replicated bool
+	states     map[int]memberState
+	dispute    *status.Error
 
 	meetings map[string]meeting
 	// from is the first step of each member, and latestStep the last that any has arrived in.
@@ -30,6 +33,7 @@ type group struct {
 	// excluding are the members that are in a save or load. The replacements in joining wait until there is none.
 	excluding []int
 	joining   []int
+	stalls    map[int]Stall
 }
 
 func (s *Scheduler) validSpec(node int, spec *GroupSpec) bool {
@@ -48,30 +52,43 @@ func (s *Scheduler) open(node int, id uint64, spec *GroupSpec) {
 	}
 	opened := s.groups[id]
 	s.elastic = s.elastic || spec.Elastic
+	s.keyed = s.keyed || spec.Keyed
+	s.nodes[node].everOpened = true
 	if opened == nil {
-		opened = &group{GroupSpec: *spec, firstOpener: node, states: map[int]memberState{}, meetings: map[string]meeting{}, from: map[int]uint32{}}
-		opened.serving = make([]bool, len(s.nodes))
-		for _, server := range spec.Servers {
-			opened.serving[server] = true
-		}
-		for _, member := range spec.Members {
-			if s.isReplacement(member) {
-				opened.from[member] = never
-			}
-		}
-		s.groups[id] = opened
+		opened = s.newGroup(node, id, spec)
 	}
 	opened.states[node] = present
-	s.nodes[node].everOpened = true
 	switch {
 	case opened.dispute != nil:
 		s.send(Message{Kind: Disputed, Group: id, Failure: opened.dispute}, node)
 	case spec.Settings != opened.Settings:
 		s.dispute(id, status.Errorf(status.Mismatch, "%s is %s on rank %d but %s on rank %d; create it alike on every member",
 			opened.Label, opened.Settings, opened.firstOpener, spec.Settings, node))
+	case !slices.Equal(spec.Servers, opened.Servers):
+		s.dispute(id, status.Errorf(status.Config, "ranks %d and %d disagree on whether %s may use the dedicated servers; "+
+			"give every worker the same GRADWIRE_ELASTIC", opened.firstOpener, node, opened.Label))
 	default:
 		s.disputeRivals(node, id)
 	}
+	if opened.dispute == nil && s.roster.Copies(spec) > 1 {
+		s.send(Message{Kind: Opened, Group: id}, node)
+		if s.isReplacement(node) {
+			s.remap(id)
+		}
+	}
+}
+
+func (s *Scheduler) newGroup(opener int, id uint64, spec *GroupSpec) *group {
+	g := &group{GroupSpec: *spec, firstOpener: opener, serving: make([]bool, len(s.nodes)), states: map[int]memberState{},
+		meetings: map[string]meeting{}, from: map[int]uint32{}, stalls: map[int]Stall{}}
+	for _, member := range spec.Members {
+		if s.isReplacement(member) {
+			g.from[member] = never
+		}
+	}
+	s.groups[id] = g
+	s.place(id)
+	return g
 }
 
 // disputeRivals finds two workers that each wait for the other in a group of the same label. The members
@@ -115,6 +132,9 @@ func (s *Scheduler) groupIDs() []uint64 { return slices.Sorted(maps.Keys(s.group
 // tell sends to every node that may hold state of the group, whether or not it has opened it yet.
 func (s *Scheduler) tell(about *group, message Message) {
 	nodes := slices.Concat(about.Members, about.Servers)
+	for added := s.roster.Workers + s.roster.Servers; about.replicated && added < len(s.nodes); added++ {
+		nodes = append(nodes, added)
+	}
 	slices.Sort(nodes)
 	s.send(message, slices.Compact(nodes)...)
 }
@@ -149,6 +169,7 @@ func (s *Scheduler) settleGroups() {
 	for _, id := range s.groupIDs() {
 		group := s.groups[id]
 		if slices.ContainsFunc(group.Members, func(member int) bool { return s.remains(group, member) }) {
+			s.remap(id)
 			s.passAll(id)
 			continue
 		}

@@ -1,6 +1,12 @@
 package scheduler
 
-import "slices"
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/ids"
+)
 
 // Copy is the loop that holds one copy of a partition. A copy never moves between the loops of its node.
 type Copy struct {
@@ -10,7 +16,7 @@ type Copy struct {
 // Learner is a copy that is being filled.
 type Learner struct {
 	Copy
-	// Since is the version of the map that added it.
+	// Since is the version of the map that added it, or that last gave the partition another primary.
 	Since uint32
 }
 
@@ -25,6 +31,8 @@ type Partition struct {
 // Map places the partitions of a replicated group. Their number never changes. A map that a node has is never
 // modified, so loops share it.
 type Map struct {
+	// Label names the group to users.
+	Label string
 	// Version grows with every change, and Epoch only when some primary changes. Both start at 1.
 	Version, Epoch uint32
 	// Replicas is how many copies each partition should have.
@@ -55,4 +63,81 @@ func (m *Map) Servers() (nodes []int) {
 	}
 	slices.Sort(nodes)
 	return slices.Compact(nodes)
+}
+
+func (p Partition) equal(other Partition) bool {
+	return p.Primary == other.Primary && slices.Equal(p.Backups, other.Backups) && slices.Equal(p.Learners, other.Learners)
+}
+
+// MapUpdate turns a map into the next. It lists only the partitions that changed, in about 8 bytes each.
+type MapUpdate struct {
+	Label     string   `json:"label"`
+	Version   uint32   `json:"version"`
+	Epoch     uint32   `json:"epoch"`
+	Replicas  int      `json:"replicas"`
+	Members   ids.List `json:"members,omitempty"`
+	Failovers int      `json:"failovers,omitempty"`
+	Changes   []byte   `json:"changes,omitempty"`
+}
+
+var errMalformedMap = errors.New("a partition map is cut short or out of order")
+
+// updateFrom describes the whole map if earlier is nil.
+func (m *Map) updateFrom(earlier *Map) *MapUpdate {
+	update := &MapUpdate{Label: m.Label, Version: m.Version, Epoch: m.Epoch, Replicas: m.Replicas, Members: m.Members, Failovers: m.Failovers}
+	put := func(numbers ...int) {
+		for _, number := range numbers {
+			update.Changes = binary.AppendUvarint(update.Changes, uint64(number))
+		}
+	}
+	for index, partition := range m.Partitions {
+		if earlier != nil && partition.equal(earlier.Partitions[index]) {
+			continue
+		}
+		put(index, partition.Primary.Node, partition.Primary.Loop, len(partition.Backups))
+		for _, backup := range partition.Backups {
+			put(backup.Node, backup.Loop)
+		}
+		put(len(partition.Learners))
+		for _, learner := range partition.Learners {
+			put(learner.Node, learner.Loop, int(learner.Since))
+		}
+	}
+	return update
+}
+
+// Apply returns the map that follows earlier, which is nil if the update is of a whole map.
+func (u *MapUpdate) Apply(earlier *Map) (*Map, error) {
+	next := &Map{Label: u.Label, Version: u.Version, Epoch: u.Epoch, Replicas: u.Replicas, Members: u.Members, Failovers: u.Failovers}
+	if earlier != nil {
+		next.Partitions = slices.Clone(earlier.Partitions)
+	}
+	rest, sound := u.Changes, earlier == nil || u.Version == earlier.Version+1
+	take := func() int {
+		number, used := binary.Uvarint(rest)
+		sound = sound && used > 0 && number>>32 == 0
+		rest = rest[max(used, 0):]
+		return int(uint32(number))
+	}
+	for sound && len(rest) > 0 {
+		index, partition := take(), Partition{Primary: Copy{take(), take()}}
+		for count := take(); sound && count > 0; count-- {
+			partition.Backups = append(partition.Backups, Copy{take(), take()})
+		}
+		for count := take(); sound && count > 0; count-- {
+			partition.Learners = append(partition.Learners, Learner{Copy{take(), take()}, uint32(take())})
+		}
+		switch {
+		case earlier == nil && index == len(next.Partitions):
+			next.Partitions = append(next.Partitions, partition)
+		case earlier != nil && index < len(next.Partitions):
+			next.Partitions[index] = partition
+		default:
+			sound = false
+		}
+	}
+	if !sound || len(next.Partitions) == 0 {
+		return nil, errMalformedMap
+	}
+	return next, nil
 }

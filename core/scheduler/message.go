@@ -3,8 +3,9 @@
 //
 // Invariants:
 //   - It has no I/O, clock or goroutine, so the same messages in always give the same messages out.
-//   - A node's ID never changes. A replacement takes a departed worker's ID, with a higher incarnation.
+//   - A node's ID never changes. A replacement takes a departed node's ID, with a higher incarnation.
 //   - A worker is released only once no group needs it as a member or as a server.
+//   - Only a backup is promoted, and a live copy is dropped only once all those that replace it are in sync.
 //   - Joining, opening, barriers and leaving need no message that grows with the job. The roster goes in pages, and
 //     a list of nodes as its runs.
 package scheduler
@@ -32,7 +33,11 @@ const (
 	Resume  Kind = "resume"  // Group: the member has done what it met exclusively for
 	Finish  Kind = "finish"  // the worker will open no more groups
 	Filled  Kind = "filled"  // Group, Partition: its learner on Node, added by version Step, has caught up
-	Drain   Kind = "drain"   // the server wants to hand its copies over, and leave
+	Drain   Kind = "drain"   // the server, or the worker that has finished, wants to hand its copies over and leave
+	Stalled Kind = "stalled" // Group, Text: the member's Stall
+
+	Cut         Kind = "cut"         // Node, Step: the link to that incarnation of it has just broken
+	Unreachable Kind = "unreachable" // the same, and Text: why. The scheduler has said nothing since, and must drop one end
 )
 
 // From the scheduler to a node.
@@ -40,7 +45,9 @@ const (
 	Missing   Kind = "missing"   // Text names who has yet to join
 	Listed    Kind = "listed"    // Page: the next of the roster
 	Welcome   Kind = "welcome"   // Node: the receiver's ID, after the last page
-	Refused   Kind = "refused"   // Failure
+	Refused   Kind = "refused"   // Failure: of its Join or Drain
+	Opened    Kind = "opened"    // Group, if it may have several copies: the member's Open counts, and any map has been sent
+	Remapped  Kind = "remapped"  // Group, Map
 	Stale     Kind = "stale"     // this job is ending, or has moved: go back to the rendezvous
 	Left      Kind = "left"      // Group, Nodes, and the Step and Failure of their Leave
 	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
@@ -48,7 +55,7 @@ const (
 	Passed    Kind = "passed"    // Group, Text: that meeting. Nodes and Shares if it is elastic.
 	Reserved  Kind = "reserved"  // Group, Step
 	Admitted  Kind = "admitted"  // Group: the replacement may now change the store
-	Replaced  Kind = "replaced"  // Node, Contact: a new process has a departed worker's ID
+	Replaced  Kind = "replaced"  // Node, Contact: a new process has a vacant ID, or the one after the last
 	Awaited   Kind = "awaited"   // Group, Text, Nodes
 	Finished  Kind = "finished"  // Nodes have left every group, present and future, and may still serve
 	Gone      Kind = "gone"      // Nodes have finished, and serve no more
@@ -62,6 +69,7 @@ type Message struct {
 	Application *Application  `json:"application,omitempty"`
 	Page        Page          `json:"page,omitempty"`
 	Spec        *GroupSpec    `json:"spec,omitempty"`
+	Map         *MapUpdate    `json:"map,omitempty"`
 	Census      *Census       `json:"census,omitempty"`
 	Poll        *Poll         `json:"poll,omitempty"`
 	Report      *Report       `json:"report,omitempty"`
@@ -112,8 +120,9 @@ type GroupSpec struct {
 	// Settings are its settings, in words.
 	Settings string   `json:"settings"`
 	Members  ids.List `json:"members"`
-	// Servers hold its keys.
+	// Servers hold its keys, or reduce for it. A map takes their place if it has one.
 	Servers ids.List `json:"servers,omitempty"`
+	Keyed   bool     `json:"keyed,omitempty"`
 	// Elastic goes on without the members that depart.
 	Elastic bool `json:"elastic,omitempty"`
 }
@@ -145,4 +154,11 @@ func (s Size) namesOf(first []int, count int) string {
 	return strings.Join(names, ", ")
 }
 
-func (s Size) String() string { return fmt.Sprintf("%d workers and %d servers", s.Workers, s.Servers) }
+func (s Size) String() string {
+	return fmt.Sprintf("%d workers and %d servers", s.Workers-s.Vacant, s.Servers)
+}
+
+// founders counts the nodes that the job forms with.
+func (s Size) founders() int { return s.Workers - s.Vacant + s.Servers }
+
+func (s Size) startsVacant(node int) bool { return node >= s.Workers-s.Vacant && node < s.Workers }

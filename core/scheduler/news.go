@@ -22,8 +22,10 @@ type topic struct {
 type news struct {
 	// applied is set if those who wait have yet to hear of an applicant.
 	applied bool
-	topics  []topic // in the order of their first nodes
-	nodes   map[topic][]int
+	// filled is set if some placement has reports of fills. Other messages may overtake those.
+	filled bool
+	topics []topic // in the order of their first nodes
+	nodes  map[topic][]int
 }
 
 // stages are the order in which one node departs.
@@ -40,12 +42,20 @@ func (n *news) add(about topic, node int) {
 }
 
 // HasNews reports whether Flush is due. It may come late, at the cost of delaying the news.
-func (s *Scheduler) HasNews() bool { return s.news.applied || len(s.news.topics) > 0 }
+func (s *Scheduler) HasNews() bool { return s.news.applied || s.news.filled || len(s.news.topics) > 0 }
 
 // Flush sends the news that is held.
 func (s *Scheduler) Flush() {
+	if s.news.filled && !s.ended {
+		s.settle()
+	}
+	s.news.filled = false
+	s.flushDepartures()
+}
+
+func (s *Scheduler) flushDepartures() {
 	held := s.news
-	s.news = news{}
+	s.news = news{filled: held.filled}
 	if held.applied && !s.Formed() && !s.ended {
 		s.post(s.applicants.sessions(), Message{Kind: Missing, Text: s.Missing()})
 	}

@@ -30,9 +30,12 @@ type Contact struct {
 	Loops int `json:"loops,omitempty"`
 }
 
+// Unfilled reports whether this stands for a rank that no process has had yet.
+func (c Contact) Unfilled() bool { return c == Contact{} }
+
 func (c Contact) String() string { return fmt.Sprintf("pid %d on %q", c.PID, c.HostName) }
 
-// Roster lists a formed job's nodes by ID.
+// Roster lists a formed job's nodes by ID. Servers that were added later follow those of its Size.
 type Roster struct {
 	Size
 	Contacts []Contact
@@ -81,10 +84,10 @@ func (r *Roster) Add(page Page) bool {
 	for _, host := range page {
 		count += len(host.Contacts)
 	}
-	if first+count > r.Workers+r.Servers {
+	if first+count > r.limit() {
 		return false
 	}
-	r.Contacts = slices.Grow(r.Contacts, r.Workers+r.Servers-first)[:first+count]
+	r.Contacts = slices.Grow(r.Contacts, max(r.Workers+r.Servers-first, count))[:first+count]
 	for _, host := range page {
 		if len(host.Places) != len(host.Contacts) {
 			return false
@@ -101,5 +104,5 @@ func (r *Roster) Add(page Page) bool {
 	return true
 }
 
-// Whole reports whether every page has been added.
-func (r *Roster) Whole() bool { return len(r.Contacts) == r.Workers+r.Servers }
+// Whole reports whether it has every node of its Size.
+func (r *Roster) Whole() bool { return len(r.Contacts) >= r.Workers+r.Servers }

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
@@ -22,6 +23,7 @@ const (
 	finished       // makes no more calls, and serves while it is needed
 	gone
 	lost
+	unfilled // a rank that the job may grow to
 )
 
 // nodeRecord is what the scheduler knows of a node that has joined.
@@ -30,8 +32,13 @@ type nodeRecord struct {
 	state      state
 	everOpened bool
 	failed     bool // it left a group after a failure
+	draining   bool // its copies are to move to other nodes
 	loss       *status.Error
+	cutFrom    []int // the nodes to which its links have broken
 }
+
+// vacant reports whether a newcomer may have the node's ID.
+func (r nodeRecord) vacant() bool { return r.state >= gone }
 
 // Scheduler is one job's membership. It is not safe for concurrent use.
 type Scheduler struct {
@@ -49,9 +56,11 @@ type Scheduler struct {
 	nodeOf     map[Session]int
 	groups     map[uint64]*group
 
-	elastic     bool // some group has been elastic
-	replicated  bool // some group has had a map
-	serverLost  bool
+	elastic     bool            // some group has been elastic
+	keyed       bool            // some group has had keys
+	replicated  bool            // some group has had a map
+	programmed  bool            // some server has a custom handler
+	stateLost   bool            // with a server, so that the job has failed
 	anyFinished bool            // some worker has finished without a failure
 	dissolved   map[uint64]bool // the elastic groups that have ended, which a late replacement must not open again
 
@@ -95,10 +104,27 @@ func (s *Scheduler) Receive(from Session, message Message) {
 		}
 		return
 	}
-	if s.nodes[node].state != active || s.ended {
-		return
+	switch {
+	case s.ended || !s.Live(node):
+	case message.Kind == Filled:
+		s.filled(node, message)
+	case message.Kind == Drain:
+		s.drain(node)
+	case message.Kind == Cut:
+		s.cut(node, message)
+	case message.Kind == Unreachable:
+		if s.cut(node, message) {
+			s.judgeCut(node, message.Node, message.Text)
+		}
+	case s.nodes[node].state == active:
+		s.receiveFromWorker(node, message)
 	}
+}
+
+func (s *Scheduler) receiveFromWorker(node int, message Message) {
 	switch message.Kind {
+	case Stalled:
+		s.stalled(node, message.Group, Stall(message.Text))
 	case Open:
 		s.open(node, message.Group, message.Spec)
 	case Leave:
@@ -131,7 +157,7 @@ func (s *Scheduler) Disconnected(session Session, cause string) {
 	delete(s.nodeOf, session)
 	record := &s.nodes[node]
 	switch {
-	case record.state == gone || s.ended:
+	case record.vacant() || s.ended:
 		return
 	case node < s.roster.Workers && (record.everOpened || record.state == finished) && !s.needed(node):
 		// It closed every store and skipped its exit hooks, which harms nobody.
@@ -139,16 +165,24 @@ func (s *Scheduler) Disconnected(session Session, cause string) {
 		s.anyFinished = s.anyFinished || !record.failed
 		s.news.add(topic{kind: Gone}, node)
 	default:
-		failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)
-		if s.failure == nil {
-			s.failure = failure
-		}
-		record.loss = status.From(failure)
-		s.serverLost = s.serverLost || node >= s.roster.Workers
-		s.broadcast(Message{Kind: Lost, Node: node, Failure: record.loss})
-		record.state = lost // after the broadcast, which a frozen node reads if it wakes
+		s.lose(node, cause)
 	}
 	s.settle()
+}
+
+// lose ends a node's part in the job, whether or not its process still runs. The caller then settles.
+func (s *Scheduler) lose(node int, cause string) {
+	failure := status.Errorf(status.PeerLost, "%s was lost: %s", s.roster.Describe(node), cause)
+	switch {
+	case node < s.roster.Workers:
+		s.failure = cmp.Or(s.failure, failure)
+	case !s.Replicated() || s.servesUnreplicated(node):
+		s.loseState(failure)
+	}
+	record := &s.nodes[node]
+	record.loss = status.From(failure)
+	s.broadcast(Message{Kind: Lost, Node: node, Failure: record.loss})
+	record.state = lost // after the broadcast, which a frozen node reads if it wakes
 }
 
 // needed reports whether a group has the node as a server, or as a member that has opened it and not left.
@@ -161,7 +195,7 @@ func (s *Scheduler) needed(node int) bool {
 	return false
 }
 
-// settle dissolves the groups that have no member left, then releases the nodes that nobody needs.
+// settle dissolves the groups that have no member left, updates the others' maps, then releases the nodes that nobody needs.
 func (s *Scheduler) settle() {
 	s.settleGroups()
 	workers := s.nodes[:s.roster.Workers]
@@ -171,6 +205,10 @@ func (s *Scheduler) settle() {
 			s.failure = nil
 		}
 		s.broadcast(Message{Kind: Released, Failure: status.From(s.failure)})
+		return
+	}
+	if s.settleDrains() || s.dropHung() {
+		s.settle()
 		return
 	}
 	for node := range workers {
@@ -193,7 +231,7 @@ func (s *Scheduler) reply(to Session, message Message) { s.post([]Session{to}, m
 
 // send skips the nodes that are gone or lost.
 func (s *Scheduler) send(message Message, nodes ...int) {
-	s.Flush()
+	s.flushDepartures()
 	sessions := make([]Session, 0, len(nodes))
 	for _, node := range nodes {
 		if record := &s.nodes[node]; record.state <= finished {

@@ -78,7 +78,7 @@ func TestNoMessageGrowsWithTheJob(t *testing.T) {
 
 func TestAMalformedPageIsRefused(t *testing.T) {
 	for _, page := range []Page{
-		{{Places: []int{0, 1, 2}, Contacts: make([]Contact, 3)}},
+		{{Places: make([]int, 3+MaxAddedServers), Contacts: make([]Contact, 3+MaxAddedServers)}},
 		{{Places: []int{1}, Contacts: make([]Contact, 1)}},
 		{{Places: []int{0, 1}, Contacts: make([]Contact, 1)}},
 	} {

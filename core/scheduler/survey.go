@@ -16,29 +16,36 @@ const (
 	maxReportItems = 32
 )
 
-// Census is the job as its scheduler sees it, with the next page of its nodes.
+// Census is the job as its scheduler sees it, with the next page of its nodes. Its Size counts added servers too.
 type Census struct {
 	Size
-	Formed  bool     `json:"formed"`
-	Elastic bool     `json:"elastic"`
-	Nodes   []Status `json:"nodes"`
+	Formed     bool     `json:"formed"`
+	Elastic    bool     `json:"elastic"`
+	Replicated bool     `json:"replicated"`
+	Nodes      []Status `json:"nodes"`
+	// Maps are whole, and come with the first page.
+	Maps []*MapUpdate `json:"maps,omitempty"`
 }
 
 // Status is one node's line of a Census.
 type Status struct {
 	Name string `json:"name"`
+	// Role is "worker" or "server", and Rank its number among those.
+	Role string `json:"role"`
+	Rank int    `json:"rank"`
 	Host string `json:"host"`
 	PID  int    `json:"pid"`
 	// State is "missing" or "joining" until the job forms, and then "active", "finished", "gone" or "lost".
+	// A rank that the job has yet to grow to is "vacant". A server that hands over is "draining", and then "drained".
 	State string `json:"state"`
 }
 
 // Polled reports whether the scheduler has asked the node for a report.
 func (s Status) Polled() bool {
-	return s.State == stateNames[active] || s.State == stateNames[finished]
+	return s.State == stateNames[active] || s.State == stateNames[finished] || s.State == "draining"
 }
 
-var stateNames = map[state]string{active: "active", finished: "finished", gone: "gone", lost: "lost"}
+var stateNames = map[state]string{active: "active", finished: "finished", gone: "gone", lost: "lost", unfilled: "vacant"}
 
 // Poll asks a node for a Report whose lists have at most Limit items.
 type Poll struct {
@@ -97,18 +104,50 @@ func (s *Scheduler) relaySurvey(from Session, message Message) bool {
 }
 
 func (s *Scheduler) census() (pages []*Census) {
-	var nodes []Status
-	for node, waiting := range s.applicants.byID(s.roster.Size) {
-		contact, state := Contact{}, "missing"
-		if s.Formed() {
-			contact, state = s.roster.Contacts[node], stateNames[s.nodes[node].state]
-		} else if waiting != nil && !s.ended {
-			contact, state = waiting.Contact, "joining"
-		}
-		nodes = append(nodes, Status{s.roster.Name(node), contact.HostName, contact.PID, state})
-	}
+	nodes, size := s.statuses(), s.roster.Size
+	size.Servers = len(nodes) - size.Workers
 	for page := range slices.Chunk(nodes, pageNodes) {
-		pages = append(pages, &Census{Size: s.roster.Size, Formed: s.Formed(), Elastic: s.elastic, Nodes: page})
+		pages = append(pages, &Census{Size: size, Formed: s.Formed(), Elastic: s.elastic, Replicated: s.Replicated(), Nodes: page})
+	}
+	for _, id := range s.groupIDs() {
+		if p := s.groups[id].placement; p != nil {
+			pages[0].Maps = append(pages[0].Maps, p.current.updateFrom(nil))
+		}
 	}
 	return pages
+}
+
+func (s *Scheduler) statuses() (nodes []Status) {
+	add := func(contact Contact, state string) {
+		node := len(nodes)
+		line := Status{Name: s.roster.Name(node), Role: "worker", Rank: node, Host: contact.HostName, PID: contact.PID, State: state}
+		if node >= s.roster.Workers {
+			line.Role, line.Rank = "server", node-s.roster.Workers
+		}
+		nodes = append(nodes, line)
+	}
+	for node, record := range s.nodes {
+		switch server := node >= s.roster.Workers; {
+		case server && record.draining && record.state == active:
+			add(s.roster.Contacts[node], "draining")
+		case server && record.state == gone:
+			add(s.roster.Contacts[node], "drained")
+		default:
+			add(s.roster.Contacts[node], stateNames[record.state])
+		}
+	}
+	if s.Formed() {
+		return nodes
+	}
+	for node, waiting := range s.applicants.byID(s.roster.Size) {
+		switch {
+		case waiting != nil && !s.ended:
+			add(waiting.Contact, "joining")
+		case s.roster.startsVacant(node):
+			add(Contact{}, stateNames[unfilled])
+		default:
+			add(Contact{}, "missing")
+		}
+	}
+	return nodes
 }

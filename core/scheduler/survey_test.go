@@ -14,7 +14,7 @@ func TestASurveyIsRelayedBoundedAndHarmless(t *testing.T) {
 
 	scheduler.Receive(surveyor, Message{Kind: Survey})
 	sent := scheduler.Drain()
-	if want := (Status{Name: "rank 7", PID: 107, State: "lost"}); sent[0].To[0] != surveyor || sent[0].Message.Census.Nodes[7] != want {
+	if want := (Status{Name: "rank 7", Role: "worker", Rank: 7, PID: 107, State: "lost"}); sent[0].To[0] != surveyor || sent[0].Message.Census.Nodes[7] != want {
 		t.Fatalf("the first delivery is %+v", sent[0])
 	}
 	poll := sent[1].Message.Poll

@@ -38,7 +38,7 @@ func idOf(key uint32, partition int) shardID { return shardID(key)<<32 | shardID
 
 func newGroup(s *Server, id uint64, spec protocol.GroupSpec) (*group, error) {
 	self := s.site.Node
-	nodes := self.Config.NumWorkers + self.Config.NumServers
+	nodes := s.site.Nodes()
 	if len(spec.Members) == 0 || !slices.Contains(spec.Servers, self.ID) || slices.Max(slices.Concat(spec.Members, spec.Servers)) >= nodes {
 		return nil, wire.Malformed("a greeting leaves out its receiver, or names nodes that the job lacks")
 	}

@@ -62,8 +62,8 @@ type Mesh struct {
 	schedulerHost string
 
 	mutex    sync.Mutex
-	peers    []*process    // by node ID, and nil until it is first needed
-	replaced chan struct{} // closed and renewed by Replace
+	peers    map[int]*process // by node ID, once it is needed
+	replaced chan struct{}    // closed and renewed by Replace
 	fallback sync.Once
 
 	reconnections atomic.Uint64
@@ -80,7 +80,7 @@ func Listen(settings config.Config, job handshake.JobID, localHost string, regio
 	m := &Mesh{
 		Contact: scheduler.Contact{HostName: host.Name(), HostID: host.ID(), PID: os.Getpid()},
 		config:  settings, region: region, log: log, hooks: hooks, replaced: make(chan struct{}),
-		gate: handshake.Gate{Token: settings.Token, Job: job, Timeout: settings.PeerTimeout, Nodes: settings.NumWorkers + settings.NumServers},
+		gate: handshake.Gate{Token: settings.Token, Job: job, Timeout: settings.PeerTimeout, Nodes: settings.Ranks() + settings.NumServers},
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	if settings.Alone() {
@@ -135,7 +135,7 @@ func WarnUnshared(log *slog.Logger, cause error) {
 // Start begins to accept links. Until then, a peer's dial waits in the kernel. The roster's contacts must not change.
 func (m *Mesh) Start(self int, roster *scheduler.Roster, schedulerHost string) {
 	m.self, m.incarnation, m.roster, m.schedulerHost = self, roster.Contacts[self].Incarnation, *roster, schedulerHost
-	m.peers = make([]*process, len(roster.Contacts))
+	m.peers = map[int]*process{}
 	for _, listener := range m.listeners {
 		listener.Serve(m.hooks.Failed, m.accept)
 	}

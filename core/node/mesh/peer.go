@@ -58,10 +58,14 @@ func (m *Mesh) newProcess(peer int, contact scheduler.Contact) *process {
 	return p
 }
 
-// peer needs the mutex.
+// peer needs the mutex. A server that has yet to be added has an empty contact, which precedes its first incarnation.
 func (m *Mesh) peer(id int) *process {
 	if m.peers[id] == nil {
-		m.peers[id] = m.newProcess(id, m.roster.Contacts[id])
+		var contact scheduler.Contact
+		if id < len(m.roster.Contacts) {
+			contact = m.roster.Contacts[id]
+		}
+		m.peers[id] = m.newProcess(id, contact)
 	}
 	return m.peers[id]
 }
@@ -104,7 +108,7 @@ func (m *Mesh) identify(caller introduction) *remote {
 	peer := int(caller.Node)
 	route := Route{From: int(caller.CalleeLoop), Peer: peer, To: int(caller.Loop)}
 	misdirected := int(caller.CalleeNode) != m.self || int(caller.Callee) != m.incarnation
-	if peer >= len(m.peers) || peer == m.self || misdirected || route.From >= m.roster.Contacts[m.self].Loops {
+	if peer >= len(m.roster.Contacts)+scheduler.MaxAddedServers || peer == m.self || misdirected || route.From >= m.roster.Contacts[m.self].Loops {
 		return nil
 	}
 	patience := time.After(m.config.PeerTimeout)

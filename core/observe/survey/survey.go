@@ -21,8 +21,11 @@ const patience = time.Second
 type Survey struct {
 	Rendezvous string `json:"rendezvous"`
 	scheduler.Size
-	Formed  bool `json:"formed"`
-	Elastic bool `json:"elastic"`
+	Formed     bool `json:"formed"`
+	Elastic    bool `json:"elastic"`
+	Replicated bool `json:"replicated"`
+	// Stores are those that are replicated.
+	Stores []Store `json:"stores"`
 	// Nodes are in the order of their IDs.
 	Nodes   []Node           `json:"nodes"`
 	Slowest *Slowest         `json:"slowest"`
@@ -77,7 +80,7 @@ func ask(ctx context.Context, settings config.Config) (*Survey, error) {
 	defer hangUp()
 	context.AfterFunc(ctx, connection.Close)
 	connection.Send(scheduler.Message{Kind: scheduler.Survey})
-	survey := &Survey{Rendezvous: settings.Rendezvous.String()}
+	survey := &Survey{Rendezvous: settings.Rendezvous.String(), Stores: []Store{}}
 	for whole := false; !whole; whole = len(survey.Nodes) >= survey.Workers+survey.Servers {
 		answer, err := connection.Receive()
 		if err != nil {
@@ -88,6 +91,14 @@ func ask(ctx context.Context, settings config.Config) (*Survey, error) {
 			return nil, errors.New("it did not answer with a census")
 		}
 		survey.Size, survey.Formed, survey.Elastic = census.Size, census.Formed, census.Elastic
+		survey.Replicated = census.Replicated
+		for _, update := range census.Maps {
+			whole, err := update.Apply(nil)
+			if err != nil {
+				return nil, err
+			}
+			survey.Stores = append(survey.Stores, storeOf(whole))
+		}
 		for _, node := range census.Nodes {
 			survey.Nodes = append(survey.Nodes, Node{Status: node, Silent: node.Polled()})
 		}
