@@ -73,14 +73,14 @@ const char *gw_last_error(void) {
 #pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
 #pragma GCC diagnostic ignored "-Wincompatible-pointer-types-discards-qualifiers"
 
-#define EXPORT(name, parameters, ...)                             \
-  gw_status gw_##name parameters {                                \
-    if (forked) return GW_ERR_FORK;                               \
-    host_call call;                                               \
-    host_enter(&call);                                            \
-    gw_status outcome = go_##name(thread_message(), __VA_ARGS__); \
-    host_leave(&call);                                            \
-    return outcome;                                               \
+#define EXPORT(name, parameters, ...)                               \
+  gw_status gw_##name parameters {                                  \
+    if (forked) return GW_ERR_FORK;                                 \
+    host_call call;                                                 \
+    host_enter(&call);                                              \
+    gw_status outcome = go_##name(thread_message(), ##__VA_ARGS__); \
+    host_leave(&call);                                              \
+    return outcome;                                                 \
   }
 
 EXPORT(build_info, (char *text, size_t capacity, size_t *length), text, capacity, length)
@@ -199,5 +199,6 @@ EXPORT(key_exchange, (const char *private_key, const char *peer_key, char *text,
        private_key, peer_key, text, capacity, length)
 EXPORT(run_scheduler, (const gw_options *options, gw_request *request), options, request)
 EXPORT(run_server, (const gw_options *options, gw_request *request), options, request)
+EXPORT(drain, (void))
 EXPORT(shutdown, (gw_request *request), request)
 EXPORT(quiesce, (int32_t flush), flush)

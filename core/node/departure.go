@@ -87,6 +87,9 @@ func (n *Node) hear(message scheduler.Message) {
 		n.recordDeparture(func(s *Site) { s.membersLeft(message.Group, causes) })
 	case scheduler.Polled:
 		n.answerPoll(message.Poll)
+	case scheduler.Accused:
+		message.Kind = scheduler.Answered
+		n.channel.Send(message)
 	case scheduler.Remapped:
 		if message.Map != nil {
 			n.remap(message.Group, message.Map)
@@ -211,11 +214,7 @@ func (c *Customer) checkPeers() {
 		}
 	}
 	for _, server := range c.Servers {
-		cause := n.absent[server]
-		if server >= n.Roster.Workers {
-			cause = cmp.Or(cause, n.replaced[server]) // the new process has none of the old one's part in the group
-		}
-		if cause != nil && !c.replicated && !c.awaitsMap {
+		if cause := n.absent[server]; cause != nil && !c.replicated && !c.awaitsMap {
 			c.failAfterGrace(cause)
 		}
 	}

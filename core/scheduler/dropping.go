@@ -29,6 +29,14 @@ func (s *Scheduler) cut(reporter int, report Message) bool {
 	return true
 }
 
+// accuse first asks the other end to answer. One that is frozen does not, and is lost by its own silence, so the
+// reporter is never dropped in its place.
+func (s *Scheduler) accuse(reporter int, report Message) {
+	if s.cut(reporter, report) {
+		s.send(Message{Kind: Accused, Node: reporter, Step: uint32(s.roster.Contacts[reporter].Incarnation), Text: report.Text}, report.Node)
+	}
+}
+
 // forgetCuts is for a node whose process has ended.
 func (s *Scheduler) forgetCuts(node int) {
 	for _, peer := range s.nodes[node].cutFrom {
@@ -38,7 +46,7 @@ func (s *Scheduler) forgetCuts(node int) {
 }
 
 // judgeCut drops one end of a broken link: the one that the job can do without, or else that is cut off from more nodes,
-// or else that holds less. Between equals it drops the accused, since the reporter is known to run.
+// or else that holds less. Between equals it drops the accused.
 func (s *Scheduler) judgeCut(reporter, accused int, cause string) {
 	blame := func(node int) []int {
 		cuts := 0

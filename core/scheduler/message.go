@@ -38,6 +38,7 @@ const (
 
 	Cut         Kind = "cut"         // Node, Step: the link to that incarnation of it has just broken
 	Unreachable Kind = "unreachable" // the same, and Text: why. The scheduler has said nothing since, and must drop one end
+	Answered    Kind = "answered"    // the fields of Accused: the node still runs
 )
 
 // From the scheduler to a node.
@@ -47,6 +48,7 @@ const (
 	Welcome   Kind = "welcome"   // Node: the receiver's ID, after the last page
 	Refused   Kind = "refused"   // Failure: of its Join or Drain
 	Opened    Kind = "opened"    // Group, if it may have several copies: the member's Open counts, and any map has been sent
+	Accused   Kind = "accused"   // Node, Step, Text: that incarnation of it cannot reach the receiver, for that reason
 	Remapped  Kind = "remapped"  // Group, Map
 	Stale     Kind = "stale"     // this job is ending, or has moved: go back to the rendezvous
 	Left      Kind = "left"      // Group, Nodes, and the Step and Failure of their Leave

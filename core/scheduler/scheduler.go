@@ -113,8 +113,10 @@ func (s *Scheduler) Receive(from Session, message Message) {
 	case message.Kind == Cut:
 		s.cut(node, message)
 	case message.Kind == Unreachable:
+		s.accuse(node, message)
+	case message.Kind == Answered:
 		if s.cut(node, message) {
-			s.judgeCut(node, message.Node, message.Text)
+			s.judgeCut(message.Node, node, message.Text)
 		}
 	case s.nodes[node].state == active:
 		s.receiveFromWorker(node, message)
