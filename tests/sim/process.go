@@ -97,7 +97,8 @@ func (p *process) getenv(name string) string {
 // arguments name a rendezvous that nothing dials.
 func (p *process) arguments(rank int) config.Arguments {
 	return config.Arguments{Role: p.role, Rank: rank, NumWorkers: p.firstWorkers(), NumServers: p.size.Servers,
-		Rendezvous: "tcp://127.0.0.1:1", Token: "the simulator's own token", TimeoutSeconds: config.Unset, Private: p.role == config.Worker}
+		Rendezvous: "tcp://127.0.0.1:1", Token: "the simulator's own token", TimeoutSeconds: config.Unset, Private: p.role == config.Worker,
+		Replicas: p.size.Replicas, MaxWorkers: p.size.Workers}
 }
 
 func (p *process) nodes() *node.Process {
