@@ -39,9 +39,12 @@ func (c *copies) observe(message scheduler.Message, to *process) {
 		c.drop(c.holders[message.Node], message.Failure)
 	case message.Kind == scheduler.Dissolved:
 		c.dissolved = true
-	}
-	if next := mapOf(message); next != nil && (c.latest == nil || next.Version > c.latest.Version) {
-		c.remap(next)
+	case message.Kind == scheduler.Remapped && (c.latest == nil || message.Map.Version > c.latest.Version):
+		if next, err := message.Map.Apply(c.latest); err != nil {
+			c.fail("the scheduler's map is malformed: %v", err)
+		} else {
+			c.remap(next)
+		}
 	}
 }
 
@@ -101,7 +104,7 @@ func (c *copies) isMember(p *process) bool {
 // needsAnyOf reports whether some state has all of its copies on processes that are gone.
 func (c *copies) needsAnyOf(gone func(*process) bool) bool {
 	if c.latest == nil {
-		return slices.ContainsFunc(c.processes, func(p *process) bool { return p.serves() && gone(p) })
+		return slices.ContainsFunc(c.processes, func(p *process) bool { return p.serves() && c.holders[p.id] == p && gone(p) })
 	}
 	return slices.ContainsFunc(c.keepers, func(keepers []*process) bool {
 		return !slices.ContainsFunc(keepers, func(p *process) bool { return !gone(p) })
@@ -154,7 +157,7 @@ func (c *copies) checkAtRest() {
 	}
 	places := c.places()
 	hosts := countHosts(places)
-	c.require(!c.isFilling(), "at rest, copies are still being filled: %s", describeMap(c.latest))
+	c.require(!c.isFilling(), "at rest, copies are still being filled\n%s", describeMap(c.latest))
 	for number, keepers := range c.keepers {
 		switch {
 		case slices.ContainsFunc(keepers, func(p *process) bool { return p.exited || p.dropped }):
@@ -249,5 +252,3 @@ func (c *copies) tallySurvival() {
 		count("server hands over", p.draining && !p.writtenOff && !slices.Contains(c.latest.Servers(), p.id))
 	}
 }
-
-func mapOf(scheduler.Message) *scheduler.Map { return nil }

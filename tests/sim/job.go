@@ -117,7 +117,7 @@ func (w *world) planReplicatedNodes() {
 		w.size.Vacant = w.between(1, mostRanks-w.size.Workers)
 		w.size.Workers += w.size.Vacant
 	}
-	if w.elastic && w.replicas == 2 && w.oneIn(2) {
+	if w.elastic && w.replicas == scheduler.ElasticReplicas && w.oneIn(2) {
 		w.size.Replicas = 0
 	}
 	w.hosts = pick(w, 1, 2, 3, 4)
@@ -236,7 +236,7 @@ func (w *world) startJob() {
 	if settings.SchedulerNode() == config.Unset {
 		host = w.newProcess(config.Scheduler, config.Unset)
 	}
-	w.control = &controlPlane{process: host, logic: scheduler.NewScheduler(settings.Size(), settings.SchedulerNode())}
+	w.control = &singleScheduler{process: host, machine: scheduler.NewScheduler(w.size, settings.SchedulerNode())}
 }
 
 // group is the ID of the job's one store.

@@ -265,7 +265,7 @@ func (l *linker) dial(to routeTo) {
 func (l *linker) Ban(peer int) { l.banned[l.peers[peer]] = true }
 
 func (l *linker) Replace(peer int, contact scheduler.Contact) {
-	if contact.PID > 0 {
+	if !contact.Unfilled() {
 		l.peers[peer] = l.self.processes[contact.PID-1]
 		l.peers[peer].incarnation = contact.Incarnation
 	}

@@ -47,11 +47,11 @@ func (p *process) setCut(far []*process, cut bool) {
 
 // lag has a node miss the scheduler's news for most of the peer timeout, while its links work.
 func (p *process) lag() bool {
-	if !p.isSound() || p.session == nil {
+	if !p.isSound() || p.session == nil || p.session.news == nil {
 		return false
 	}
 	p.note(p, "node hears of maps late")
-	news := p.session.down
+	news := p.session.news
 	news.heldUntil = p.now + p.upTo(peerTimeout*3/4)
 	p.schedule(news.heldUntil-p.now, news.resume)
 	return true

@@ -59,7 +59,7 @@ func (w *world) checkOutcome() {
 	if w.doomed || !w.elastic && w.anyDeparted() {
 		return
 	}
-	_, failure := w.control.logic.Outcome()
+	_, failure := w.control.logic().Outcome()
 	w.require(failure == nil || survivors == 0, "the job fails: %v", failure)
 	for _, t := range w.workers[:w.firstWorkers()] {
 		w.require(t.writtenOff || t.leaving, "%v is stopped in step %d, with %v", t, t.step, t.node.Done.Result())

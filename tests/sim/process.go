@@ -55,7 +55,7 @@ func (w *world) newProcess(role config.Role, id int) *process {
 	p.choices = rand.New(rand.NewPCG(w.seed, uint64(p.pid)))
 	p.loops = 1 + p.choices.IntN(w.mostLoops)
 	p.host = max(0, id) % w.hosts
-	if w.control.formed() {
+	if w.formed() {
 		p.host = w.IntN(w.hosts)
 	}
 	p.linker = linker{self: p, peers: map[int]*process{}, banned: map[*process]bool{}, settled: map[routeTo]bool{}}
@@ -232,7 +232,7 @@ func (p *process) drive(sites []*node.Site) {
 			busy = site.Loop.Step() || busy
 		}
 	}
-	if p.node.Stopped() && !p.exited {
+	if p.node.Stopped() && !p.exited && p.control.letsGo(p) {
 		p.checkMemoryIsFree()
 		p.exit()
 	}

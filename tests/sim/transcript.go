@@ -71,7 +71,7 @@ func describeValue(value reflect.Value) string {
 		return "nil"
 	}
 	switch known := value.Interface().(type) {
-	case *scheduler.Map:
+	case *scheduler.MapUpdate:
 		return fmt.Sprintf("(version %d, epoch %d)", known.Version, known.Epoch)
 	case []byte:
 		return fmt.Sprintf("(%d bytes)", len(known))

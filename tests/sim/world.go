@@ -46,7 +46,7 @@ type world struct {
 	// events counts those that have run. It orders calls more finely than the clock does.
 	events int
 
-	control   *controlPlane
+	control   controlPlane
 	processes []*process
 	workers   []*trainer
 	paths     []*path
@@ -105,7 +105,9 @@ func (w *world) run() (err error) {
 		if w.events == mostEvents {
 			w.fail("the job never comes to rest")
 		}
-		w.next()()
+		if w.busy() {
+			w.next()()
+		}
 	}
 	w.checkOutcome()
 	for _, k := range w.keys {
@@ -129,7 +131,11 @@ func (w *world) stir() bool {
 		return true
 	}
 	w.copies.checkAtRest()
-	return w.faults.strikeAtRest() || w.wakeIdleWorker()
+	if !w.faults.strikeAtRest() && !w.wakeIdleWorker() {
+		return false
+	}
+	w.control.wake()
+	return true
 }
 
 func (w *world) oneIn(n int) bool { return w.IntN(n) == 0 }
