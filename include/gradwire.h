@@ -174,7 +174,7 @@ typedef struct gw_options {
   int32_t staleness;     /* "dist_async" only. GW_UNSET is unbounded. */
 
   /* Nonzero lets the store outlive any of its workers, and take replacements. It
-   * needs dedicated servers. See "Elastic stores". */
+   * needs dedicated servers, or three workers. See "Elastic stores". */
   int32_t elastic;
 
   /* Zeros. They leave no padding, in which a later field could go unnoticed. */
@@ -214,10 +214,11 @@ gw_status gw_store_abort(gw_store store, const char *reason);
 gw_status gw_set_timeout(gw_store store, double timeout);
 gw_status gw_get_timeout(gw_store store, double *timeout);
 
-/* This worker's position among the store's members, and their number. */
+/* This worker's position among the store's members, and their number. An elastic
+ * store counts every rank up to GRADWIRE_MAX_WORKERS, vacant or not. */
 gw_status gw_rank(gw_store store, int32_t *rank);
 gw_status gw_num_workers(gw_store store, int32_t *count);
-/* Dedicated servers only: 0 when the workers embed them. */
+/* The dedicated servers that the job formed with: 0 when the workers embed them. */
 gw_status gw_num_servers(gw_store store, int32_t *count);
 gw_status gw_customer_id(gw_store store, int64_t *customer_id);
 
@@ -232,7 +233,9 @@ gw_status gw_store_rendezvous(gw_store store, char *text, size_t capacity,
  * which further links to that peer add " #2" and so on), "encrypted" (whether
  * each of those links is), "shared_bytes" (memory that it
  * shares with this host's peers), and "direct_reads" (for each such peer, whether
- * the kernel lets this process read it). Bytes count however they travelled. */
+ * the kernel lets this process read it). Bytes count however they travelled.
+ * "copies" is the fewest in-sync copies of any partition of a replicated store,
+ * or 1, and "failovers" counts the times that a lost server's work was taken over. */
 gw_status gw_stats(gw_store store, char *text, size_t capacity, size_t *length);
 
 /* ---- Memory ------------------------------------------------------------- */
@@ -601,7 +604,12 @@ gw_status gw_source(gw_request request, int32_t *source);
  *
  * A process that starts with a departed worker's rank is its replacement. Until
  * it joins, nobody waits for it: it may init, and pull chunks as they are at
- * that moment, and its barriers, saves and loads do nothing. */
+ * that moment, and its barriers, saves and loads do nothing. The same holds for
+ * a process with a new rank, below GRADWIRE_MAX_WORKERS.
+ *
+ * A worker that makes no call while at least half of the members wait for
+ * GRADWIRE_STEP_TIMEOUT seconds is dropped, and its calls then fail with
+ * GW_ERR_PEER_LOST. The default is shortly before the store's time-out. */
 
 /* Makes a replacement a member from the others' next step, which begins when they
  * call gw_send_barrier. From there it makes the same calls as they do, and its

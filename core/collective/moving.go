@@ -56,6 +56,9 @@ func (o *operation) move(ticket uint64) {
 func (o *operation) follow(ticket uint64, call schedule.Call, inputs, outputs []tensor.Tensor, outcome func() error) *transfer {
 	g := o.group
 	plan := g.peers.Plan(call)
+	if plan.UsesServers() {
+		g.customer.NeedReducers()
+	}
 	t := g.newTransfer(ticket, o.call.Priority, plan.ChunkBytes)
 	t.reduction = o.reduction()
 	t.outputsOverlap = call.Kind == schedule.AllGather && anyOverlap(outputs)

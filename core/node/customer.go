@@ -60,13 +60,14 @@ type Customer struct {
 	// Collectives counts those that it has finished, and so does change. The other members hear it when it leaves.
 	Collectives uint32
 
-	timeout     time.Duration
-	settings    string
-	attachments []Attachment
-	keyed       bool
-	awaitsMap   bool // until the scheduler has said whether the group has one
-	replicated  bool
-	stall       scheduler.Stall // as the scheduler last heard
+	timeout       time.Duration
+	settings      string
+	attachments   []Attachment
+	keyed         bool
+	awaitsMap     bool // until the scheduler has said whether the group has one
+	replicated    bool
+	needsReducers bool
+	stall         scheduler.Stall // as the scheduler last heard
 
 	oldest, youngest *Request
 	warned           time.Time
@@ -189,6 +190,14 @@ func (c *Customer) Reducers() []int {
 		return nil
 	}
 	return c.Servers
+}
+
+// NeedReducers says that a collective uses them. Until one has, a group without keys outlives them in a replicated job.
+func (c *Customer) NeedReducers() {
+	if !c.needsReducers {
+		c.needsReducers = true
+		c.checkPeers()
+	}
 }
 
 func (c *Customer) spec() *scheduler.GroupSpec {

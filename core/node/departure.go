@@ -213,8 +213,15 @@ func (c *Customer) checkPeers() {
 			c.failAfterGrace(n.absent[member])
 		}
 	}
+	if c.replicated || c.awaitsMap || !c.keyed && n.mapped && !c.needsReducers {
+		return
+	}
 	for _, server := range c.Servers {
-		if cause := n.absent[server]; cause != nil && !c.replicated && !c.awaitsMap {
+		cause := n.absent[server]
+		if !c.keyed {
+			cause = cmp.Or(cause, n.replaced[server]) // its plans were made for the earlier process
+		}
+		if cause != nil {
 			c.failAfterGrace(cause)
 		}
 	}

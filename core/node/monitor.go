@@ -16,7 +16,8 @@ import (
 // endpoint is the process's, as are the goroutines and descriptors that it counts.
 var endpoint metrics.Endpoint
 
-// serveMetrics does nothing unless GRADWIRE_METRICS is set. A dedicated scheduler's node ID follows the last server's.
+// serveMetrics does nothing unless GRADWIRE_METRICS is set. A dedicated scheduler's node ID follows that of the last
+// server that the job forms with.
 func serveMetrics(settings config.Config, node int, log *slog.Logger, collect func(*metrics.Page)) (address string, stop func()) {
 	if settings.Metrics == (config.Metrics{}) {
 		return "", func() {}
@@ -25,6 +26,9 @@ func serveMetrics(settings config.Config, node int, log *slog.Logger, collect fu
 	switch settings.Role {
 	case config.Server:
 		rank -= settings.Ranks()
+		if rank >= settings.NumServers {
+			node++ // past the scheduler's port
+		}
 	case config.Scheduler:
 		rank = 0
 	}

@@ -53,7 +53,7 @@ func (s *Scheduler) settleDrains() (anyLost bool) {
 func (s *Scheduler) handover(node int) (waits bool, refusal error) {
 	for _, id := range s.groupIDs() {
 		switch g := s.groups[id]; {
-		case !g.serving[node]:
+		case !g.serving[node] || !g.Keyed:
 		case g.placement == nil:
 			refusal = status.Errorf(status.Resource, "%s could not hand over its part in %s, which is not replicated; "+
 				"set GRADWIRE_REPLICAS=2 for every process of the job", s.roster.Name(node), g.Label)

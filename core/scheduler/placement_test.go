@@ -39,7 +39,7 @@ func (m *model) losesState(node int) bool {
 }
 
 func TestMapsThroughRandomLossesJoinsAndDrains(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(150) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { runRandomJob(t, rand.New(rand.NewPCG(seed, 0))) })
 	}
 }

@@ -60,7 +60,7 @@ func (s *Scheduler) place(id uint64) {
 	if copies == 1 || s.programmed || s.stateLost && !s.Replicated() {
 		for _, server := range g.Servers {
 			g.serving[server] = true
-			if loss := s.nodes[server].loss; loss != nil && server >= s.roster.Workers {
+			if loss := s.nodes[server].loss; loss != nil && server >= s.roster.Workers && g.Keyed {
 				s.loseState(loss)
 			}
 		}
@@ -199,7 +199,7 @@ func (s *Scheduler) holdsLastCopy(node int) bool {
 
 func (s *Scheduler) servesUnreplicated(node int) bool {
 	for _, g := range s.groups {
-		if g.serving[node] && g.placement == nil {
+		if g.serving[node] && g.placement == nil && g.Keyed {
 			return true
 		}
 	}

@@ -99,6 +99,9 @@ func (t *Topology) Plan(call Call) *Plan {
 	return p
 }
 
+// UsesServers reports whether dedicated servers take part.
+func (p *Plan) UsesServers() bool { return p.perServer > 0 }
+
 // Steps lists a node's parts, without those that have no bytes.
 func (p *Plan) Steps(node int) (steps []Step) {
 	add := func(segment int) {
