@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"encoding/binary"
 	"math"
+	"slices"
 
+	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/compress"
@@ -15,13 +17,14 @@ import (
 // denseRestorer takes the pieces of a denseSnapshot. A packed row may come before or after the buffer that it overrides.
 type denseRestorer struct {
 	dense  *Dense
-	chunks []arrivals         // nil until the head has come
+	chunks []awaited          // nil until the head has come
 	codec  *compress.Settings // the latest, which most chunks share
 }
 
-type arrivals struct {
+// awaited is the buffers of a chunk that have yet to come, and those of their rows that have.
+type awaited struct {
 	buffers [chunkBuffers]bool
-	rows    [protocol.StatePlanes]pieces.Marks // that came before their buffers
+	rows    [chunkBuffers]pieces.Marks
 }
 
 func errMisfit() error { return pieces.Damaged("a piece does not fit its key") }
@@ -29,48 +32,45 @@ func errMisfit() error { return pieces.Damaged("a piece does not fit its key") }
 func (r *denseRestorer) Add(meta, data []byte) error {
 	d, fields := r.dense, wire.Read(meta)
 	switch kind := fields.Int(rowsPiece); {
-	case (kind == headPiece) != (r.chunks == nil):
+	case (kind == headPiece) != (r.chunks == nil) || (kind == chunkPiece) != (len(d.chunks) < len(r.chunks)):
 		return errMisfit()
+	case kind == chunkPiece:
+		return r.addChunk(&fields)
 	case kind == bufferPiece:
 		return r.addBuffer(&fields, data)
 	case kind == rowsPiece:
 		return pieces.Unpack(fields.Rest(), data, r.addRows)
 	}
-	d.chunks = make([]chunk, fields.Int(d.part.Chunks))
-	r.chunks = make([]arrivals, len(d.chunks))
+	r.chunks = make([]awaited, fields.Int(d.part.Chunks))
 	return fields.Err()
 }
 
-func (r *denseRestorer) addBuffer(fields *wire.Reader, data []byte) (err error) {
-	d := r.dense
-	index, which := fields.Int(len(d.chunks)-1), fields.Int(chunkBuffers-1)
-	if fields.Err() != nil || r.chunks[index].buffers[which] {
-		return errMisfit()
-	}
-	c, arrived := &d.chunks[index], &r.chunks[index]
-	arrived.buffers[which] = true
-	if which == int(protocol.ValuePlane) {
-		d.bytes += len(data)
-		if err := r.readFields(c, fields); err != nil {
-			return err
-		}
-	}
-	held := c.buffers()[which]
-	switch {
-	case !arrived.buffers[protocol.ValuePlane] || !d.fits(index, which, len(data)) || *held != nil && len((*held).Data) != len(data):
-		return errMisfit()
-	case *held == nil:
-		*held, err = d.pool.Copy(data)
+func (r *denseRestorer) addChunk(fields *wire.Reader) (err error) {
+	d, index := r.dense, len(r.dense.chunks)
+	d.chunks = append(d.chunks, chunk{})
+	c := &d.chunks[index]
+	if err := r.readFields(c, fields); err != nil {
 		return err
 	}
-	rowBytes := len(data) / d.rowsIn(index)
-	for row := range d.rowsIn(index) {
-		if !arrived.rows[which].Has(row) {
-			copy((*held).Data[row*rowBytes:][:rowBytes], data[row*rowBytes:])
+	for which, held := range c.buffers() {
+		if !fields.Bool() {
+			continue
 		}
+		size := fields.Int(buffer.MaxBytes)
+		if !d.fits(index, which, size) {
+			return errMisfit()
+		}
+		if *held, err = d.pool.Get(size); err != nil {
+			return err
+		}
+		pieces.Touch((*held).Data)
+		r.chunks[index].buffers[which] = true
 	}
-	arrived.rows[which] = nil
-	return nil
+	if c.value == nil {
+		return errMisfit()
+	}
+	d.bytes += len(c.value.Data)
+	return fields.Err()
 }
 
 // fits checks the size of one of a chunk's buffers.
@@ -81,7 +81,7 @@ func (d *Dense) fits(index, which, size int) bool {
 	case plane < protocol.StatePlanes:
 		return plane.Valid(d.dtype) && size == d.ChunkBytes(index, plane.DType(d.dtype))
 	case which == encodedBuffer:
-		return d.chunks[index].codec != nil && size <= wire.MaxPayloadBytes
+		return d.chunks[index].codec != nil
 	}
 	return size == d.ChunkBytes(index, tensor.Float32)
 }
@@ -108,6 +108,31 @@ func (r *denseRestorer) readFields(c *chunk, fields *wire.Reader) (err error) {
 	return err
 }
 
+func (r *denseRestorer) addBuffer(fields *wire.Reader, data []byte) error {
+	d := r.dense
+	index, which := fields.Int(len(d.chunks)-1), fields.Int(chunkBuffers-1)
+	if fields.Err() != nil || !r.chunks[index].buffers[which] {
+		return errMisfit()
+	}
+	into, given := (*d.chunks[index].buffers()[which]).Data, r.chunks[index].rows[which]
+	if len(into) != len(data) {
+		return errMisfit()
+	}
+	r.chunks[index].buffers[which] = false
+	r.chunks[index].rows[which] = nil
+	if given == nil {
+		buffer.Copy(into, data)
+		return nil
+	}
+	rowBytes := len(data) / d.rowsIn(index)
+	for row := range d.rowsIn(index) {
+		if !given.Has(row) {
+			copy(into[row*rowBytes:][:rowBytes], data[row*rowBytes:])
+		}
+	}
+	return nil
+}
+
 func (r *denseRestorer) addRows(run pieces.Run, items []byte) error {
 	d := r.dense
 	if !d.layout.HasRows() || run.Array >= int(protocol.StatePlanes) {
@@ -123,36 +148,28 @@ func (r *denseRestorer) addRows(run pieces.Run, items []byte) error {
 	return nil
 }
 
-func (r *denseRestorer) addRow(index int, plane protocol.Plane, row int, data []byte) (err error) {
+func (r *denseRestorer) addRow(index int, plane protocol.Plane, row int, data []byte) error {
 	d := r.dense
-	if index >= len(d.chunks) || row >= d.rowsIn(index) || d.rowsIn(index)*len(data) > wire.MaxPayloadBytes {
+	if index >= len(d.chunks) {
 		return errMisfit()
 	}
-	held, arrived, rows := d.chunks[index].plane(plane), &r.chunks[index], d.rowsIn(index)
-	if *held == nil {
-		if *held, err = d.pool.Get(rows * len(data)); err != nil {
-			return err
+	held, waiting, rows := *d.chunks[index].plane(plane), &r.chunks[index], d.rowsIn(index)
+	if held == nil || row >= rows || len(held.Data) != rows*len(data) {
+		return errMisfit()
+	}
+	if waiting.buffers[plane] {
+		if waiting.rows[plane] == nil {
+			waiting.rows[plane] = pieces.NewMarks(rows)
 		}
-		arrived.rows[plane] = pieces.NewMarks(rows)
+		waiting.rows[plane].Set(row)
 	}
-	if len((*held).Data) != rows*len(data) {
-		return errMisfit()
-	}
-	if !arrived.buffers[plane] {
-		arrived.rows[plane].Set(row)
-	}
-	copy((*held).Data[row*len(data):], data)
+	copy(held.Data[row*len(data):], data)
 	return nil
 }
 
 func (r *denseRestorer) Finish() error {
-	whole := r.chunks != nil
-	for index := range r.chunks {
-		for which, held := range r.dense.chunks[index].buffers() {
-			whole = whole && r.chunks[index].buffers[which] == (*held != nil || which == int(protocol.ValuePlane))
-		}
-	}
-	if !whole {
+	incomplete := func(chunk awaited) bool { return slices.Contains(chunk.buffers[:], true) }
+	if r.chunks == nil || len(r.dense.chunks) < len(r.chunks) || slices.ContainsFunc(r.chunks, incomplete) {
 		return pieces.Damaged("some of a key's chunks are missing")
 	}
 	return nil

@@ -15,7 +15,8 @@ import (
 // The pieces of a dense part's snapshot.
 const (
 	headPiece   = iota // says how many chunks are filled
-	bufferPiece        // one of a chunk's buffers. Its value comes first, with the chunk's other fields
+	chunkPiece         // the next chunk's fields and the sizes of its buffers, which the restorer then touches
+	bufferPiece        // one of a chunk's buffers
 	rowsPiece          // rows as they were, which override those in their chunks' buffers
 )
 
@@ -31,7 +32,8 @@ type denseSnapshot struct {
 	stale      fifo.Queue[int]
 	staleBytes int
 	cursor     int
-	sent       int // chunks
+	// These count the chunks whose chunkPiece, and whose buffers, have been sent.
+	described, sent int
 }
 
 // chunkImage is what has yet to be sent of one chunk.
@@ -101,6 +103,11 @@ func (s *denseSnapshot) Next() ([]byte, *buffer.Buffer, error) {
 		s.meta = s.meta.Int(headPiece).Int(len(s.chunks))
 		return s.meta, nil, nil
 	}
+	if s.described < len(s.chunks) {
+		s.meta = s.chunks[s.described].describe(s.meta[:0].Int(chunkPiece))
+		s.described++
+		return s.meta, nil, nil
+	}
 	if !s.packer.Ready() {
 		if index, found := s.nextChunk(); found {
 			return s.nextBuffer(index)
@@ -140,9 +147,6 @@ func (s *denseSnapshot) nextBuffer(index int) ([]byte, *buffer.Buffer, error) {
 	image := &s.chunks[index]
 	which := image.firstBuffer()
 	s.meta = s.meta[:0].Int(bufferPiece).Int(index).Int(which)
-	if which == int(protocol.ValuePlane) {
-		s.meta = image.appendFields(s.meta)
-	}
 	held := image.buffers()[which]
 	data := *held
 	*held = nil
@@ -157,7 +161,7 @@ func (s *denseSnapshot) nextBuffer(index int) ([]byte, *buffer.Buffer, error) {
 	return s.meta, data, nil
 }
 
-func (c *chunk) appendFields(fields wire.Fields) wire.Fields {
+func (c *chunk) describe(fields wire.Fields) wire.Fields {
 	var codec []byte
 	if c.encoded != nil {
 		codec = c.codec.Encoded()
@@ -167,7 +171,16 @@ func (c *chunk) appendFields(fields wire.Fields) wire.Fields {
 	for i, rate := range c.feedback.Rates() {
 		binary.LittleEndian.PutUint64(words[8+8*i:], math.Float64bits(*rate))
 	}
-	return fields.Text(c.class).Bytes(codec).Text(c.feedback.Codec).Bytes(words[:])
+	fields = fields.Text(c.class).Bytes(codec).Text(c.feedback.Codec).Bytes(words[:])
+	bytes := 0
+	for _, held := range c.buffers() {
+		fields = fields.Bool(*held != nil)
+		if *held != nil {
+			fields = fields.Int(len((*held).Data))
+			bytes += len((*held).Data)
+		}
+	}
+	return pieces.Pad(fields, bytes)
 }
 
 func (s *denseSnapshot) Copied() int { return s.staleBytes + s.packer.Bytes() }

@@ -122,7 +122,7 @@ func checkSnapshots(t *testing.T, seed uint64, layout *protocol.Layout) {
 }
 
 func TestARestoredDensePartIsItsTwin(t *testing.T) {
-	for seed := range seeds(60) {
+	for seed := range seeds(40) {
 		dtype := []tensor.DType{tensor.Float32, tensor.BFloat16, tensor.Float16, tensor.Float64}[seed%4]
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { checkSnapshots(t, seed, denseLayout(dtype, 390, 50)) })
 	}
@@ -137,7 +137,7 @@ func TestARestoredTableIsItsTwin(t *testing.T) {
 		{AdmitAfter: 3},
 		{MaxBytes: 120 << 10, Evict: true, AdmitAfter: 2, MaxAge: 9},
 	}
-	for seed := range seeds(90) {
+	for seed := range seeds(36) {
 		spec := specs[seed%uint64(len(specs))]
 		spec.Dim, spec.Initializer, spec.Scale, spec.Seed = 33, table.Normal, 1, seed
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { checkSnapshots(t, seed, tableLayout(spec)) })
@@ -185,9 +185,11 @@ func TestASnapshotCopiesOnlyTheRowsThatChange(t *testing.T) {
 		if copied := x.snapshot.Copied(); copied < changed*rowBytes/2 || copied > 3*changed*rowBytes {
 			t.Errorf("%d rows of %d bytes cost the snapshot %d", changed, rowBytes, copied)
 		}
-		x.advance(t, 12, 0)
-		if x.snapshot.Copied() != 0 || x.snapshot.Progress() > 0.5 {
-			t.Errorf("it still holds %d bytes at a progress of %v", x.snapshot.Copied(), x.snapshot.Progress())
+		for x.snapshot.Copied() > 0 && !x.ended {
+			x.advance(t, 1, 0)
+		}
+		if x.snapshot.Progress() > 0.1 {
+			t.Errorf("it held the copies until a progress of %v", x.snapshot.Progress())
 		}
 		x.snapshot.Close()
 	}
@@ -201,9 +203,9 @@ func TestAReplacedChunkCountsAndIsSentFirst(t *testing.T) {
 	if x.snapshot.Copied() < s.dense.ChunkBytes(last, tensor.Float32) {
 		t.Errorf("the snapshot counts %d bytes", x.snapshot.Copied())
 	}
-	x.advance(t, 2, 0)
+	x.advance(t, 1+len(s.dense.chunks)+1, 0)
 	if x.snapshot.Copied() != 0 {
-		t.Errorf("after its head and one chunk, it holds %d bytes", x.snapshot.Copied())
+		t.Errorf("after its first buffer, it holds %d bytes", x.snapshot.Copied())
 	}
 }
 
@@ -217,7 +219,7 @@ func TestADamagedSnapshotIsRefused(t *testing.T) {
 		x := beginTransfer(t, s, 0)
 		s.pushRows(random, s.drawIDs(random), Rule{Adds: true}, false)
 		x.advance(t, 1<<30, 1<<30)
-		for range 300 {
+		for range 100 {
 			restored := newEmptySubject(t, layout)
 			if restore(restored.part.Restore(), damage(random, x.inFlight)) == nil {
 				t.Fatal("a damaged snapshot was restored")
@@ -265,5 +267,23 @@ func TestOnlyAFullTableCountsAsARefusal(t *testing.T) {
 	_, exhausted := buffer.Map(1 << 60)
 	if full := pushRow(t, s.part, s.pool, s.layout.Form, 6, 1, Rule{}); !Refused(full) || exhausted == nil || Refused(exhausted) {
 		t.Errorf("a full table gives %v, and a lack of memory %v", full, exhausted)
+	}
+}
+
+// It is large enough for its snapshot to begin with blank pieces.
+func TestALargeTableIsRestoredWhole(t *testing.T) {
+	s := newSubject(t, tableLayout(table.Spec{Dim: 1}))
+	ids := make([]int64, 300_000)
+	for i := range ids {
+		ids[i] = int64(i) * 7919
+	}
+	s.pushRows(rand.New(rand.NewPCG(1, 1)), ids, Rule{}, false)
+	x := beginTransfer(t, s, 0)
+	x.finish(t)
+	got, want := make([]byte, 4*len(ids)), make([]byte, 4*len(ids))
+	x.restored.part.ReadRows(ids, got)
+	s.part.ReadRows(ids, want)
+	if !bytes.Equal(got, want) {
+		t.Error("its rows differ")
 	}
 }

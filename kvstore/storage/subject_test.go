@@ -47,6 +47,8 @@ func tableLayout(spec table.Spec) *protocol.Layout {
 
 func newEmptySubject(t *testing.T, layout *protocol.Layout) *subject {
 	s := &subject{t: t, pool: new(buffer.Pool), layout: layout}
+	// Huge pages would take longer to fault in than the tests take.
+	s.pool.Source = func(bufferBytes, _ int) (buffer.Mapping, error) { return buffer.Private(bufferBytes, 4*bufferBytes) }
 	if layout.Table == nil {
 		s.dense = NewDense(s.pool, layout, layout.Parts[0])
 		s.part = s.dense

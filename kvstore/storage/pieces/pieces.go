@@ -127,6 +127,23 @@ func Unpack(meta, data []byte, take func(run Run, items []byte) error) error {
 	return nil
 }
 
+// Packed items are scattered, so the first few would fault in all of a restorer's huge pages in one long pause.
+// A snapshot therefore begins with pieces for each of which the restorer only touches some of its memory.
+
+// Pad lengthens such a piece in proportion to that memory, so that a link's window bounds the work that waits ahead of
+// other frames.
+func Pad(meta []byte, touchedBytes int) []byte {
+	return append(meta, make([]byte, touchedBytes/128)...)
+}
+
+// Touch faults in memory whose contents are zeros or undefined.
+func Touch(memory []byte) {
+	const pageBytes = 4 << 10
+	for i := 0; i < len(memory); i += pageBytes {
+		memory[i] = 0
+	}
+}
+
 // Damaged reports pieces that no snapshot made.
 func Damaged(why string) error { return wire.Malformed("a snapshot is damaged: %s", why) }
 

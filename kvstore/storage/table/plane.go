@@ -43,6 +43,10 @@ func newSlab[T any](count int) (slab[T], error) {
 	return slab[T]{unsafe.Slice((*T)(unsafe.Pointer(&mapping[skip])), count), mapping}, nil
 }
 
+func (s slab[T]) bytes() []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s.items))), len(s.items)*sizeOf[T]())
+}
+
 func (s slab[T]) free() {
 	if s.mapping != nil {
 		buffer.Unmap(s.mapping)
@@ -120,6 +124,16 @@ func (p *plane[T]) slotBytes() int { return p.width * sizeOf[T]() }
 
 func (p *plane[T]) slot(slot int32) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(&p.row(slot)[0])), p.slotBytes())
+}
+
+// memory is that of the first slots, in a span for each slab.
+func (p *plane[T]) memory(slots int) (spans [][]byte) {
+	for _, held := range p.slabs {
+		items := min(len(held.items), slots*p.width)
+		spans = append(spans, held.bytes()[:items*sizeOf[T]()])
+		slots -= items / p.width
+	}
+	return spans
 }
 
 func (p *plane[T]) watch(m *image) { p.images = append(p.images, m) }

@@ -16,6 +16,9 @@ type Rebuilder struct {
 	left   int // slots, over all arrays
 	// The numbers of ids that the head promised.
 	rows, candidates int
+
+	blanks    int      // pieces that have yet to come
+	untouched [][]byte // the table's memory
 }
 
 // Rebuild is for a table that New has just made. Until Finish has succeeded, the table can only be freed.
@@ -23,6 +26,10 @@ func (t *Table) Rebuild() *Rebuilder { return &Rebuilder{table: t} }
 
 // Add takes the next piece.
 func (b *Rebuilder) Add(meta, data []byte) error {
+	if b.blanks > 0 {
+		b.touch()
+		return nil
+	}
 	if b.arrays[0] != nil {
 		return pieces.Unpack(meta, data, b.addRun)
 	}
@@ -39,12 +46,30 @@ func (b *Rebuilder) Add(meta, data []byte) error {
 		if held.slotBytes() > 0 {
 			b.given[number] = pieces.NewMarks(slots)
 			b.left += slots
+			b.untouched = append(b.untouched, held.memory(slots)...)
 		}
 	}
 	if err := t.rows.index.reserve(b.rows); err != nil {
 		return err
 	}
-	return t.candidates.index.reserve(b.candidates)
+	err := t.candidates.index.reserve(b.candidates)
+	b.untouched = append(b.untouched, t.rows.index.bytes(), t.candidates.index.bytes())
+	b.blanks = t.blanks()
+	return err
+}
+
+func (b *Rebuilder) touch() {
+	b.blanks--
+	for left := blankBytes; left > 0 && len(b.untouched) > 0; {
+		span := b.untouched[0]
+		bytes := min(left, len(span))
+		pieces.Touch(span[:bytes])
+		left -= bytes
+		b.untouched[0] = span[bytes:]
+		if bytes == len(span) {
+			b.untouched = b.untouched[1:]
+		}
+	}
 }
 
 func (b *Rebuilder) readHead(head []byte) error {

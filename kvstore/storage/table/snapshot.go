@@ -15,6 +15,7 @@ type array interface {
 	reserve(count int) error
 	slotBytes() int
 	slot(slot int32) []byte
+	memory(slots int) [][]byte
 	watch(*image)
 	unwatch(*image)
 	free()
@@ -79,6 +80,7 @@ func (m *image) close() {
 // changes before it has been read. It lasts until Close, even if the table is freed.
 type Snapshot struct {
 	head   []byte
+	blanks int // pieces that have yet to follow the head
 	packer pieces.Packer
 	images []*image // that are not finished
 	bytes  int      // of all slots
@@ -86,7 +88,7 @@ type Snapshot struct {
 
 // Snapshot copies no row.
 func (t *Table) Snapshot(pool *buffer.Pool) *Snapshot {
-	s := &Snapshot{head: t.appendHead(nil), packer: pieces.Packer{Pool: pool}}
+	s := &Snapshot{head: t.appendHead(nil), blanks: t.blanks(), packer: pieces.Packer{Pool: pool}}
 	for number, held := range t.arrays() {
 		if slots := t.directoryOf(number).used; slots*held.slotBytes() > 0 {
 			m := &image{packer: &s.packer, number: number, array: held, slots: slots, left: slots, taken: pieces.NewMarks(slots)}
@@ -96,6 +98,13 @@ func (t *Table) Snapshot(pool *buffer.Pool) *Snapshot {
 		}
 	}
 	return s
+}
+
+// blankBytes is about how much memory a Rebuilder touches for each blank piece.
+const blankBytes = 512 << 10
+
+func (t *Table) blanks() int {
+	return (t.rows.used*t.spec.rowBytes(t.state) + t.candidates.used*candidateBytes) / blankBytes
 }
 
 // appendHead encodes all that is in no array.
@@ -111,11 +120,15 @@ func (t *Table) appendHead(fields wire.Fields) wire.Fields {
 	return fields
 }
 
-// Next returns the head, then pieces of the arrays, and then a nil meta. The caller releases data, which may be nil.
+// Next returns the head, the blanks, pieces of the arrays, and then a nil meta. The caller releases data, which may be nil.
 func (s *Snapshot) Next() (meta []byte, data *buffer.Buffer, err error) {
 	if head := s.head; head != nil {
 		s.head = nil
 		return head, nil, nil
+	}
+	if s.blanks > 0 {
+		s.blanks--
+		return pieces.Pad(nil, blankBytes), nil, nil
 	}
 	for !s.packer.Ready() && len(s.images) > 0 {
 		// An orphan goes first, since its memory is then freed.
