@@ -32,6 +32,8 @@ type flow struct {
 
 	parent   edge   // It has no route at the root.
 	children []edge // in the order of folding
+	// Where the result circles, it comes by before and goes on by after. Otherwise they have no route.
+	before, after edge
 	// Chunks that have been folded here, and whose result or credit is here.
 	folded, resolved int
 }
@@ -40,6 +42,9 @@ type flow struct {
 type edge struct {
 	flow  *flow
 	route *route
+	// up says that it leads towards the root. ascents and descents count the frames that go each way.
+	up                bool
+	ascents, descents int
 	// result says that results descend it, and partial that what climbs it is a partial result.
 	result, partial bool
 	queued          bool
@@ -57,9 +62,13 @@ func (f *flow) open(t *transfer, step *schedule.Step, nodes []int, input, output
 		bytes: bytes, chunks: (bytes + t.chunkBytes - 1) / t.chunkBytes, window: step.Window, children: make([]edge, len(step.Children)),
 	}
 	for i, child := range step.Children {
-		f.children[i].open(f, child, nodes)
+		f.children[i].open(f, child, nodes, false, t.climbs)
 	}
-	f.parent.open(f, step.Parent, nodes)
+	f.parent.open(f, step.Parent, nodes, true, t.climbs)
+	if step.Circles {
+		f.before.open(f, schedule.Edge{Node: step.Before, Result: true}, nodes, true, false)
+		f.after.open(f, schedule.Edge{Node: step.After, Result: true}, nodes, false, false)
+	}
 	switch {
 	case f.parent.route != nil:
 		// Links open side by side, and not each when the first chunk gets that far.
@@ -72,22 +81,30 @@ func (f *flow) open(t *transfer, step *schedule.Step, nodes []int, input, output
 	}
 }
 
-func (e *edge) open(f *flow, to schedule.Edge, nodes []int) {
-	*e = edge{flow: f, result: to.Result}
+func (e *edge) open(f *flow, to schedule.Edge, nodes []int, up, climbed bool) {
+	*e = edge{flow: f, up: up, result: to.Result}
 	if to.Node < 0 {
 		return
 	}
+	if climbed {
+		e.ascents = f.chunks
+	}
+	if e.result {
+		e.descents = f.chunks
+	} else if !to.OneWay {
+		e.descents = max(0, f.chunks-minWindowChunks) // A leaf's last chunks need no credit to follow them.
+	}
 	e.route = f.transfer.route(nodes[to.Node])
-	e.route.edges[f.segment] = e
-	e.route.expect(f.ascents() + e.descents())
-	if e.isUp() {
-		e.route.unsent += f.ascents()
+	e.route.edges[edgeKey(f.segment, up)] = e
+	e.route.expect(e.ascents + e.descents)
+	if up {
+		e.route.unsent += e.ascents
 	} else {
-		e.route.unsent += e.descents()
+		e.route.unsent += e.descents
 	}
 	switch {
 	case f.transfer.climbs:
-	case e.isUp():
+	case e.up:
 		e.route.inBytes += f.bytes
 	default:
 		e.route.outBytes += f.bytes
@@ -100,24 +117,15 @@ func copyUnlessSame(output, input []byte) {
 	}
 }
 
-func (e *edge) isUp() bool { return e == &e.flow.parent }
+// edgeKey tells apart a route's edges. A ring gives it two of one segment.
+func edgeKey(segment uint32, up bool) uint64 {
+	if up {
+		return uint64(segment) | 1<<32
+	}
+	return uint64(segment)
+}
 
 func (f *flow) isLeaf() bool { return len(f.children) == 1 && f.children[0].route == nil }
-
-// ascents and descents count the frames that go each way on an edge. A leaf's last chunks need no credit to follow them.
-func (f *flow) ascents() int {
-	if f.transfer.climbs {
-		return f.chunks
-	}
-	return 0
-}
-
-func (e *edge) descents() int {
-	if e.result {
-		return e.flow.chunks
-	}
-	return max(0, e.flow.chunks-minWindowChunks)
-}
 
 func (f *flow) size(chunk int, partial bool) int {
 	t := f.transfer
@@ -144,8 +152,8 @@ func (f *flow) windowChunks() int {
 
 func (e *edge) hasFrame() bool {
 	switch f := e.flow; {
-	case !e.isUp():
-		return e.sent < min(f.resolved, e.descents())
+	case !e.up:
+		return e.sent < min(f.resolved, e.descents)
 	case f.isLeaf():
 		return e.sent < f.chunks && e.sent-f.resolved < f.windowChunks()
 	}
@@ -158,7 +166,7 @@ func (e *edge) wake() {
 		return
 	}
 	e.queued = true
-	if e.isUp() {
+	if e.up {
 		e.route.climbing.Push(e)
 	} else {
 		e.route.descending.Push(e)
@@ -170,6 +178,7 @@ func (f *flow) wakeChildren() {
 	for i := range f.children {
 		f.children[i].wake()
 	}
+	f.after.wake()
 }
 
 func (e *edge) send(frame *wire.Frame) transport.Lender {
@@ -177,7 +186,7 @@ func (e *edge) send(frame *wire.Frame) transport.Lender {
 	e.sent++
 	frame.Header = f.transfer.header
 	frame.Kind, frame.Key, frame.Chunk = kindResult, f.segment, uint32(chunk)
-	if e.isUp() {
+	if e.up {
 		frame.Kind = kindContribution
 		if e.partial {
 			frame.Flags |= flagPartial
@@ -190,7 +199,7 @@ func (e *edge) send(frame *wire.Frame) transport.Lender {
 		frame.Payload = data.Data
 		f.transfer.progress(1)
 		return data
-	case e.isUp() || e.result && f.parent.route == nil && !f.transfer.climbs:
+	case e.up || e.result && f.parent.route == nil && !f.transfer.climbs:
 		frame.Payload = f.slice(f.input, chunk)
 	case e.result:
 		frame.Payload = f.slice(f.output, chunk)
@@ -204,8 +213,8 @@ func (e *edge) take(frame *wire.Frame) (err error) {
 	switch {
 	case int(frame.Chunk) != e.taken:
 		return errOutOfTurn
-	case e.isUp():
-		if frame.Kind != kindResult || e.taken == e.descents() || f.transfer.climbs && e.taken == e.sent ||
+	case e.up:
+		if e.taken == e.descents || f.transfer.climbs && e.taken == f.parent.sent ||
 			e.result && len(frame.Payload) != f.size(e.taken, false) {
 			return errOutOfTurn
 		}
@@ -213,7 +222,7 @@ func (e *edge) take(frame *wire.Frame) (err error) {
 		err = f.takeResult(frame.Payload)
 	default:
 		e.partial = frame.Flags&flagPartial != 0
-		if frame.Kind != kindContribution || e.taken == f.ascents() || len(frame.Payload) != f.size(e.taken, e.partial) {
+		if e.taken == e.ascents || len(frame.Payload) != f.size(e.taken, e.partial) {
 			return errOutOfTurn
 		}
 		e.taken++

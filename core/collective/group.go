@@ -190,7 +190,9 @@ func (g *Group) startChecked(call *Call, claim *Claim) (*node.Request, error) {
 	}
 	g.ordered.add(started.claim)
 	g.begin(started)
-	started.Mutual()
+	if g.placement().OneHost() {
+		started.Mutual() // A core that is handed on hastens no other host.
+	}
 	call.measure(started.Span)
 	queues := g.matcher(call.Name)
 	queues.calls.Push(started)

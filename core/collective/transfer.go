@@ -52,7 +52,7 @@ type route struct {
 	transfer *transfer
 	peer     *loop.Peer
 	stream   loop.Stream
-	edges    map[uint32]*edge // by segment
+	edges    map[uint64]*edge // by edgeKey
 	// The edges that may have a frame, in turn. Results go first: they are hot in cache, and they are the other node's credit.
 	descending, climbing fifo.Queue[*edge]
 	// pending counts the frames that have yet to arrive or to be sent.
@@ -108,7 +108,7 @@ func (t *transfer) route(node int) *route {
 	way := t.routes[node]
 	if way == nil {
 		own, local := t.lane.site.Loop, t.lane.site.Node
-		way = &route{transfer: t, peer: own.PeerAt(node, own.Index), edges: map[uint32]*edge{}}
+		way = &route{transfer: t, peer: own.PeerAt(node, own.Index), edges: map[uint64]*edge{}}
 		way.stream.Open(way.peer, way, t.header.Priority)
 		t.routes[node] = way
 		if contacts := local.Roster.Contacts; contacts[node].HostID != contacts[local.ID].HostID {
@@ -168,17 +168,17 @@ func (t *transfer) progress(frames int) {
 }
 
 func (t *transfer) take(from *loop.Peer, frame *wire.Frame) error {
-	way := t.routes[from.ID]
+	way, key := t.routes[from.ID], edgeKey(frame.Key, frame.Kind == kindResult)
 	switch {
 	case way == nil:
 		return errOutOfTurn
 	case frame.Kind == kindBegun && way.gated:
 		way.gated = false
 		way.stream.Wake()
-	case way.edges[frame.Key] == nil:
+	case frame.Kind == kindBegun || way.edges[key] == nil:
 		return errOutOfTurn
 	default:
-		if err := way.edges[frame.Key].take(frame); err != nil {
+		if err := way.edges[key].take(frame); err != nil {
 			return err
 		}
 	}

@@ -223,6 +223,12 @@ func (j *job) runSegment(plan *Plan, segment int, used links) (*segmentRun, erro
 func (r *segmentRun) visit(node int, hasResult bool, used links) (folded value, err error) {
 	step := r.steps[node]
 	r.visited++
+	if step.Parent.OneWay {
+		hasResult = r.circlesTo(node, used)
+	}
+	if after := r.steps[step.After]; step.Circles && step.After != None && (after == nil || !after.Circles || after.Before != node) {
+		return folded, fmt.Errorf("node %d sends its result to %d, which does not expect it", node, step.After)
+	}
 	if step.Start != r.start || step.End != r.end || step.Output != None && !hasResult {
 		return folded, fmt.Errorf("node %d has other bytes, or an output that no result reaches", node)
 	}
@@ -234,7 +240,7 @@ func (r *segmentRun) visit(node int, hasResult bool, used links) (folded value, 
 			folded, r.inputs[node] = folded.fold(valueOf(node)), step.Input
 			continue
 		}
-		if below := r.steps[child.Node]; below == nil || below.Parent != (Edge{node, child.Result}) || child.Result && !hasResult {
+		if below := r.steps[child.Node]; below == nil || below.Parent != (Edge{node, child.Result, child.OneWay}) || child.Result && !hasResult {
 			return folded, fmt.Errorf("node %d and its child %d differ on their edge", node, child.Node)
 		}
 		used.add(node, child.Node)
@@ -245,6 +251,22 @@ func (r *segmentRun) visit(node int, hasResult bool, used links) (folded value, 
 		folded = folded.fold(sent)
 	}
 	return folded, nil
+}
+
+// circlesTo reports whether the result reaches a node from the root, round the ring.
+func (r *segmentRun) circlesTo(node int, used links) bool {
+	for range r.steps {
+		step := r.steps[node]
+		if step.Parent.Node == None {
+			return true
+		}
+		if before := r.steps[step.Before]; !step.Circles || before == nil || !before.Circles || before.After != node {
+			return false
+		}
+		used.add(node, step.Before)
+		node = step.Before
+	}
+	return false
 }
 
 // expected says, for each member, which tensors a segment must read and write, by gradwire.h's rules.

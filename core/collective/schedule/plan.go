@@ -48,6 +48,10 @@ type Step struct {
 	// Parent is None for the root. Children are in the order of folding.
 	Parent   Edge
 	Children []Edge
+	// Circles says that between hosts the result goes on round a ring, and does not turn back. It comes from Before
+	// and goes to After, which are None at its ends.
+	Circles       bool
+	Before, After int
 	// Window is the part of its links' windows to other hosts that a leaf may fill. It is 0 if there is one host.
 	Window float64
 }
@@ -57,6 +61,8 @@ type Edge struct {
 	Node int
 	// Result says that the result descends this edge. Otherwise only the credit for more data does.
 	Result bool
+	// OneWay says that nothing descends it, since the result circles.
+	OneWay bool
 }
 
 // Plan is how a call's data moves. It is the same on every node.
@@ -144,9 +150,9 @@ func (p *Plan) Step(node, segment int) (step Step, found bool) {
 // Message is the step of either end of a copy from one node's first input to another's first output.
 func Message(peer, bytes int, sends bool) Step {
 	if sends {
-		return Step{End: bytes, Output: None, Parent: Edge{Node: None}, Children: []Edge{{peer, true}}}
+		return Step{End: bytes, Output: None, Parent: Edge{Node: None}, Children: []Edge{{Node: peer, Result: true}}}
 	}
-	return Step{End: bytes, Input: None, Parent: Edge{peer, true}}
+	return Step{End: bytes, Input: None, Parent: Edge{Node: peer, Result: true}}
 }
 
 func (p *Plan) pairStep(node, segment int) (step Step, found bool) {
@@ -213,13 +219,16 @@ func (p *Plan) treeStep(node, segment int) (Step, bool) {
 		_, above := tree.below(other, focus)
 		return above
 	}
-	step.Parent = Edge{tree.parent(node), wants(node)}
+	step.Parent = Edge{Node: tree.parent(node), Result: wants(node)}
 	for _, source := range tree.sources(node) {
 		if source != node {
-			step.Children = append(step.Children, Edge{source, wants(source)})
+			step.Children = append(step.Children, Edge{Node: source, Result: wants(source)})
 		} else if p.Climbs {
 			step.Children = append(step.Children, Edge{Node: Own})
 		}
+	}
+	if _, isRing := tree.shape.(ring); isRing && p.call.Kind == AllReduce {
+		tree.circle(&step, node)
 	}
 	if p.Climbs && len(p.topology.hosts) > 1 && node < len(p.topology.places) {
 		// Each segment gets its part by size, so that all finish together. A longer path holds more.

@@ -252,17 +252,25 @@ func TestLargeAllReducesBalanceEveryLink(t *testing.T) {
 		plan, loads := j.Plan(call), map[string]float64{}
 		for node := range j.nodes {
 			for _, step := range plan.Steps(node) {
-				if parent := step.Parent.Node; parent != None && j.hostOf[parent] != j.hostOf[node] {
-					share := float64(step.End-step.Start) / float64(call.Bytes)
-					loads[j.hostOf[node]] += share
-					loads[j.hostOf[parent]] += share
+				carry := func(from, to int) {
+					if from != None && to != None && j.hostOf[from] != j.hostOf[to] {
+						share := float64(step.End-step.Start) / float64(call.Bytes)
+						loads["from "+j.hostOf[from]] += share
+						loads["to "+j.hostOf[to]] += share
+					}
+				}
+				carry(node, step.Parent.Node)
+				if step.Circles {
+					carry(step.Before, node)
+				} else {
+					carry(step.Parent.Node, node)
 				}
 			}
 		}
 		n, k := float64(len(test.sizes)), float64(test.servers)
 		for host, load := range loads {
 			if want := 2 * n * (n - 1) / (n*n + k*n - 2*k); math.Abs(load-want) > 1e-3 {
-				t.Errorf("%s: host %s carries %.4f tensors, not %.4f", j.name, host, load, want)
+				t.Errorf("%s: the link %s carries %.4f tensors, not %.4f", j.name, host, load, want)
 			}
 		}
 	}

@@ -16,7 +16,7 @@ type shape interface {
 	degree() int
 }
 
-// ring is a chain that starts after the root and ends at it. A host has one flow to each neighbor, so none collide.
+// ring is a chain that starts after the root and ends at it. A host sends to one neighbor, so no flows collide.
 type ring struct{ hosts int }
 
 func (r ring) depth() int { return r.hosts - 1 }

@@ -115,6 +115,9 @@ func divideUp(dividend, divisor int) int { return (dividend + divisor - 1) / div
 // Direct reports whether members agree in one round, in which each tells all the others.
 func (t *Topology) Direct() bool { return t.direct }
 
+// OneHost reports whether all the members share a host.
+func (t *Topology) OneHost() bool { return len(t.hosts) == 1 }
+
 // Order lists the members in the order in which the rounds merge them. The first is member 0.
 func (t *Topology) Order() []int { return t.order }
 

@@ -108,6 +108,28 @@ func (t *tree) leaderSources(at place) (sources []int) {
 	return sources
 }
 
+// circle sends a result on round a ring, if the node is a gateway. Each host then sends to one other and hears from one
+// other, so no link is offered more than it carries, and a leaf has its credit after one lap.
+func (t *tree) circle(step *Step, node int) {
+	host, hosts := t.places[node].host, len(t.hosts)
+	if hosts == 2 || node != t.gateway(host) {
+		return
+	}
+	step.Circles, step.Before, step.After = true, None, None
+	if host != t.rootHost {
+		step.Before = t.gateway((host + hosts - 1) % hosts)
+		step.Parent = Edge{Node: step.Parent.Node, OneWay: true}
+	}
+	if next := (host + 1) % hosts; next != t.rootHost {
+		step.After = t.gateway(next)
+	}
+	for i, child := range step.Children {
+		if child.Node != Own && t.places[child.Node].host != host {
+			step.Children[i] = Edge{Node: child.Node, OneWay: true}
+		}
+	}
+}
+
 // below follows the path from a member to the root. It reports whether a node is on it, and which node comes before.
 func (t *tree) below(node, member int) (before int, found bool) {
 	before = None

@@ -328,9 +328,12 @@ func (f *flow) takeContribution(chunk int) {
 
 func (f *flow) takeResult(chunk int) {
 	for _, child := range f.Children {
-		if child.Node != schedule.Own {
+		if child.Node != schedule.Own && !child.OneWay {
 			f.pass(child.Node, chunk, (*flow).takeResult)
 		}
+	}
+	if f.Circles && f.After != schedule.None {
+		f.pass(f.After, chunk, (*flow).takeResult)
 	}
 	f.resolved++
 	f.contribute()
