@@ -34,7 +34,7 @@ type activity struct {
 	waitingSince time.Time
 	lostPeers    int
 	failovers    int
-	// calls counts every call and request. busyAt is the last tick that found one pending, or new.
+	// calls counts every call and request. busyAt is the last tick that found one awaited, or new.
 	calls, callsAtTick uint64
 	busyAt             time.Time
 

@@ -133,6 +133,9 @@ func (c *cluster) meet(members ...*Customer) (err error) {
 			}
 		})
 	}
+	for _, meeting := range meetings {
+		meeting.Wait(0) // as each member's own thread would
+	}
 	for i := 0; err == nil && i < len(meetings); i++ {
 		err = c.wait(meetings[i])
 	}
@@ -261,11 +264,20 @@ func TestWorkersThatServeGrowAndShrink(t *testing.T) {
 }
 
 func TestAHungWorkerIsDroppedAndLearnsWhy(t *testing.T) {
-	c := startCluster(t, config.Config{NumWorkers: 3, NumServers: 1, StepTimeout: 500 * time.Millisecond}, true)
+	c := startCluster(t, config.Config{NumWorkers: 4, NumServers: 1, StepTimeout: 500 * time.Millisecond}, true)
+	hung, busy := c.workers[1], c.workers[3]
+	hung.Node.Loop.Do(func() { hung.Meet("a call that it never waits for", Arrival{Name: "other"}) })
+	// Rank 3 is as late, but in a call of another group, which ends only when rank 1 is lost.
+	var pair *Customer
+	must(t, busy.Node.Open(Options{Name: "pair", Ranks: []int{1, 3}, Timeout: patience}, func(opened *Customer) { pair = opened }))
+	busy.Node.Loop.Do(func() {
+		pair.Meet("a long call", Arrival{Name: "long"}).Then(func(error) { busy.Meet("a step", Arrival{Name: "step"}) })
+	})
 	must(t, c.meet(c.workers[0], c.workers[2]))
+	must(t, c.meet(c.workers[0], c.workers[2], busy))
 	wantError(t, c.wait(c.workers[1].Node.Done), status.PeerLost, "GRADWIRE_STEP_TIMEOUT")
 	wantError(t, c.meet(c.workers[1]), status.PeerLost, "its program seems to hang")
-	c.finish(0, 2)
+	c.finish(0, 2, 3)
 	must(t, c.wait(c.scheduler))
 }
 

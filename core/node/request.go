@@ -53,6 +53,7 @@ type Request struct {
 	event          loop.Event
 	err            error
 	observed       atomic.Bool
+	awaited        atomic.Bool // some thread has waited for it, or polled it
 	watchers       []func()
 	small, batched bool
 
@@ -169,6 +170,9 @@ func (c *Customer) promoteOldest() {
 
 // Wait implements Waitable.
 func (r *Request) Wait(timeout time.Duration) bool {
+	if !r.Completed() {
+		r.awaited.Store(true)
+	}
 	if timeout == 0 {
 		return r.Completed()
 	}

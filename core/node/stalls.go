@@ -14,7 +14,7 @@ const leastMargin = 2 * time.Second
 // tick holds requests and steps to their deadlines.
 func (n *Node) tick(now time.Time) {
 	a := &n.activity
-	if a.pending > 0 || a.calls != a.callsAtTick || a.busyAt.IsZero() {
+	if a.calls != a.callsAtTick || a.busyAt.IsZero() || n.inCall() {
 		a.busyAt = now
 	}
 	a.callsAtTick = a.calls
@@ -24,6 +24,18 @@ func (n *Node) tick(now time.Time) {
 			c.reportStall(now)
 		}
 	}
+}
+
+// inCall reports whether anything waits for a pending request. A program may hang after it has begun one.
+func (n *Node) inCall() bool {
+	for _, c := range n.customers {
+		for request := c.oldest; request != nil; request = request.younger {
+			if request.awaited.Load() || len(request.watchers) > 0 {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // stepTimeout is by default as late as is safe, so that only a job that was about to fail drops a worker.
@@ -43,11 +55,11 @@ func (c *Customer) reportStall(now time.Time) {
 	var stall scheduler.Stall
 	switch limit := c.stepTimeout(); {
 	case c.closing != nil:
-	case c.oldest != nil && now.Sub(c.oldest.begun) >= limit:
-		stall = scheduler.Waiting
 	// A worker may hang well after the others began to wait, and must still be dropped before they time out.
 	case now.Sub(c.Node.activity.busyAt) >= max(min(limit, c.timeout/2), tickInterval):
 		stall = scheduler.Idle
+	case c.oldest != nil && now.Sub(c.oldest.begun) >= limit:
+		stall = scheduler.Waiting
 	}
 	if stall != c.stall {
 		c.stall = stall
