@@ -20,17 +20,18 @@ type result struct {
 	final    bool
 }
 
-// noteResult keeps a pull for the twin, unless a departure may have changed it.
+// noteResult keeps a pull of an opaque key for the twin, unless a departure may have changed it. The model already
+// knows exactly what any other key must hold.
 func (t *trainer) noteResult(pulled result, data []byte, whole bool) {
 	k := t.keys[pulled.key]
-	if !t.joined || t.async || k.mayRefuse() {
+	if !t.joined || t.async || !k.opaque {
 		return
 	}
 	pulled.checksum = crc32.ChecksumIEEE(data)
 	if t.deterministic && !t.anyDeparted() && len(t.workers) == t.firstWorkers() {
 		t.results = append(t.results, pulled)
 	}
-	if !whole || !k.opaque || t.mayBeDropped() {
+	if !whole || t.mayBeDropped() {
 		return
 	}
 	if earlier, known := k.results[pulled.bound]; known && earlier != pulled.checksum {
@@ -40,7 +41,7 @@ func (t *trainer) noteResult(pulled result, data []byte, whole bool) {
 }
 
 func (w *world) needsTwin() bool {
-	return w.deterministic && w.copies.latest != nil && w.copies.latest.Epoch > 1 &&
+	return w.deterministic && w.copies.epoch() > 1 &&
 		slices.ContainsFunc(w.workers, func(t *trainer) bool { return len(t.results) > 0 })
 }
 
