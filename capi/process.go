@@ -13,7 +13,13 @@ import (
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
-var process = worker.NewProcess()
+var process = newProcess()
+
+func newProcess() *node.Process {
+	made := worker.NewProcess()
+	made.Dropped = reportDropped
+	return made
+}
 
 // guardedProcess is process, for a caller that is about to open descriptors.
 func guardedProcess() *node.Process {

@@ -195,6 +195,7 @@ EXPORT(command_reply, (gw_request request, int32_t server, void *reply, size_t c
 EXPORT(role, (int32_t *role), role)
 EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, roles, count)
 EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
+EXPORT(locate, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(key_exchange, (const char *private_key, const char *peer_key, char *text, size_t capacity, size_t *length),
        private_key, peer_key, text, capacity, length)
 EXPORT(run_scheduler, (const gw_options *options, gw_request *request), options, request)

@@ -745,6 +745,11 @@ gw_status gw_key_exchange(const char *private_key, const char *peer_key,
 gw_status gw_survey(const gw_options *options, char *text, size_t capacity,
                     size_t *length);
 
+/* Finds a job as gw_survey does, and asks it nothing. The JSON has the
+ * "rendezvous" and the "token" with which a process can join it. */
+gw_status gw_locate(const gw_options *options, char *text, size_t capacity,
+                    size_t *length);
+
 /* For runtimes whose SIGINT handler only sets a flag, which a waiting main thread
  * never reads. It puts a counter in front of that handler, which still gets every
  * signal, and gives the count so far unless `count` is NULL. Call it again once

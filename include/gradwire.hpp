@@ -30,6 +30,10 @@ inline std::string survey(const Options &options = {}) {
   const gw_options given = options.c();
   return detail::get_text(gw_survey, &given);
 }
+inline std::string locate(const Options &options = {}) {
+  const gw_options given = options.c();
+  return detail::get_text(gw_locate, &given);
+}
 inline std::string public_key(const std::string &private_key) {
   return detail::get_text(gw_key_exchange, private_key.c_str(), static_cast<const char *>(nullptr));
 }

@@ -68,6 +68,9 @@ func (n *Node) receive(message scheduler.Message) {
 		n.stop(cmp.Or(message.Failure.Err(), errReleased))
 	case message.Kind == scheduler.Lost && message.Node == n.ID:
 		n.Log.Warn("the job has dropped this process", "cause", message.Failure) // a program that hangs makes no call that could say so
+		if n.dropped != nil {
+			n.dropped()
+		}
 		n.stop(status.Errorf(status.PeerLost, "the job has dropped this process: %v", message.Failure))
 	case message.Kind == scheduler.Refused && message.Failure != nil:
 		n.stop(message.Failure)

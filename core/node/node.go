@@ -61,6 +61,7 @@ type Node struct {
 	simulator     Simulator // nil outside a simulation
 	installed     []Service // by Process.Install, and unchanged afterwards
 	installServer func(*Site) Server
+	dropped       func()  // Process.Dropped
 	sites         []*Site // by loop; nil until the job has formed
 	linker        Linker
 	channel       Channel

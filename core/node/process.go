@@ -20,6 +20,8 @@ type Process struct {
 	Install func(*Node)
 	// InstallServer makes each loop's server, under that loop's lock, once the job has formed and before any frame arrives.
 	InstallServer func(*Site) Server
+	// Dropped, if set, is called when a job goes on without one of the nodes.
+	Dropped func()
 	// Simulator is nil outside a simulation.
 	Simulator Simulator
 	// HostID, if set, stands in for the real one, which lets one program lay out a job of several hosts.
@@ -99,6 +101,7 @@ func (p *Process) add(settings config.Config, private bool) (*Node, error) {
 	node.hostID = p.HostID
 	node.openArena(p.Arena)
 	node.installServer = p.InstallServer
+	node.dropped = p.Dropped
 	node.Loop.Do(func() { p.Install(node) })
 	if p.nodes == nil {
 		p.nodes = map[*Node]struct{}{}

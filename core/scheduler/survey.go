@@ -23,6 +23,8 @@ type Census struct {
 	Elastic    bool     `json:"elastic"`
 	Replicated bool     `json:"replicated"`
 	Nodes      []Status `json:"nodes"`
+	// FirstServers is how many the job formed with. Size counts those that joined too.
+	FirstServers int `json:"first_servers"`
 	// Maps are whole, and come with the first page.
 	Maps []*MapUpdate `json:"maps,omitempty"`
 }
@@ -107,7 +109,9 @@ func (s *Scheduler) census() (pages []*Census) {
 	nodes, size := s.statuses(), s.roster.Size
 	size.Servers = len(nodes) - size.Workers
 	for page := range slices.Chunk(nodes, pageNodes) {
-		pages = append(pages, &Census{Size: size, Formed: s.Formed(), Elastic: s.elastic, Replicated: s.Replicated(), Nodes: page})
+		pages = append(pages, &Census{
+			Size: size, FirstServers: s.roster.Servers, Formed: s.Formed(), Elastic: s.elastic, Replicated: s.Replicated(), Nodes: page,
+		})
 	}
 	for _, id := range s.groupIDs() {
 		if p := s.groups[id].placement; p != nil {

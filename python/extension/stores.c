@@ -80,17 +80,26 @@ static gw_status fill_survey(const void *options, char *text, size_t capacity, s
   return gw_survey(options, text, capacity, length);
 }
 
-FUNCTION(gw_survey) {
-  /* Text that does not fit costs a second survey. */
-  enum { SURVEY_BYTES = 1 << 20 };
+static PyObject *read_about_job(PyObject *args, __typeof__(fill_survey) fill, size_t capacity) {
   Loan loan = NULL;
   PyObject *given;
   gw_options options;
   bool parsed = PyArg_ParseTuple(args, "O", &given) && read_options(&loan, given, &options);
-  PyObject *text = parsed ? read_text(fill_survey, &options, SURVEY_BYTES) : NULL;
+  PyObject *text = parsed ? read_text(fill, &options, capacity) : NULL;
   loan_end(&loan);
   return text;
 }
+
+/* Text that does not fit costs a second survey. */
+enum { SURVEY_BYTES = 1 << 20 };
+
+FUNCTION(gw_survey) { return read_about_job(args, fill_survey, SURVEY_BYTES); }
+
+static gw_status fill_location(const void *options, char *text, size_t capacity, size_t *length) {
+  return gw_locate(options, text, capacity, length);
+}
+
+FUNCTION(gw_locate) { return read_about_job(args, fill_location, TEXT_BYTES); }
 
 static gw_status fill_key(const void *context, char *text, size_t capacity, size_t *length) {
   const char *const *keys = context;
@@ -223,6 +232,8 @@ static PyObject *run_role(PyObject *args, __typeof__(gw_run_server) start) {
 FUNCTION(gw_run_server) { return run_role(args, gw_run_server); }
 FUNCTION(gw_run_scheduler) { return run_role(args, gw_run_scheduler); }
 
+FUNCTION(gw_drain) { return PyArg_ParseTuple(args, "") ? none_or_raise(WITHOUT_GIL(gw_drain())) : NULL; }
+
 FUNCTION(gw_shutdown) {
   Call call = {0};
   return PyArg_ParseTuple(args, "") ? RUN(&call, gw_shutdown(&call.request)) : NULL;
@@ -244,4 +255,4 @@ PyMethodDef store_functions[] = {
     ENTRY(gw_rank),             ENTRY(gw_num_workers),   ENTRY(gw_num_servers),    ENTRY(gw_customer_id),
     ENTRY(gw_num_dead_nodes),   ENTRY(gw_set_timeout),   ENTRY(gw_get_timeout),    ENTRY(gw_role),
     ENTRY(gw_run_server),       ENTRY(gw_run_scheduler), ENTRY(gw_shutdown),       ENTRY(gw_quiesce),
-    ENTRY(gw_key_exchange),     {0}};
+    ENTRY(gw_key_exchange),     ENTRY(gw_locate),        ENTRY(gw_drain),          {0}};

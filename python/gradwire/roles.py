@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gradwire._binding import abi
 from gradwire._binding.options import make_options
 from gradwire._binding.program import CommandHandler, ServerProgram, Updater
+from gradwire._binding.serving import serve
 from gradwire.errors import ArgumentError
 
 __all__ = ["ServerEvent", "current_event", "role", "run_scheduler", "run_server"]
@@ -68,6 +69,8 @@ def run_server(
 ) -> None:
     """Serves until every worker has finished. Raises gradwire.Error if the job fails. Ctrl-C stops it.
 
+    In a replicated job, SIGTERM makes it hand its state over and return. Such a job can have neither callback.
+
     `updater(key, offset, gradient, value)` changes `value` in place, for keys that have no optimizer. Both are 1-D
     slices of the flattened key, from element `offset`. `command_handler(head, body, sender)` returns bytes or None.
     An exception in either goes to the workers. Up to `threads` callbacks run at once, and may keep their arguments.
@@ -81,7 +84,7 @@ def run_server(
         rank=rank, num_workers=num_workers, num_servers=num_servers, rendezvous=rendezvous, token=token, timeout=timeout
     )
     if updater is None and command_handler is None:
-        abi.library().gw_run_server(options)
+        serve(options)
     else:
         _Program(updater, command_handler).run(options, threads)
 

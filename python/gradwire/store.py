@@ -57,7 +57,7 @@ def create(
 
     A keyword that is left out comes from the environment. With no settings at all, the store is a job of one.
     With `staleness`, a "dist_async" pull waits while the slowest worker is more than that many pushes behind.
-    An `elastic` store, which needs dedicated servers, outlives any of its workers and takes replacements.
+    An `elastic` store outlives any of its workers and takes newcomers. It needs dedicated servers, or three workers.
     """
     options = make_options(
         rank=rank,

@@ -176,7 +176,7 @@ def test_a_large_job_fits_the_screen_and_every_name_stays_text():
     nodes = [node | {"name": f"rank {rank}", "silent": rank == 90} for rank in range(100)]
     wait = {"what": NASTY_KEY, "in": "\r", "seconds": 2, "awaiting": list(range(16)), "more": 4}
     job = {"rendezvous": "file:///\n", "workers": 100, "servers": 0, "elastic": False, "formed": True, "nodes": nodes}
-    lines = top_view.lines(job | {"slowest": {"rank": 70, "seconds": 3}, "waiting": [wait] * 50}, 24)
+    lines = top_view.lines(job | {"slowest": {"rank": 70, "seconds": 3}, "waiting": [wait] * 50, "stores": []}, 24)
     assert len(lines) == 24
     assert all(line.isprintable() for line in lines)
     assert [line.split()[1] for line in lines[4:6]] == ["70", "90"]

@@ -14,8 +14,9 @@ from test_launch import python, read_until
 # Steps until the file "finish" exists, and says who took part whenever that changes. Each line is one write.
 WORKER = """
 import signal, numpy as np, gradwire as gw
-leaving = []
+leaving, pauses = [], [0.02]
 signal.signal(signal.SIGUSR1, lambda *_: leaving.append(True))
+signal.signal(signal.SIGUSR2, lambda *_: pauses.append(600))
 count = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 def say(text): os.write(1, f"{text}\\n".encode())
 say(f"start {count} of {os.environ['TORCHELASTIC_MAX_RESTARTS']} pid {os.getpid()}")
@@ -31,22 +32,24 @@ while not leaving:
     before = counts
     if finish: break
     kv.send_barrier()
-    time.sleep(0.02)
+    time.sleep(pauses[-1])
 say("done")
 """
 
 
 class Running:
-    def __init__(self, launcher, options, elastic=None, env=None):
+    def __init__(self, launcher, options, elastic=None, env=None, prelude=""):
         self.launcher, self.output, self.notices = launcher, b"", b""
-        self.process = launcher.start(options, python(WORKER.replace("{elastic}", str(elastic))), env=env)
+        *interpreter, program = python(WORKER.replace("{elastic}", str(elastic)))
+        self.process = launcher.start(options, [*interpreter, prelude + program], env=env)
 
     def expect(self, text, count=1):
         while self.output.count(text.encode()) < count:
             self.output += read_until(self.process.stdout.fileno(), b"\n")
 
     def expect_notice(self, text):
-        self.notices += read_until(self.process.stderr.fileno(), text.encode())
+        while text.encode() not in self.notices:
+            self.notices += read_until(self.process.stderr.fileno(), b"\n")
 
     def signal(self, role, rank=0, number=signal.SIGKILL):
         os.kill(self.pid_of(role, rank), number)
@@ -176,7 +179,7 @@ def test_an_elastic_job_that_never_forms_fails(launcher):
     ("options", "env", "status", "message"),
     [
         ("-n 1 --max-restarts x", {}, 2, "use a whole number, 0 or more"),
-        ("-n 2 --elastic", {}, 2, "--elastic needs dedicated servers"),
+        ("-n 2 --elastic", {}, 2, "an elastic job needs dedicated servers"),
         ("--max-restarts 1", {"DMLC_ROLE": "worker"}, 1, "needs a launcher of the whole job"),
         ("-n 1 --max-restarts 9", {}, 127, "cannot run"),
     ],

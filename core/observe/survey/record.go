@@ -124,6 +124,21 @@ func localJobs(jobsFolder string) []record {
 	return slices.DeleteFunc(sweep(hostFolder(jobsFolder)), func(job record) bool { return job.HostID != here })
 }
 
+// Location is what a process needs to reach a job.
+type Location struct {
+	Rendezvous string `json:"rendezvous"`
+	Token      string `json:"token"`
+}
+
+// Locate finds the job that Take would survey.
+func Locate(arguments config.Arguments, getenv func(string) string) (Location, error) {
+	settings, err := config.ResolveSurvey(arguments, getenv)
+	if err == nil {
+		err = locate(&settings, getenv)
+	}
+	return Location{settings.Rendezvous.String(), settings.Token}, err
+}
+
 // locate fills in the rendezvous and the token, where the caller gave none.
 func locate(settings *config.Config, getenv func(string) string) (err error) {
 	given := settings.Rendezvous != config.Rendezvous{}

@@ -24,6 +24,8 @@ type Survey struct {
 	Formed     bool `json:"formed"`
 	Elastic    bool `json:"elastic"`
 	Replicated bool `json:"replicated"`
+	// FirstServers is the job's GRADWIRE_NUM_SERVERS.
+	FirstServers int `json:"first_servers"`
 	// Stores are those that are replicated.
 	Stores []Store `json:"stores"`
 	// Nodes are in the order of their IDs.
@@ -92,6 +94,7 @@ func ask(ctx context.Context, settings config.Config) (*Survey, error) {
 		}
 		survey.Size, survey.Formed, survey.Elastic = census.Size, census.Formed, census.Elastic
 		survey.Replicated = census.Replicated
+		survey.FirstServers = census.FirstServers
 		for _, update := range census.Maps {
 			whole, err := update.Apply(nil)
 			if err != nil {

@@ -8,7 +8,7 @@ import os
 
 # launch/reaper.py sets this, and spells it again since it may import nothing of gradwire.
 _PIPE_VARIABLE = "GRADWIRE_LAUNCHER_PIPE"
-ESSENTIAL, INESSENTIAL, LOST_A_PEER = "E", "e", "L"
+ESSENTIAL, INESSENTIAL, LOST_A_PEER, DROPPED = "E", "e", "L", "D"
 
 _essential = False
 

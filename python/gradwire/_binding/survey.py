@@ -15,3 +15,9 @@ def survey(rendezvous: str | None = None, token: str | None = None, timeout: flo
     options = make_options(rendezvous=rendezvous, token=token, timeout=timeout)
     taken: dict[str, Any] = json.loads(abi.library().gw_survey(options))
     return taken
+
+
+def locate(rendezvous: str | None = None) -> dict[str, str]:
+    """The "rendezvous" and the "token" that a survey would use."""
+    found: dict[str, str] = json.loads(abi.library().gw_locate(make_options(rendezvous=rendezvous)))
+    return found

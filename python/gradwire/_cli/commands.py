@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import gradwire as gw
 from gradwire import bench, roles
 from gradwire._cli import doctor, linking, top
-from gradwire.launch import Job, cluster, dmlc, hostfile, limits, run_job
+from gradwire.launch import Job, cluster, dmlc, hostfile, joining, limits, run_job
 from gradwire.launch.remote import Ssh
 
 
@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_launch_options(command("launch", _launch, "run a command as the workers of a job"))
     server = command("server", _server, "run one dedicated server until the job's workers have finished")
     server.add_argument("--rank", type=at_least(0), help="default: GRADWIRE_RANK, or else the scheduler assigns one")
+    server.add_argument("--join", action="store_true", help="add it to a running job: by default your only one here")
     _add_role_options(server)
     _add_role_options(command("scheduler", _scheduler, "run the scheduler of a job that has dedicated servers"))
     _add_host_options(command("doctor", _doctor, "check that a job can run on this host, or on those of a hostfile"))
@@ -120,6 +121,12 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     restarts = "replace a lost worker of an elastic job, or start a failed job again, K times in all (default: 0)"
     parser.add_argument("--max-restarts", type=at_least(0), default=0, metavar="K", help=restarts)
     parser.add_argument("--elastic", action="store_true", help="set GRADWIRE_ELASTIC=1: stores outlive their workers")
+    copies = "copies of all stored state and of the scheduler (default: 1, or 2 for an elastic store if they fit)"
+    parser.add_argument("--replicas", type=at_least(1), metavar="N", help=copies)
+    most = "let an elastic job grow to this many workers (default: its first size)"
+    parser.add_argument("--max-workers", type=at_least(1), metavar="N", help=most)
+    join = "add the workers to a running job: that of GRADWIRE_RENDEZVOUS, or else your only one on this host"
+    parser.add_argument("--join", action="store_true", help=join)
     parser.add_argument("--no-pin", action="store_true", help="do not pin workers to NUMA nodes")
     parser.add_argument("--dry-run", action="store_true", help="print ROLE RANK HOST for each process; start nothing")
     _add_host_options(parser)
@@ -130,6 +137,8 @@ def _requested_job(arguments: argparse.Namespace) -> Job:
     variables = cluster.chosen_variables(arguments.env, os.environ)
     workers = _slots(arguments.hostfile, arguments.num_workers, "-n")
     servers = _slots(arguments.server_hostfile, arguments.num_servers, "-s")
+    flags = {"ELASTIC": arguments.elastic, "REPLICAS": arguments.replicas, "MAX_WORKERS": arguments.max_workers}
+    variables |= {f"GRADWIRE_{name}": str(int(value)) for name, value in flags.items() if value}
     return Job(
         tuple(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command),
         arguments.num_workers or len(workers),
@@ -137,19 +146,36 @@ def _requested_job(arguments: argparse.Namespace) -> Job:
         all_roles=arguments.all_roles,
         worker_hosts=workers,
         server_hosts=servers,
-        variables={**variables, "GRADWIRE_ELASTIC": "1"} if arguments.elastic else variables,
+        variables=variables,
         rendezvous=variables.get("GRADWIRE_RENDEZVOUS", ""),
         pin=not arguments.no_pin,
         max_restarts=arguments.max_restarts,
     )
 
 
+def _check_size(job: Job, arguments: argparse.Namespace) -> None:
+    places, noun = (job.num_servers, "dedicated server(s)") if job.num_servers else (job.num_workers, "worker(s)")
+    if (arguments.replicas or 1) > places:
+        arguments.parser.error(
+            f"{places} {noun} cannot hold {arguments.replicas} copies; lower --replicas, or raise -s"
+        )
+    if (arguments.max_workers or job.num_workers) < job.num_workers:
+        arguments.parser.error(f"--max-workers must be at least the {job.num_workers} workers that the job starts with")
+    if (arguments.elastic or (arguments.max_workers or 0) > job.num_workers) and not job.may_recover:
+        arguments.parser.error(
+            "an elastic job needs dedicated servers, or 3 workers that hold copies; add -s 1 or --server-hostfile FILE"
+        )
+
+
 def _launch(arguments: argparse.Namespace) -> int:
     job, role = _requested_job(arguments), None
-    if job.num_workers:
+    if arguments.join:
+        if job.num_servers or arguments.replicas or arguments.max_workers or job.all_roles:
+            arguments.parser.error("--join adds only workers, with the job's settings; use `gradwire server --join`")
+        job = joining.added_workers(dataclasses.replace(job, num_workers=job.num_workers or 1))
+    elif job.num_workers:
         job.check_rendezvous()
-        if arguments.elastic and not job.num_servers:
-            arguments.parser.error("--elastic needs dedicated servers; add -s 1 or --server-hostfile FILE")
+        _check_size(job, arguments)
     elif os.environ.get("DMLC_ROLE") and not job.num_servers:
         role = dmlc.OneRole(job, os.environ)
     else:
@@ -184,6 +210,10 @@ def _run_role(run: Callable[..., None], arguments: argparse.Namespace) -> int:
 
 
 def _server(arguments: argparse.Namespace) -> int:
+    if arguments.join:
+        sized = arguments.num_workers or os.environ.get("GRADWIRE_NUM_WORKERS")
+        found = joining.address(arguments.rendezvous) if sized else joining.describe(arguments.rendezvous)[0]
+        os.environ.update(found, GRADWIRE_JOIN="1")
     return _run_role(roles.run_server, arguments)
 
 
@@ -202,6 +232,7 @@ def _add_top_options(parser: argparse.ArgumentParser) -> None:
     where = "default: GRADWIRE_RENDEZVOUS, or else your only job on this host"
     parser.add_argument("--rendezvous", metavar="ADDRESS", help=where)
     parser.add_argument("--once", action="store_true", help="print the job once and exit")
+    parser.add_argument("--partitions", action="store_true", help="print where each partition's copies are, and exit")
     parser.add_argument("--json", action="store_true", help="print each survey as a line of JSON")
     parser.add_argument("--interval", type=_interval, default=1.0, metavar="SECONDS", help="default: 1")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for the scheduler's answer (default: 5)")
@@ -209,7 +240,9 @@ def _add_top_options(parser: argparse.ArgumentParser) -> None:
 
 def _top(arguments: argparse.Namespace) -> int:
     pace = {"interval": arguments.interval, "timeout": arguments.timeout}
-    return top.run(arguments.rendezvous, once=arguments.once, as_json=arguments.json, **pace)
+    return top.run(
+        arguments.rendezvous, once=arguments.once, as_json=arguments.json, partitions=arguments.partitions, **pace
+    )
 
 
 def _add_config_options(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from gradwire import errors
-from gradwire._binding.survey import survey
+from gradwire._binding.survey import locate, survey
 from gradwire._cli import top_view
 from gradwire._cli.top_view import Survey
 
@@ -21,17 +21,28 @@ _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
-def run(rendezvous: str | None, *, once: bool, as_json: bool, interval: float, timeout: float | None) -> int:
+# How long a replicated job's rendezvous may lead nowhere while another process takes it over.
+_TAKEOVER_SECONDS = 3.0
+
+
+def run(
+    rendezvous: str | None, *, once: bool, as_json: bool, partitions: bool, interval: float, timeout: float | None
+) -> int:
+    once = once or partitions
     try:
-        first = _interruptible_survey(rendezvous, timeout)
+        # The record that has the token goes with the scheduler, which a replicated job outlives.
+        token = locate(rendezvous)["token"] or None
+        first = _interruptible_survey(rendezvous, token, timeout)
     except errors.Error as error:
         # A list of jobs has paths in it.
         raise type(error)("\n".join(map(top_view.printable, str(error).split("\n")))) from None
     live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (once or as_json)
     with _own_screen() if live else contextlib.nullcontext():
-        for job in [first] if once else _follow(first, interval, timeout):
+        for job in [first] if once else _follow(first, token, interval, timeout):
             if as_json:
                 _write(json.dumps(job) + "\n")
+            elif partitions:
+                _write("\n".join(top_view.partition_lines(first)) + "\n")
             elif live:
                 _redraw(job)
             else:
@@ -41,25 +52,31 @@ def run(rendezvous: str | None, *, once: bool, as_json: bool, interval: float, t
     return 0
 
 
-def _follow(job: Survey, interval: float, timeout: float | None) -> Iterator[Survey]:
+def _follow(job: Survey, token: str | None, interval: float, timeout: float | None) -> Iterator[Survey]:
+    answered_at = time.monotonic()
     while True:
         yield job
         time.sleep(interval)
         try:
-            job = _interruptible_survey(job["rendezvous"], timeout)
+            job = _interruptible_survey(job["rendezvous"], token, timeout)
+            answered_at = time.monotonic()
         except errors.TimeoutError:
             job = {**job, "stale": True}
-        except (errors.PeerLostError, errors.AuthError, errors.ConfigError):
-            return  # Nothing is at the rendezvous any more, or something else is.
+        except errors.PeerLostError:
+            if not job["replicated"] or time.monotonic() > answered_at + interval + _TAKEOVER_SECONDS:
+                return
+            job = {**job, "stale": True}
+        except (errors.AuthError, errors.ConfigError):
+            return  # Something else is at the rendezvous now.
 
 
-def _interruptible_survey(rendezvous: str | None, timeout: float | None) -> Survey:
+def _interruptible_survey(rendezvous: str | None, token: str | None, timeout: float | None) -> Survey:
     """Python handles Ctrl-C only on its main thread, and only outside the library."""
     outcome: concurrent.futures.Future[Survey] = concurrent.futures.Future()
 
     def ask() -> None:
         try:
-            outcome.set_result(survey(rendezvous, timeout=timeout))
+            outcome.set_result(survey(rendezvous, token, timeout))
         except Exception as error:
             outcome.set_exception(error)
 

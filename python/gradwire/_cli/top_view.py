@@ -1,5 +1,6 @@
 """Lays a survey out as lines of plain text."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ _NODE_TITLES = ("NODE", "HOST", "PID", "STATE", "SENT/s", "RECEIVED/s", "CALLS/s
 _NODE_ALIGNMENT = "<<><>>>>"
 _LONGEST_HOST = 20
 _NAMED_NODES = 4
+_COPY_TITLES = ("PRIMARY", "BACKUP", "FILLING")
+_NAMED_STORES = 3
 
 
 def printable(text: str) -> str:
@@ -25,9 +28,51 @@ def lines(job: Survey, height: int | None = None) -> list[str]:
         room = max(height - len(heading) - 4, 4)
         wait_rows = min(wait_rows, max(room - node_rows, room // 2))
         node_rows = min(node_rows, room - wait_rows)
-    nodes = _table(_NODE_TITLES, _NODE_ALIGNMENT, [_node_row(node) for node in _ordered(job, node_rows)], node_rows)
+    nodes = _node_table(job, node_rows)
     waiting = _table(("WAITED", "FOR", "WHAT"), "><<", [_wait_row(job, wait) for wait in waits], wait_rows)
     return [*heading, "", *nodes, "", *(waiting if waits else ["Nothing is waiting."])]
+
+
+def partition_lines(job: Survey) -> list[str]:
+    """Where each partition's copies are."""
+
+    def names(nodes: Sequence[int]) -> str:
+        return ", ".join(job["nodes"][node]["name"] for node in nodes) or "-"
+
+    rows = [
+        [store["label"], str(number), names([each["primary"]]), names(each["backups"]), names(each["learners"])]
+        for store in job["stores"]
+        for number, each in enumerate(store["partitions"])
+    ]
+    table = _table(("STORE", "PARTITION", *_COPY_TITLES), "<><<<", rows, len(rows))
+    return [*_heading(job), "", *(table if rows else ["No store is replicated."])]
+
+
+def _node_table(job: Survey, rows: int) -> list[str]:
+    nodes = _ordered(job, rows)
+    if not job["stores"]:
+        return _table(_NODE_TITLES, _NODE_ALIGNMENT, list(map(_node_row, nodes)), rows)
+    partitions = [partition for store in job["stores"] for partition in store["partitions"]]
+    holders = [[each["primary"] for each in partitions]]
+    holders += [[node for each in partitions for node in each[kind]] for kind in ("backups", "learners")]
+    counts = [collections.Counter(job["nodes"][node]["name"] for node in each) for each in holders]
+    cells = [_node_row(node) + [str(count[node["name"]] or "-") for count in counts] for node in nodes]
+    return _table(_NODE_TITLES + _COPY_TITLES, _NODE_ALIGNMENT + ">>>", cells, rows)
+
+
+def _copies(job: Survey) -> list[str]:
+    """A line for each replicated store, and first for those that lack copies."""
+
+    def by_copies(store: Survey) -> list[tuple[int, int]]:
+        return sorted(collections.Counter(1 + len(each["backups"]) for each in store["partitions"]).items())
+
+    stores = sorted(job["stores"], key=lambda store: by_copies(store)[0][0] - store["replicas"])
+    found = []
+    for store in stores[:_NAMED_STORES]:
+        groups = [f"{_count(number, 'partition')} with {copies}" for copies, number in by_copies(store)]
+        summary = f"{', '.join(groups)} of {store['replicas']}; {_count(store['failovers'], 'failover')}"
+        found.append(f"Copies in {printable(store['label'])}: {summary}")
+    return found + ([f"and {_count(len(stores) - len(found), 'more store')}"] if len(found) < len(stores) else [])
 
 
 def _heading(job: Survey) -> list[str]:
@@ -39,6 +84,7 @@ def _heading(job: Survey) -> list[str]:
         heading.append(f"Slowest: rank {slowest['rank']}, awaited for {slowest['seconds']:.1f} s of the last 10 s")
     else:
         heading.append("Slowest: nobody has been awaited lately")
+    heading += _copies(job)
     if job.get("stale"):
         heading.append("The scheduler is frozen or cut off. This is its last answer.")
     return heading

@@ -10,7 +10,9 @@ dmlc        the same, for one role of a job that ps-lite's variables describe
 cluster     a job's hosts, and the addresses at which its processes meet
 supervisor  when the job ends, and with what status
 elastic     which failures an elastic job survives, and its replacements; with `restarts`
-view        what the job says of itself, through a `monitor` beside its scheduler
+replicated  the same for the servers and the scheduler of a replicated job
+view        what the job says of itself, through a `monitor` on one of its hosts
+joining     finds a job that is running, to add to it
 process     one running process, seen from the launcher
 machine     what a launcher asks of a host, done on this one; with `network` and `numa`
 remote      the same requests, sent over ssh

@@ -19,6 +19,8 @@ from gradwire.launch.remote import RemoteMachine, Ssh, patience_of
 from gradwire.launch.restarts import Restarts
 
 _ALWAYS_FORWARDED = ("GRADWIRE_*", "OMP_NUM_THREADS", "PYTHONUNBUFFERED", *host_info.BORROWED_SETTINGS)
+# The scheduler has at most this many copies.
+_MOST_ADDRESSES = 5
 
 
 def chosen_variables(choices: Iterable[str], environment: Mapping[str, str]) -> dict[str, str]:
@@ -90,10 +92,9 @@ class Cluster:
 
     def run(self, console: Console, restarts: Restarts | None = None, run_id: str = "") -> int:
         job, restarts = self._job, restarts or Restarts()
-        address = self.address_of(job.hosts[0])
         rendezvous = job.rendezvous
         if not rendezvous and any(isinstance(machine, RemoteMachine) for machine in self.machines.values()):
-            rendezvous = host_info.tcp_url(address, self.machines[job.hosts[0]].ask("reserve_port", address=address))
+            rendezvous = self._reserve_rendezvous()
         first_worker = next(slot.host for slot in job.slots if slot.role is Role.WORKER)
         master_address = self.address_of(first_worker)
         master = (master_address, self.machines[first_worker].ask("reserve_port", address=master_address))
@@ -108,7 +109,17 @@ class Cluster:
                 for slot in job.slots
             ]
 
-        return supervisor.supervise(tasks, console, job.prefix_stdout, restarts)
+        return supervisor.supervise(
+            tasks, console, job.prefix_stdout, restarts, may_recover=job.may_recover, added=bool(job.added_ranks)
+        )
+
+    def _reserve_rendezvous(self) -> str:
+        """A job that may outlive the scheduler's host gets an address on several, so that newcomers still find it."""
+        urls = []
+        for host in self._job.hosts[: _MOST_ADDRESSES if self._job.may_be_replicated and self.spans_hosts else 1]:
+            address = self.address_of(host)
+            urls.append(host_info.tcp_url(address, self.machines[host].ask("reserve_port", address=address)))
+        return "tcp://" + ",".join(url.removeprefix("tcp://") for url in urls)
 
     @functools.cached_property
     def spans_hosts(self) -> bool:

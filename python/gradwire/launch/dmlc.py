@@ -76,7 +76,7 @@ class OneRole:
             return None
         if self._num_hosts == 1:
             return network.LOOPBACK, machine.reserve_port(network.LOOPBACK)
-        host, port = network.host_in(self._rendezvous), self._rendezvous.rpartition(":")[2]
+        host, port = network.host_in(self._rendezvous), self._rendezvous.partition(",")[0].rpartition(":")[2]
         return (host, int(port) + 1) if host and port.isdecimal() and not self._job.num_servers else None
 
     def _worker_slots(self) -> list[Slot]:

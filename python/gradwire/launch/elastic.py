@@ -12,8 +12,8 @@ from gradwire.launch.process import Process
 from gradwire.launch.restarts import Restarts
 from gradwire.launch.view import Monitor, View
 
-# A worker that the job has dropped may be just about to exit by itself, with a better explanation.
-_DROPPED_SECONDS = 2.0
+# A process that the job has dropped may be just about to exit by itself, with a better explanation.
+DROPPED_SECONDS = 2.0
 
 
 @dataclass
@@ -22,7 +22,8 @@ class _Worker:
 
     process: Process
     arriving: bool = False
-    """Whether that is a replacement that the job has not been seen to have."""
+    """Whether that is a newcomer that the job has not been seen to have."""
+    used_restart: bool = False
     accompanied: bool = True
     """Whether another worker was at work when this one last answered."""
     outlived: bool | None = None
@@ -33,7 +34,7 @@ class _Worker:
 
 
 class ElasticWorkers:
-    """The workers of a job with dedicated servers. It leaves every failure standing until the job proves elastic."""
+    """It leaves every failure standing until the job proves elastic. `added` workers join a job that is running."""
 
     def __init__(
         self,
@@ -42,14 +43,14 @@ class ElasticWorkers:
         start_again: Callable[[Process], Process],
         restarts: Restarts,
         console: Console,
+        added: bool,
     ) -> None:
-        self._workers = [_Worker(process) for process in processes if process.slot.role is Role.WORKER]
-        self._scheduler = next(process for process in processes if process.slot.role is Role.SCHEDULER)
+        self._workers = [_Worker(process, arriving=added) for process in processes if process.slot.role is Role.WORKER]
+        self._scheduler = next((process for process in processes if process.slot.role is Role.SCHEDULER), None)
         self._monitor, self._start_again, self._restarts, self._console = monitor, start_again, restarts, console
 
-    @property
-    def elastic(self) -> bool:
-        return self._monitor.view.elastic
+    def any_at_work(self) -> bool:
+        return any(map(_at_work, self._workers))
 
     def review(self, failed: list[Process]) -> None:
         """Acts on all that is now known, and takes out of `failed` the processes that the job does without."""
@@ -63,14 +64,14 @@ class ElasticWorkers:
                 self._end_if_dropped(worker, view)
             elif worker.process in failed and not worker.process.essential:
                 if worker.outlived is None:
-                    worker.outlived = (worker.killed and worker.accompanied) or any(map(_at_work, self._workers))
+                    worker.outlived = (worker.killed and worker.accompanied) or self.any_at_work()
                 if view.elastic and self._settle(worker, view):
                     failed.remove(worker.process if worker.excused else self._replace(worker))
 
     def wakes_at(self) -> float | None:
         """When `review` has something to do even if nothing happens."""
         return min(
-            (worker.kill_at for worker in self._workers if worker.kill_at is not None and _at_work(worker)),
+            (worker.kill_at for worker in self._workers if worker.kill_at and worker.process.status is None),
             default=None,
         )
 
@@ -86,21 +87,29 @@ class ElasticWorkers:
 
     def refund(self) -> None:
         """Replacements that were still starting when the whole job failed have cost nothing."""
-        self._restarts.used -= sum(worker.arriving and worker.process.status is None for worker in self._workers)
+        starting = [worker for worker in self._workers if worker.arriving and worker.process.status is None]
+        self._restarts.used -= sum(worker.used_restart for worker in starting)
 
     def _some_finished(self) -> bool:
         return any(worker.process.status == 0 for worker in self._workers)
 
+    def _finished_without(self, worker: _Worker) -> bool:
+        """The scheduler's exit says so. Where there is none, or it was lost, the other workers' exits must."""
+        if self._scheduler is not None and not self._scheduler.status:
+            return self._scheduler.status == 0
+        return self._some_finished() and not any(_at_work(other) for other in self._workers if other is not worker)
+
     def _end_if_dropped(self, worker: _Worker, view: View) -> None:
         rank = worker.process.slot.rank
-        # A job can drop a silent worker and finish between two looks.
-        dropped = rank in view.lost or (rank in view.silent and self._scheduler.status == 0)
-        if worker.killed or worker.arriving or not (view.elastic and dropped):
+        # A job can drop a worker and finish between two looks. One that is not frozen says so itself.
+        unseen = (rank in view.silent or worker.process.dropped) and self._finished_without(worker)
+        dropped = (rank in view.lost or unseen) and (worker.process.dropped or not worker.arriving)
+        if worker.killed or not (view.elastic and dropped):
             worker.kill_at = None
         elif worker.kill_at is None:
-            worker.kill_at = time.monotonic() + _DROPPED_SECONDS
+            worker.kill_at = time.monotonic() + DROPPED_SECONDS
         elif time.monotonic() >= worker.kill_at:
-            self._console.say(f"killing {worker.process.slot}, which the job has dropped as frozen or cut off")
+            self._console.say(f"killing {worker.process.slot}, which the job has dropped as frozen, hung or cut off")
             worker.process.stop(signal.SIGKILL)
             worker.killed, worker.kill_at = True, None
 
@@ -109,7 +118,7 @@ class ElasticWorkers:
         process = worker.process
         process.stop(signal.SIGKILL)
         others = [other for other in self._workers if other is not worker and _at_work(other)]
-        if self._some_finished() and (self._scheduler.status == 0 or not others):
+        if self._some_finished() and (self._finished_without(worker) or not others):
             return (worker.outlived or worker.arriving) and self._excuse(worker, "the job has finished without it")
         # Workers also fail when a server does, so the job itself must say that it has only lost this one.
         carries_on = any(other.process.slot.rank in view.present for other in others) and not view.broken
@@ -128,7 +137,7 @@ class ElasticWorkers:
         """Returns the process that was replaced."""
         lost = worker.process
         self._console.say(f"{lost.slot} {_ending(worker)}; replacing it ({self._restarts})")
-        self._workers[self._workers.index(worker)] = _Worker(self._start_again(lost), arriving=True)
+        self._workers[self._workers.index(worker)] = _Worker(self._start_again(lost), arriving=True, used_restart=True)
         return lost
 
 

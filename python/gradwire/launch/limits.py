@@ -23,7 +23,7 @@ def set_for_member(pid: int, variables: Mapping[str, str]) -> None:
         text = variables.get(name, "").strip()
         return int(text) if text.isdecimal() else default
 
-    peers = count("GRADWIRE_NUM_WORKERS", 1) + count("GRADWIRE_NUM_SERVERS", 0)
+    peers = count("GRADWIRE_MAX_WORKERS", count("GRADWIRE_NUM_WORKERS", 1)) + count("GRADWIRE_NUM_SERVERS", 0)
     # Each of a node's loops may have a link to each of a peer's. By default the host's nodes share its cores.
     share = len(os.sched_getaffinity(0)) // max(1, count("LOCAL_WORLD_SIZE", 1))
     loops = count("GRADWIRE_THREADS", min(_MOST_DEFAULT_LOOPS, max(1, share)))

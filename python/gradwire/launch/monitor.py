@@ -1,6 +1,6 @@
 """Asks a job about itself on the launcher's behalf, and prints each new `View` as a line of JSON.
 
-It runs beside the scheduler, with the scheduler's variables, since the launcher's host may not reach the rendezvous.
+It runs beside one of the job's processes, with its variables, since the launcher's host may not reach the rendezvous.
 """
 
 import json

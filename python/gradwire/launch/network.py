@@ -68,8 +68,8 @@ def interfaces() -> dict[str, str]:
 
 
 def host_in(rendezvous: str) -> str | None:
-    """The host of a tcp:// address."""
-    scheme, _, address = rendezvous.partition("://")
+    """The host of a tcp:// address, or of the first of several."""
+    scheme, _, address = rendezvous.partition(",")[0].partition("://")
     return address.rpartition(":")[0].strip("[]").lower() if scheme == "tcp" else None
 
 

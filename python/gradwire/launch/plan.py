@@ -78,11 +78,24 @@ class Job:
     """The user's choice, if any."""
     pin: bool = True
     max_restarts: int = 0
+    added_ranks: tuple[int, ...] = ()
+    """If there are any, the job is running already, and only these workers are to be started."""
+
+    @property
+    def may_be_replicated(self) -> bool:
+        """Its program decides, by the stores that it opens."""
+        copies = self.variables.get("GRADWIRE_REPLICAS", "").strip()
+        return copies != "1" if copies else self.num_servers >= 2 or (not self.num_servers and self.num_workers >= 3)
+
+    @property
+    def may_recover(self) -> bool:
+        """Whether it could be elastic or replicated."""
+        return bool(self.num_servers) or self.may_be_replicated
 
     @functools.cached_property
     def slots(self) -> list[Slot]:
         workers = self._worker_slots()
-        if not self.num_servers:
+        if self.added_ranks or not self.num_servers:
             return workers
         shared = list(dict.fromkeys(slot.host for slot in workers))
         hosts = self.server_hosts or [shared[rank % len(shared)] for rank in range(self.num_servers)]
@@ -98,7 +111,8 @@ class Job:
 
     def check_rendezvous(self) -> None:
         """Refuses one that is valid on one host only, if the job has several."""
-        if len({"" if network.is_loopback(host.name) else host.name for host in self.hosts}) == 1:
+        hosts = [*self.hosts, LOCAL_HOST] if self.added_ranks else self.hosts
+        if len({"" if network.is_loopback(host.name) else host.name for host in hosts}) == 1:
             return
         if network.is_loopback(network.host_in(self.rendezvous) or ""):
             flaw = "a loopback address"
@@ -136,12 +150,13 @@ class Job:
         )
 
     def _worker_slots(self) -> list[Slot]:
-        hosts = self.worker_hosts or (LOCAL_HOST,) * self.num_workers
+        ranks = self.added_ranks or range(self.num_workers)
+        hosts = self.worker_hosts or (LOCAL_HOST,) * len(ranks)
         sizes = collections.Counter(host.name for host in hosts)
         host_ranks = {name: rank for rank, name in enumerate(sizes)}
         placed: collections.Counter[str] = collections.Counter()
         slots = []
-        for rank, host in enumerate(hosts):
+        for rank, host in zip(ranks, hosts, strict=True):
             name = host.name
             slots.append(Slot(Role.WORKER, rank, host, placed[name], sizes[name], host_ranks[name], len(sizes)))
             placed[name] += 1
@@ -150,7 +165,7 @@ class Job:
     def _defaults(self, slot: Slot, meeting: Meeting) -> dict[str, str]:
         # Python would hold back what it prints to a pipe.
         defaults = {"PYTHONUNBUFFERED": "1"}
-        if slot.local_size > 1:
+        if slot.local_size > 1 or self.added_ranks:
             # Otherwise every worker starts a thread for every core.
             defaults["OMP_NUM_THREADS"] = "1"
         if interface := meeting.interfaces.get(slot.host):

@@ -1,9 +1,10 @@
 """One process of a job, on any host, seen from the launcher: its output and how it ended."""
 
-from gradwire._binding.launcher_status import ESSENTIAL, INESSENTIAL, LOST_A_PEER
+from gradwire._binding.launcher_status import DROPPED, ESSENTIAL, INESSENTIAL, LOST_A_PEER
 from gradwire.launch.machine import Child
 from gradwire.launch.output import STDERR, STDOUT, Console, Relay
 from gradwire.launch.plan import Slot
+from gradwire.launch.remote import SSH_FAILED
 
 
 class Process:
@@ -17,6 +18,8 @@ class Process:
         """Whether the command has said that an elastic job cannot do without it."""
         self.lost_a_peer = False
         """Whether the command has said that another process's end broke one of its calls."""
+        self.dropped = False
+        """Whether the command has said that its job goes on without it."""
         self.gone = False
         """Whether the command and all that it started have ended."""
 
@@ -24,6 +27,10 @@ class Process:
         prefix = f"[{slot.name}] ".encode()
         self.stdout = Relay(child.stdout, console, STDOUT, prefix if prefix_stdout else b"")
         self.stderr = Relay(child.stderr, console, STDERR, prefix)
+
+    @property
+    def host_lost(self) -> bool:
+        return bool(self.error) and self.status == SSH_FAILED
 
     def fileno(self) -> int:
         """Becomes readable when `update` has something to learn."""
@@ -46,6 +53,8 @@ class Process:
         for report in reports:
             if report == LOST_A_PEER:
                 self.lost_a_peer = True
+            elif report == DROPPED:
+                self.dropped = True
             elif report in (ESSENTIAL, INESSENTIAL):
                 self.essential = report == ESSENTIAL
 

@@ -27,7 +27,7 @@ _ANSWER_SECONDS = 90
 _DEFAULT_PEER_TIMEOUT_SECONDS = 30.0
 _PATIENCE_RANGE_SECONDS = (3.0, 1e6)
 _BEATS = 3
-_SSH_FAILED = 255
+SSH_FAILED = 255
 _LAST_LINES = 5
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 
@@ -77,7 +77,7 @@ class RemoteChild:
         readers, self._streams = zip(socket.socketpair(), socket.socketpair(), strict=True)
         self.stdout: IO[bytes] = os.fdopen(readers[0].detach(), "rb")
         self.stderr: IO[bytes] = os.fdopen(readers[1].detach(), "rb")
-        self._reaper_status = _SSH_FAILED
+        self._reaper_status = SSH_FAILED
         self._ended = False
 
     def stop(self, number: int) -> None:
@@ -101,7 +101,7 @@ class RemoteChild:
 
     def cut_off(self, reason: str) -> None:
         if not self._ended:
-            self._reaper_end.send(status=_SSH_FAILED, error=f"lost its ssh connection: {reason}")
+            self._reaper_end.send(status=SSH_FAILED, error=f"lost its ssh connection: {reason}")
         self._close()
 
     def _close(self) -> None:
@@ -186,7 +186,7 @@ class RemoteMachine:
 
     def _explain_refusal(self) -> str:
         said, name = self._last_words(), self._host.name
-        if self._process.returncode in (None, _SSH_FAILED):
+        if self._process.returncode in (None, SSH_FAILED):
             return (
                 f"cannot reach {name} over ssh: {said}; check the name in the hostfile, "
                 f"and that `ssh {name} true` succeeds without asking anything"

@@ -15,33 +15,52 @@ _END_SECONDS = 2.0
 
 class View(NamedTuple):
     elastic: bool = False
+    replicated: bool = False
     broken: bool = False
-    """Whether the job has lost a server, or one does not answer."""
+    """Whether the job needs a server that it has lost, or that does not answer."""
     present: Sequence[int] = ()
     """Workers' ranks, as are the rest."""
     silent: Sequence[int] = ()
     """Present, but not answering."""
     lost: Sequence[int] = ()
+    servers: Sequence[int] = ()
+    """The ranks of the dedicated servers that are present."""
+    lost_servers: Sequence[int] = ()
 
     @staticmethod
     def of(survey: Mapping[str, Any]) -> "View":
         workers, servers = survey["nodes"][: survey["workers"]], survey["nodes"][survey["workers"] :]
+        replicated = survey["replicated"]
         return View(
             elastic=survey["elastic"],
-            broken=any(node["state"] == "lost" or node["silent"] for node in servers),
+            replicated=replicated,
+            broken=not replicated and any(node["state"] == "lost" or node["silent"] for node in servers),
             present=[rank for rank, node in enumerate(workers) if node["state"] == "active"],
             silent=[rank for rank, node in enumerate(workers) if node["state"] == "active" and node["silent"]],
             lost=[rank for rank, node in enumerate(workers) if node["state"] == "lost"],
+            servers=[rank for rank, node in enumerate(servers) if node["state"] in ("active", "draining")],
+            lost_servers=[rank for rank, node in enumerate(servers) if node["state"] == "lost"],
         )
 
 
 class Monitor:
-    def __init__(self, machine: Machine, scheduler: Order) -> None:
-        order = scheduler.copy()
-        order["command"], order["in_python"] = ["-m", "gradwire.launch.monitor"], True
+    def __init__(self, machine: Machine, member: Order) -> None:
+        self.view = View()
+        self.machines: list[Machine] = []
+        """Where it has run."""
+        self._start(machine, member)
+
+    def move(self, machine: Machine, member: Order) -> None:
+        """Goes on from another host, once it has ended."""
+        self.close()
+        self._start(machine, member)
+
+    def _start(self, machine: Machine, member: Order) -> None:
+        order = member.copy()
+        order["command"], order["in_python"], order["reads_input"] = ["-m", "gradwire.launch.monitor"], True, False
         self._child = machine.start(order)
         self._held = b""
-        self.view = View()
+        self.machines.append(machine)
         self.ended = False
 
     def fileno(self) -> int:

@@ -68,7 +68,7 @@ class ElasticJob:
         self._guard = optimizer.register_step_pre_hook(_refuse_step)
         self.store = self._optimizer.store
         self.replacement: bool = self.store.membership()["replacement"]
-        """Whether this worker takes the place of one that the job lost."""
+        """Whether this worker came to a running job: in place of one that was lost, or to make it larger."""
         self.present: list[int] = []
         """The ranks that began this step, in order. It is the same list on all of them."""
         self.step = 0
@@ -91,7 +91,7 @@ class ElasticJob:
 
     @property
     def num_workers(self) -> int:
-        """The job's full size, which never changes."""
+        """The most workers that the job may have, which never changes."""
         return self.store.num_workers
 
     @property

@@ -71,7 +71,9 @@ class Plateau:
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         counts = {"num_bad_epochs": int(bad_epochs), "cooldown_counter": int(cooldown), "last_epoch": int(last_epoch)}
         last_rates = [group["lr"] for group in groups]
-        self._scheduler.load_state_dict({**self._scheduler.state_dict(), **counts, "best": best, "_last_lr": last_rates})
+        self._scheduler.load_state_dict(
+            {**self._scheduler.state_dict(), **counts, "best": best, "_last_lr": last_rates}
+        )
 
 
 class Scaling:
