@@ -16,7 +16,7 @@ const module = "github.com/gradwire/gradwire/"
 
 var (
 	libraryRoots  = []string{"capi", "core", "kvstore"}
-	purePackages  = []string{"core/scheduler", "core/collective/schedule", "kvstore/optim", "kvstore/placement", "kvstore/shard", "kvstore/shard/rounds", "kvstore/server/directory", "kvstore/storage", "kvstore/rows", "kvstore/compress"}
+	purePackages  = []string{"core/scheduler", "core/scheduler/quorum", "core/collective/schedule", "kvstore/optim", "kvstore/placement", "kvstore/shard", "kvstore/shard/rounds", "kvstore/server/directory", "kvstore/storage", "kvstore/rows", "kvstore/compress"}
 	impureImports = []string{"net", "os", "time", "syscall", "sync", "golang.org/x/sys"}
 )
 

@@ -3,6 +3,7 @@ package config
 
 import (
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/gradwire/gradwire/core/scheduler"
@@ -55,11 +56,16 @@ const (
 	EncryptNothing      Encryption = "off"
 )
 
-// Rendezvous is where a job's scheduler is found. At most one field is set; a job of one needs neither.
+// Rendezvous is where a job's scheduler is found: at an address or at a file. A job of one needs neither.
 type Rendezvous struct {
 	Address string // HOST:PORT
 	File    string // an absolute path
+	// Spares are further addresses, each after a comma. A replicated scheduler's voters answer at those of their hosts.
+	Spares string
 }
+
+// Addresses lists Address and the spares.
+func (r Rendezvous) Addresses() []string { return strings.Split(r.Address+r.Spares, ",") }
 
 // Config is everything that a node needs to join its job.
 type Config struct {
@@ -139,7 +145,7 @@ func (c Config) SchedulerNode() int {
 func (r Rendezvous) String() string {
 	switch {
 	case r.Address != "":
-		return "tcp://" + r.Address
+		return "tcp://" + r.Address + r.Spares
 	case r.File != "":
 		return "file://" + r.File
 	}

@@ -55,22 +55,39 @@ func parseRendezvous(s setting, anyPort bool) (Rendezvous, error) {
 		}
 		return Rendezvous{File: path}, nil
 	}
-	address, ok := strings.CutPrefix(s.text, "tcp://")
+	addresses, ok := strings.CutPrefix(s.text, "tcp://")
 	if !ok {
 		return Rendezvous{}, s.refuse("is not a rendezvous; use %s", rendezvousForms)
 	}
+	var parsed Rendezvous
+	for text := range strings.SplitSeq(addresses, ",") {
+		first := parsed.Address == ""
+		address, err := parseAddress(s, text, anyPort && first)
+		switch {
+		case err != nil:
+			return Rendezvous{}, err
+		case first:
+			parsed.Address = address
+		default:
+			parsed.Spares += "," + address
+		}
+	}
+	return parsed, nil
+}
+
+func parseAddress(s setting, address string, anyPort bool) (string, error) {
 	host, portText, err := net.SplitHostPort(address)
 	if err != nil || !validHost(host) {
-		return Rendezvous{}, s.refuse("is not an address; use tcp://HOST:PORT, with an IPv6 address in brackets")
+		return "", s.refuse("is not an address; use tcp://HOST:PORT, with an IPv6 address in brackets")
 	}
 	port, err := strconv.ParseUint(portText, 10, 16)
 	if err != nil {
-		return Rendezvous{}, s.refuse("has a bad port; use a number from 1 to %d", maxPort)
+		return "", s.refuse("has a bad port; use a number from 1 to %d", maxPort)
 	}
 	if port == 0 && !anyPort {
-		return Rendezvous{}, s.refuse("has port 0, which the other processes cannot find; use a port from 1 to %d", maxPort)
+		return "", s.refuse("has port 0, which the other processes cannot find; use a port from 1 to %d", maxPort)
 	}
-	return Rendezvous{Address: net.JoinHostPort(host, strconv.FormatUint(port, 10))}, nil
+	return net.JoinHostPort(host, strconv.FormatUint(port, 10)), nil
 }
 
 func validHost(host string) bool {

@@ -198,7 +198,7 @@ func (n *Node) afterUnlessReplaced(delay time.Duration, peer, incarnation int, w
 func (n *Node) schedulerLost(cause error) {
 	who := "the scheduler"
 	n.orphaned = true
-	if node := n.Config.SchedulerNode(); node != config.Unset {
+	if node := n.Config.SchedulerNode(); node != config.Unset && !errors.Is(cause, control.ErrNoMajority) {
 		who = n.Roster.Describe(node) + ", which runs the scheduler,"
 	}
 	failure := status.Errorf(status.PeerLost, "%s was lost: %v", who, cause)

@@ -113,7 +113,12 @@ func (n *Node) schedulerName() string {
 
 // attempt returns an error with a status if trying again cannot help.
 func (j *joining) attempt() error {
-	if j.Config.EmbedsScheduler && j.scheduler == nil {
+	if j.scheduler != nil && j.scheduler.Invitation() != nil {
+		j.seeker.Accept(j.scheduler.Invitation())
+		j.closeScheduler()
+		j.scheduler = nil
+	}
+	if j.Config.EmbedsScheduler && j.scheduler == nil && !j.seeker.Invited() {
 		var err error
 		j.scheduler, err = hostScheduler(j.Config, j.Config.SchedulerNode(), j.Log)
 		if errors.Is(err, control.ErrTaken) {
@@ -133,11 +138,16 @@ func (j *joining) attempt() error {
 	return j.apply(j.deadline, connection)
 }
 
-// probe applies to whatever holds the rendezvous. If that is a scheduler, its refusal names the other rank 0.
+// probe applies to whatever holds the rendezvous. A replicated job takes this node as a replacement. Any other
+// scheduler's refusal names the other rank 0.
 func (j *joining) probe(taken error) error {
 	ctx, cancel := context.WithTimeout(j.deadline, probeTimeout)
 	defer cancel()
 	connection, err := control.Dial(ctx, j.Config)
+	if errors.Is(err, control.ErrNoMajority) {
+		j.heldSince = time.Now()
+		return err
+	}
 	if err != nil {
 		// A holder that hangs up or no longer listens may be the last job, about to let go.
 		if _, answered := errors.AsType[*status.Error](err); !answered && ctx.Err() == nil && time.Since(j.heldSince) < probeTimeout {
@@ -146,6 +156,9 @@ func (j *joining) probe(taken error) error {
 		return taken
 	}
 	j.heldSince = time.Now()
+	if connection.Replicated() {
+		return j.apply(j.deadline, connection)
+	}
 	err = j.apply(ctx, connection)
 	if status.CodeOf(err) == status.Config {
 		return fmt.Errorf("%w: %w", taken, err)
@@ -161,6 +174,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	}
 	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	links.Contact.Loops = j.Config.Threads
+	connection.Volunteer(j.Log, recorder(j.Config, j.Log))
 	connection.Send(scheduler.Message{Kind: scheduler.Join, Application: j.application(links.Contact, ownCores())})
 	keep := context.AfterFunc(ctx, func() {
 		if j.scheduler != nil && j.ctx.Err() == nil {
@@ -182,8 +196,11 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	j.Loop.Do(func() {
 		links.Start(id, roster, connection.SchedulerHost)
 		j.startTrace(connection.Job[:], id, roster)
-		j.welcomed(id, roster, connection.Channel, links)
+		j.welcomed(id, roster, connection, links)
 	})
+	if j.Config.EmbedsScheduler && j.scheduler == nil {
+		connection.Offer() // the rendezvous may lead to this host alone
+	}
 	status.Go(j.stop, func() { j.listen(connection.Channel) })
 	return nil
 }

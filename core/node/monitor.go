@@ -9,8 +9,6 @@ import (
 	"github.com/gradwire/gradwire/core"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/observe/metrics"
-	"github.com/gradwire/gradwire/core/observe/survey"
-	"github.com/gradwire/gradwire/core/scheduler/control"
 )
 
 // endpoint is the process's, as are the goroutines and descriptors that it counts.
@@ -65,34 +63,4 @@ func (n *Node) collectMetrics(page *metrics.Page) {
 		page.Add("gradwire_stored_bytes", "Values on this node's server.", float64(stats.StoredBytes))
 		n.collectMapMetrics(page)
 	})
-}
-
-// hostedScheduler is a scheduler that its user's other processes can find.
-type hostedScheduler struct {
-	*control.Service
-	withdraw func()
-}
-
-func hostScheduler(settings config.Config, host int, log *slog.Logger) (*hostedScheduler, error) {
-	service, err := control.Serve(settings, host, log)
-	if err != nil {
-		return nil, err
-	}
-	hosted := &hostedScheduler{service, func() {}}
-	if settings.Alone() {
-		return hosted, nil
-	}
-	settings.Rendezvous = service.Rendezvous
-	if withdraw, err := survey.Record(settings); err != nil {
-		log.Info("gradwire top will need this job's rendezvous and token, since it cannot be recorded", "cause", err)
-	} else {
-		hosted.withdraw = withdraw
-	}
-	return hosted, nil
-}
-
-// Close stops the scheduler, and returns the job's failure.
-func (h *hostedScheduler) Close() error {
-	h.withdraw()
-	return h.Service.Close()
 }

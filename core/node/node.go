@@ -27,6 +27,7 @@ import (
 	"github.com/gradwire/gradwire/core/node/mesh"
 	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/scheduler/control"
 	"github.com/gradwire/gradwire/core/transport"
 )
 
@@ -82,7 +83,7 @@ type Node struct {
 	finishing  bool
 	finishSent bool
 	rendezvous config.Rendezvous
-	scheduler  *hostedScheduler // if embedded; only run touches it once the node has started
+	scheduler  *control.Service // if embedded; only run touches it once the node has started
 
 	activity       activity
 	metricsAddress string

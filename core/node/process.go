@@ -5,13 +5,11 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/gradwire/gradwire/core/arena"
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/loop"
-	"github.com/gradwire/gradwire/core/observe/metrics"
 )
 
 // Process holds a program's nodes. It is safe for concurrent use, and its methods take loops' locks themselves.
@@ -147,30 +145,6 @@ func (p *Process) RunServer(settings config.Config, install func(*Site) Server) 
 	}
 	p.start(node)
 	return node, nil
-}
-
-// RunScheduler starts a dedicated scheduler.
-func RunScheduler(settings config.Config) (*Task, error) {
-	log := newLogger(settings)
-	service, err := hostScheduler(settings, config.Unset, log)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	task := NewTask(cancel)
-	_, stopMetrics := serveMetrics(settings, settings.Ranks()+settings.NumServers, log, func(*metrics.Page) {})
-	task.Watch(stopMetrics)
-	status.Go(task.Complete, func() {
-		defer time.AfterFunc(settings.Timeout, service.Expire).Stop()
-		select {
-		case <-service.Ended():
-			task.Complete(service.Close())
-		case <-ctx.Done():
-			_ = service.Close()
-			task.Complete(status.Errorf(status.Cancelled, "the scheduler was stopped"))
-		}
-	})
-	return task, nil
 }
 
 // workers leaves out dedicated servers, which belong to whoever waits for them.

@@ -42,7 +42,7 @@ func (n *Node) answerPoll(poll *scheduler.Poll) {
 // ControlTraffic is what the node has exchanged with the scheduler. It takes the lock itself.
 func (n *Node) ControlTraffic() (traffic control.Traffic) {
 	n.Loop.Do(func() {
-		if channel, real := n.channel.(*control.Channel); real {
+		if channel, real := n.channel.(*control.Connection); real {
 			traffic = channel.Traffic()
 		}
 	})

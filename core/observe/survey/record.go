@@ -121,7 +121,12 @@ func localJobs(jobsFolder string) []record {
 		return nil
 	}
 	here := host.ID()
-	return slices.DeleteFunc(sweep(hostFolder(jobsFolder)), func(job record) bool { return job.HostID != here })
+	seen := map[config.Rendezvous]bool{} // each voter of a replicated scheduler has a record
+	return slices.DeleteFunc(sweep(hostFolder(jobsFolder)), func(job record) bool {
+		skipped := job.HostID != here || seen[job.Rendezvous]
+		seen[job.Rendezvous] = seen[job.Rendezvous] || !skipped
+		return skipped
+	})
 }
 
 // Location is what a process needs to reach a job.

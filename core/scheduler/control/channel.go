@@ -3,6 +3,9 @@
 //
 // A session outlives its connections. Each end numbers its messages and keeps them until they are acknowledged.
 // When a connection drops, the node dials again and both send what they kept. A number seen before is skipped.
+//
+// The scheduler's end is a quorum.Voter, and a Service is its shell. Once the scheduler is replicated, several
+// processes run a Service, and a session that loses its connection resumes at whichever of them leads.
 package control
 
 import (
@@ -18,6 +21,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/scheduler/quorum"
 )
 
 const (
@@ -42,6 +46,14 @@ func Slack(settings config.Config) time.Duration {
 	const perNode = 5 * time.Millisecond
 	return min(time.Duration(settings.NumWorkers+settings.NumServers)*perNode, settings.PeerTimeout/3)
 }
+
+// electionTimeout is how long a leader may be silent before the voters replace it.
+func electionTimeout(peerTimeout, slack time.Duration) time.Duration {
+	return max(min(time.Second+slack/2, peerTimeout/3), quorum.ElectionTicks*time.Millisecond)
+}
+
+// ErrNoMajority is wrapped by Receive's error when a replicated scheduler is lost.
+var ErrNoMajority = errors.New("no majority of its voters has answered")
 
 // ErrDropped is wrapped by Receive's error when the scheduler has given up on this node. The rest says why.
 var ErrDropped = errors.New("the job has dropped this process")
@@ -74,11 +86,22 @@ func (q *queue) pop() []byte {
 	return body
 }
 
+// end is what differs between a node's end of a session and the scheduler's.
+type end struct {
+	reconnect reconnector // nil if the connection cannot be made again
+	// leads is set at the scheduler's end. That acknowledges a message, and answers a farewell, only once it is committed.
+	leads bool
+	// voters and takeNote are set at a node's end. takeNote runs under the mutex, and reports whether the message was
+	// one that Receive need not see.
+	voters   *directory
+	takeNote func(body []byte) bool
+}
+
 // Channel is one end of an authenticated session. It delivers each message once and in order, across
 // dropped connections. Both ends send heartbeats. It is safe for concurrent use.
 type Channel struct {
 	peerTimeout, interval, slack time.Duration
-	reconnect                    reconnector // nil if the connection cannot be made again
+	end
 	// silence counts intervals instead of reading the clock, so a process that was itself suspended
 	// does not blame its peer on waking.
 	silence atomic.Int64
@@ -94,13 +117,15 @@ type Channel struct {
 	acknowledged uint64 // the number of the outbox's first message
 	inbox        queue
 	received     uint64
+	confirmed    uint64 // how many of those the peer may forget
 	traffic      Traffic
 
-	failure  error  // why nothing more will arrive
-	sealed   bool   // Send queues nothing more
-	closing  bool   // a farewell follows the outbox
-	farewell string // its body
-	closed   chan struct{}
+	failure    error  // why nothing more will arrive
+	sealed     bool   // Send queues nothing more
+	closing    bool   // a farewell follows the outbox
+	farewell   string // its body
+	peerClosed bool   // the peer's farewell has come
+	closed     chan struct{}
 }
 
 // Traffic counts a session's messages both ways, and their bytes. Heartbeats are not messages.
@@ -119,11 +144,11 @@ func (c *Channel) Traffic() Traffic {
 }
 
 // newChannel starts a session with no connection. The caller attaches one.
-func newChannel(settings config.Config, reconnect reconnector) *Channel {
+func newChannel(settings config.Config, own end) *Channel {
 	peerTimeout := settings.PeerTimeout
 	c := &Channel{
 		peerTimeout: peerTimeout, interval: max(min(slowestHeartbeat, peerTimeout/4), time.Millisecond),
-		slack: Slack(settings), reconnect: reconnect, closed: make(chan struct{}),
+		slack: Slack(settings), end: own, closed: make(chan struct{}),
 	}
 	c.receivable.L = &c.mutex
 	c.maxIncomingBytes.Store(MaxQueuedBytes)
@@ -199,13 +224,45 @@ func (c *Channel) dismiss(cause string) {
 	}
 }
 
+// abandon ends this end of the session without a word, so that the peer resumes it elsewhere.
+func (c *Channel) abandon() {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.hangUp()
+	c.beginClose("")
+	c.failLocked(errHungUp)
+}
+
+// inherit continues a session that another voter had, and begins to wait for its node.
+func (c *Channel) inherit(from quorum.Inherited, silent time.Duration) {
+	for _, body := range from.Outbox {
+		c.sendEncoded(body)
+	}
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.received = from.Received
+	c.confirmed = from.Received
+	c.acknowledged = from.Acknowledged
+	c.silence.Store(int64(silent / c.interval))
+	c.startReconnecting()
+}
+
+// progress returns how many messages the peer has acknowledged, and whether the session has failed.
+func (c *Channel) progress() (acknowledged uint64, failed bool) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.acknowledged, c.failure != nil
+}
+
 func (c *Channel) beginClose(cause string) {
 	if c.closing {
 		return
 	}
 	c.sealed = true
 	c.closing = true
-	c.farewell = cause
+	if !c.peerClosed {
+		c.farewell = cause
+	}
 	c.receivable.Broadcast()
 	c.line.wake()
 	c.finishIfDone()
@@ -262,8 +319,12 @@ func (c *Channel) tick() {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	// The first interval of a silence may be partial, and the peer need not speak in the second.
-	switch intervals := c.silence.Add(1); {
-	case time.Duration(intervals-2)*c.interval >= c.peerTimeout:
+	intervals := c.silence.Add(1)
+	switch silent, replicated := time.Duration(intervals-2)*c.interval, c.voters.replicated(); {
+	case replicated && silent >= c.peerTimeout+electionTimeout(c.peerTimeout, c.slack):
+		c.failLocked(fmt.Errorf("%w for %v (GRADWIRE_PEER_TIMEOUT), so either this process is cut off or they are; "+
+			"only a side with a majority goes on", ErrNoMajority, c.peerTimeout))
+	case !replicated && silent >= c.peerTimeout:
 		c.failLocked(fmt.Errorf("it was silent for %v (GRADWIRE_PEER_TIMEOUT), so it is frozen or cut off", c.peerTimeout))
 	case intervals >= suspectIntervals+int64(c.slack/c.interval):
 		c.startReconnecting()

@@ -1,12 +1,16 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/host"
@@ -21,25 +25,50 @@ const (
 	connectTimeout = 3 * time.Second
 )
 
-// Connection is a node's channel to its scheduler.
-type Connection struct {
-	*Channel
-	Job handshake.JobID
-	// LocalHost is the address at which peers can reach this node: the local end of the connection.
-	// It is empty if the node must listen on all addresses.
-	LocalHost string
-	// SchedulerHost is the address at which this node reached the scheduler.
-	SchedulerHost string
-	// arrivedAt is the scheduler's end of the connection, as the scheduler sees it.
-	arrivedAt string
-}
-
 // Dial tries once to reach the scheduler. An error with a status is final. Any other may pass.
 func Dial(ctx context.Context, settings config.Config) (*Connection, error) {
 	if settings.Rendezvous.File != "" {
 		return dialFile(ctx, settings)
 	}
-	name, port, _ := net.SplitHostPort(settings.Rendezvous.Address)
+	addresses := settings.Rendezvous.Addresses()
+	if len(addresses) == 1 {
+		return dialAddress(ctx, settings, addresses[0])
+	}
+	// They are tried at once, so that a host that is gone or frozen hides no other.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var found winner
+	var dials sync.WaitGroup
+	failures := make([]error, len(addresses))
+	for i, address := range addresses {
+		dials.Go(func() {
+			var connection *Connection
+			if connection, failures[i] = dialAddress(ctx, settings, address); failures[i] == nil {
+				found.offer(connection)
+				cancel()
+			}
+		})
+	}
+	if dials.Wait(); found.connection != nil {
+		return found.connection, nil
+	}
+	return nil, failures[0]
+}
+
+// winner keeps the first of several connections, and closes the rest.
+type winner struct {
+	once       sync.Once
+	connection *Connection
+}
+
+func (w *winner) offer(connection *Connection) {
+	if w.once.Do(func() { w.connection = connection }); w.connection != connection {
+		connection.Close()
+	}
+}
+
+func dialAddress(ctx context.Context, settings config.Config, address string) (*Connection, error) {
+	name, port, _ := net.SplitHostPort(address)
 	target, unresolved := name, unresolvedOwnName(name)
 	if unresolved {
 		target = loopback
@@ -48,7 +77,7 @@ func Dial(ctx context.Context, settings config.Config) (*Connection, error) {
 	if errors.Is(err, handshake.ErrNotGradwire) {
 		return nil, status.Errorf(status.Config, "cannot join at %v: %v; choose a free port with GRADWIRE_RENDEZVOUS", settings.Rendezvous, err)
 	}
-	if err == nil && (unresolved || aliasOfLoopback(name)) {
+	if err == nil && !connection.followed && (unresolved || aliasOfLoopback(name)) {
 		connection.LocalHost = ""
 	}
 	return connection, err
@@ -63,6 +92,9 @@ func dialFile(ctx context.Context, settings config.Config) (*Connection, error) 
 	}
 	if err != nil {
 		return nil, err
+	}
+	if len(content.Voters) > 0 && (content.HostID == host.ID() || !slices.ContainsFunc(content.Hosts, isLoopback)) {
+		return (&Invitation{job: content.Job, addresses: content.voters()}).follow(ctx, settings)
 	}
 	if content.HostID != host.ID() && slices.ContainsFunc(content.Hosts, isLoopback) {
 		if err := knockAt(rendezvous.File, content); err != nil {
@@ -90,7 +122,7 @@ func dialNotice(ctx context.Context, settings config.Config, content notice) (*C
 	for _, name := range content.Hosts {
 		var connection *Connection
 		connection, err = dial(ctx, settings, net.JoinHostPort(name, content.Port), content.Job)
-		if err == nil && sameHost && len(content.Hosts) > 1 {
+		if err == nil && !connection.followed && sameHost && len(content.Hosts) > 1 {
 			// Every address of its own host answers this node, so it cannot tell which one the others reach.
 			connection.LocalHost = ""
 		}
@@ -101,25 +133,100 @@ func dialNotice(ctx context.Context, settings config.Config, content notice) (*C
 	return nil, err
 }
 
+// dial opens a session, at the leader if the voter at address is not that.
 func dial(ctx context.Context, settings config.Config, address string, expected handshake.JobID) (*Connection, error) {
+	connection, elsewhere, err := dialVoter(ctx, settings, address, expected)
+	if elsewhere != nil {
+		return elsewhere.follow(ctx, settings)
+	}
+	return connection, err
+}
+
+// dialVoter gives one of a session, a redirect and an error.
+func dialVoter(ctx context.Context, settings config.Config, address string, expected handshake.JobID) (*Connection, *Invitation, error) {
 	socket, err := connect(ctx, address, connectTimeout)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// A redial goes to the very address that answered, whatever the name has come to mean.
 	way := route{address: socket.RemoteAddr().String(), token: settings.Token, job: expected}
 	job, answer, err := way.open(ctx, socket, frame{kind: greeting}, handshakeTimeout)
-	if err != nil {
-		return nil, fmt.Errorf("cannot join the job at %s: %w", address, err)
+	var from card
+	if err == nil {
+		from, err = readCard(answer)
 	}
+	if err != nil {
+		_ = socket.Close()
+		return nil, nil, fmt.Errorf("cannot join the job at %s: %w", address, err)
+	}
+	voters := newDirectory(from, socket.RemoteAddr())
+	if answer.kind != greeting {
+		_ = socket.Close()
+		return nil, &Invitation{job: job, addresses: voters.addresses()}, nil
+	}
+	voters.known, voters.knownAt = from.Address, way.address
 	way.job = job
 	way.session = answer.number
-	channel := newChannel(settings, way.redial)
-	channel.attach(socket, 0)
-	return &Connection{
-		Channel: channel, Job: job, arrivedAt: string(answer.body),
-		LocalHost: hostOf(socket.LocalAddr()), SchedulerHost: hostOf(socket.RemoteAddr()),
-	}, nil
+	connection := newConnection(settings, way, voters)
+	connection.arrivedAt = from.ArrivedAt
+	connection.LocalHost = hostOf(socket.LocalAddr())
+	connection.attach(socket, 0)
+	return connection, nil, nil
+}
+
+// Invitation leads to the voters of a running job.
+type Invitation struct {
+	job       handshake.JobID
+	addresses []string
+}
+
+var errVotersGone = errors.New("none of its voters is running")
+
+func allAbsent(absent map[string]bool) error {
+	if slices.Contains(slices.Collect(maps.Values(absent)), false) {
+		return nil
+	}
+	return errVotersGone
+}
+
+// follow opens a session at the leader, and waits out an election if it must.
+func (i *Invitation) follow(ctx context.Context, settings config.Config) (*Connection, error) {
+	limited, cancel := context.WithTimeout(ctx, connectTimeout+3*electionTimeout(settings.PeerTimeout, Slack(settings)))
+	defer cancel()
+	var mutex sync.Mutex
+	var found winner
+	addresses := slices.Clone(i.addresses)
+	err := canvass{
+		addresses: func() []string {
+			mutex.Lock()
+			defer mutex.Unlock()
+			return addresses
+		},
+		try: func(ctx context.Context, address string) (bool, error) {
+			connection, elsewhere, err := dialVoter(ctx, settings, address, i.job)
+			switch {
+			case connection != nil:
+				found.offer(connection)
+			case elsewhere != nil:
+				mutex.Lock()
+				defer mutex.Unlock()
+				addresses = slices.Compact(slices.Sorted(slices.Values(slices.Concat(addresses, elsewhere.addresses))))
+			case isFinal(err) || absent(err):
+				return isFinal(err), err
+			}
+			return connection != nil, nil
+		},
+		hopeless: allAbsent,
+	}.run(limited)
+	if found.connection == nil {
+		return nil, cmp.Or(err, fmt.Errorf("%w: %w", ErrNoMajority, limited.Err()))
+	}
+	found.connection.followed = true
+	// Every address of its own host answers this node, so it cannot tell which one the others reach.
+	if c := found.connection; strings.HasPrefix(c.voters.known, ":") && (c.LocalHost == c.SchedulerHost || isLoopback(c.LocalHost)) {
+		c.LocalHost = ""
+	}
+	return found.connection, nil
 }
 
 // JoinTimeout is the error of a job that did not form in time.

@@ -2,6 +2,7 @@ package control
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -29,7 +30,7 @@ func (s *Service) advertise(ctx context.Context) {
 	defer store.close()
 	for began, warned := time.Now(), false; ; {
 		formed, reached := true, true
-		s.step(func() { formed, reached = s.scheduler.Formed(), s.reached })
+		s.step(func() { formed, reached = s.voter.Scheduler().Formed(), s.reached })
 		if formed {
 			return
 		}
@@ -68,6 +69,7 @@ type Seeker struct {
 	settings  config.Config
 	store     torchStore
 	lastAsked time.Time
+	invited   *Invitation
 }
 
 // NewSeeker opens nothing yet.
@@ -75,8 +77,21 @@ func NewSeeker(settings config.Config) *Seeker {
 	return &Seeker{settings: settings, store: torchStore{address: settings.TorchStore}, lastAsked: time.Now()}
 }
 
+// Accept makes Dial go to the job that sent an invitation, for as long as that answers.
+func (s *Seeker) Accept(invited *Invitation) { s.invited = invited }
+
+// Invited reports whether it does.
+func (s *Seeker) Invited() bool { return s.invited != nil }
+
 // Dial is the package's Dial, by the most direct way.
 func (s *Seeker) Dial(ctx context.Context) (*Connection, error) {
+	if s.invited != nil {
+		connection, err := s.invited.follow(ctx, s.settings)
+		if errors.Is(err, errVotersGone) {
+			s.invited = nil
+		}
+		return connection, err
+	}
 	connection, err := Dial(ctx, s.settings)
 	if err == nil {
 		return s.shorten(ctx, connection), nil
@@ -95,7 +110,7 @@ func (s *Seeker) Dial(ctx context.Context) (*Connection, error) {
 // shorten trades a forwarded connection for one to the scheduler's own address, if that can be reached.
 func (s *Seeker) shorten(ctx context.Context, forwarded *Connection) *Connection {
 	own, err := netip.ParseAddrPort(forwarded.arrivedAt)
-	if err != nil || own.Addr().IsLoopback() || own.Addr().String() == forwarded.SchedulerHost {
+	if err != nil || forwarded.followed || own.Addr().IsLoopback() || own.Addr().String() == forwarded.SchedulerHost {
 		return forwarded
 	}
 	direct, err := dial(ctx, s.settings, own.String(), forwarded.Job)

@@ -12,13 +12,22 @@ type frameKind uint8
 
 const (
 	// A greeting follows the handshake, each way. Its number is the session, or 0 to ask for a new one.
-	// The scheduler's has a body: the address at which the connection arrived.
+	// The scheduler's has a body, a card.
 	greeting frameKind = iota + 1
 	// A data frame holds a message as JSON. Its number counts the session's earlier messages.
 	dataFrame
 	heartbeat
 	// A farewell ends the session, and is answered by another. Its body says why, if the scheduler dropped the node.
 	farewell
+	// A redirect answers a greeting with a card, in place of a voter that does not lead.
+	redirect
+	// An invitation opens a connection to whoever holds the rendezvous, and has the card of a job that is running.
+	invitation
+	// A call opens a connection from one voter to another. Its number is the callee's ID, its acknowledgement the
+	// caller's, and its body the caller's address. A greeting accepts it, and a farewell says that the callee is not there.
+	call
+	// A packet follows a call, and is raft's.
+	packet
 )
 
 // A header is the kind, the body's length in 4 bytes, and the number and the acknowledgement in 8 each.
@@ -73,7 +82,7 @@ func readFrame(reader io.Reader, maxBodyBytes func() int) (frame, error) {
 		return frame{}, err
 	}
 	f := frame{kind: frameKind(header[0]), number: binary.LittleEndian.Uint64(header[5:]), received: binary.LittleEndian.Uint64(header[13:])}
-	if f.kind < greeting || f.kind > farewell {
+	if f.kind < greeting || f.kind > packet {
 		return frame{}, violation("a frame of unknown kind %d", f.kind)
 	}
 	length := int64(binary.LittleEndian.Uint32(header[1:]))
@@ -97,11 +106,11 @@ func readBody(reader io.Reader, length int64) ([]byte, error) {
 	return body.Bytes(), err
 }
 
-// readGreeting turns a farewell into its error.
+// readGreeting reads the first frame of either end. It turns a farewell into its error.
 func readGreeting(reader io.Reader) (frame, error) {
 	f, err := readFrame(reader, func() int { return maxFarewellBytes })
 	switch {
-	case err != nil || f.kind == greeting:
+	case err != nil || f.kind == greeting || f.kind == redirect || f.kind == invitation || f.kind == call:
 		return f, err
 	case f.kind == farewell:
 		return f, f.farewellError()

@@ -47,7 +47,7 @@ func FuzzFrames(f *testing.F) {
 		if first, err := readGreeting(bytes.NewReader(stream)); err == nil && !bytes.HasPrefix(stream, first.appendTo(nil)) {
 			t.Errorf("%+v does not encode to what it was read from", first)
 		}
-		channel := newChannel(settingsAt("", Patience), nil)
+		channel := newChannel(settingsAt("", Patience), end{})
 		defer channel.Close()
 		channel.Send(scheduler.Message{Kind: scheduler.Finish})
 		channel.attach(recording{said: bytes.NewReader(stream)}, 0)

@@ -67,7 +67,7 @@ func TestAVisitorsLargeMessageIsRefusedByItsHeader(t *testing.T) {
 
 func TestAPeerThatDoesNotReadIsDropped(t *testing.T) {
 	near, far := net.Pipe()
-	channel := newChannel(settingsAt("", 2*Patience), nil)
+	channel := newChannel(settingsAt("", 2*Patience), end{})
 	channel.attach(near, 0)
 	defer channel.Close()
 	defer far.Close()
@@ -83,6 +83,7 @@ func TestAPeerThatDoesNotReadIsDropped(t *testing.T) {
 
 func TestUnreadMessagesAreBounded(t *testing.T) {
 	node, far, _ := bothEnds(t, 0, 0)
+	far.maxIncomingBytes.Store(MaxVisitorBytes)
 	defer far.Close()
 	for range MaxVisitorBytes >> 10 {
 		node.Send(scheduler.Message{Text: strings.Repeat("x", 1<<10)})

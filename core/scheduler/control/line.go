@@ -53,7 +53,7 @@ func (l *line) beat() {
 func (c *Channel) greeting(session uint64) frame {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	return frame{kind: greeting, number: session, received: c.received}
+	return frame{kind: greeting, number: session, received: c.confirmed}
 }
 
 // attach moves the session to conn, whose other end has that many messages. It closes conn if the session has ended.
@@ -129,7 +129,7 @@ func (c *Channel) fill(l *line, batch []byte) (filled []byte, last bool) {
 			l.wake()
 			return batch, false
 		}
-		batch = frame{dataFrame, l.sent, c.received, *c.outbox.At(int(l.sent - c.acknowledged))}.appendTo(batch)
+		batch = frame{dataFrame, l.sent, c.confirmed, *c.outbox.At(int(l.sent - c.acknowledged))}.appendTo(batch)
 	}
 	if c.closing {
 		return newFarewell(c.farewell).appendTo(batch), true
@@ -137,7 +137,7 @@ func (c *Channel) fill(l *line, batch []byte) (filled []byte, last bool) {
 	if l.heartbeatDue {
 		l.heartbeatDue = false
 		l.unacknowledgedBytes = 0
-		batch = frame{kind: heartbeat, received: c.received}.appendTo(batch)
+		batch = frame{kind: heartbeat, received: c.confirmed}.appendTo(batch)
 	}
 	return batch, false
 }
@@ -193,26 +193,45 @@ func (c *Channel) take(l *line, f frame) error {
 		return err
 	}
 	switch {
-	case f.kind == greeting:
+	case f.kind == greeting || f.kind > farewell:
 		return violation("a second greeting")
 	case f.kind == farewell:
 		c.outbox = queue{} // the peer waits for the answer alone
-		c.beginClose("")
+		c.sealed = true
+		c.peerClosed = true
+		if !c.leads {
+			c.beginClose("")
+		}
 		return f.farewellError()
 	case f.kind == heartbeat || f.number < c.received:
 		return nil
 	case f.number > c.received:
 		return violation("message %d in place of message %d", f.number, c.received)
 	}
-	if limit := int(c.maxIncomingBytes.Load()); !c.inbox.push(f.body, limit) {
+	noted := c.takeNote != nil && c.takeNote(f.body)
+	if limit := int(c.maxIncomingBytes.Load()); !noted && !c.inbox.push(f.body, limit) {
 		return fmt.Errorf("it sent over %d bytes of control messages that have yet to be read", limit)
 	}
 	c.received++
 	c.traffic.count(f.body)
 	c.receivable.Signal()
 	l.unacknowledgedBytes += len(f.body) + queuedOverheadBytes
-	if l.unacknowledgedBytes >= acknowledgeBytes {
-		l.beat()
+	if !c.leads {
+		c.confirmLocked(c.received)
 	}
 	return nil
+}
+
+// confirm lets the peer forget its first count messages.
+func (c *Channel) confirm(count uint64) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.confirmLocked(count)
+}
+
+func (c *Channel) confirmLocked(count uint64) {
+	c.confirmed = count
+	if c.line != nil && c.line.unacknowledgedBytes >= acknowledgeBytes {
+		c.line.beat()
+	}
 }

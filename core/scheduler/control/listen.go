@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"syscall"
 
@@ -18,7 +19,14 @@ const loopback = "127.0.0.1"
 // ErrTaken is wrapped by Serve's error when another process holds the rendezvous.
 var ErrTaken = errors.New("another process holds it")
 
-var errNotOurs = errors.New("it is not an address of this host")
+// notOursError is that of a rendezvous which is not an address of this host.
+type notOursError struct{ error }
+
+func (e notOursError) Unwrap() error { return e.error }
+
+// inPod spots Kubernetes, where the name of a headless Service resolves only once its pod is ready, and where all of
+// a host's addresses are just the pod's. Anywhere else, a name that does not resolve is a mistake.
+func inPod() bool { return os.Getenv("KUBERNETES_SERVICE_HOST") != "" }
 
 type takenError struct{ error }
 
@@ -39,7 +47,11 @@ func (s *Service) listen() error {
 		bound = ""
 	}
 	err := s.bind(bound, port)
-	if errors.Is(err, errNotOurs) {
+	if _, unresolved := errors.AsType[*net.DNSError](err); unresolved && !inPod() {
+		return status.Errorf(status.Config, "cannot start the scheduler at %v: %v; set GRADWIRE_RENDEZVOUS to a name that "+
+			"this host can resolve, or to an address that is its own or is forwarded to it", s.Rendezvous, errors.Unwrap(err))
+	}
+	if _, notOurs := errors.AsType[notOursError](err); notOurs {
 		s.forwarded = true
 		err = s.bind("", port)
 	}
@@ -52,12 +64,12 @@ func (s *Service) listen() error {
 
 func (s *Service) bind(name, port string) error {
 	listener, err := transport.Listen("tcp", net.JoinHostPort(name, port))
-	_, unresolved := errors.AsType[*net.DNSError](err) // as a headless Service is, until its pod is ready
+	_, unresolved := errors.AsType[*net.DNSError](err)
 	switch {
 	case errors.Is(err, syscall.EADDRINUSE):
 		return taken(s.Rendezvous)
 	case s.Rendezvous.Address != "" && name != "" && !meansLoopback(name) && (unresolved || errors.Is(err, syscall.EADDRNOTAVAIL)):
-		return errNotOurs
+		return notOursError{err}
 	case err != nil:
 		return status.Errorf(status.Config, "cannot start the scheduler at %v: %v; "+
 			"set GRADWIRE_RENDEZVOUS to an address of the host that runs the scheduler", s.Rendezvous, err)
@@ -73,6 +85,14 @@ func meansLoopback(name string) bool {
 
 // listener is the one that new members are sent to.
 func (s *Service) listener() *transport.Listener { return s.listeners[len(s.listeners)-1] }
+
+// address is where the other voters reach this one.
+func (s *Service) address() string {
+	if len(s.listeners) == 0 {
+		return ""
+	}
+	return net.JoinHostPort(hostOf(s.listener().Address()), portOf(s.listener().Address()))
+}
 
 // aliasOfLoopback spots a host name that its own host resolves to loopback, as Debian's 127.0.1.1.
 // Other hosts resolve it to a real address, so a node that meets one listens on all.
@@ -95,6 +115,9 @@ func unresolvedOwnName(name string) bool {
 }
 
 func (s *Service) listenAndPublish() (err error) {
+	if stillRunning(s.config) {
+		return taken(s.Rendezvous)
+	}
 	bound, reachable := loopback, []string{loopback}
 	switch {
 	case s.config.Interface != "":

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/gradwire/gradwire/core/base/forkguard"
@@ -28,6 +30,8 @@ type notice struct {
 	Hosts  []string        `json:"hosts"`
 	Port   string          `json:"port"`
 	HostID string          `json:"host_id"`
+	// Voters are the members' addresses, once the scheduler is replicated. Any of Hosts stands for an empty host.
+	Voters []string `json:"voters,omitempty"`
 	// knocked is true if a process on another host has answered this notice.
 	knocked bool
 }
@@ -37,7 +41,21 @@ func (n notice) knock() []byte {
 	return fmt.Appendf(nil, "\nanother host wants to join %x\n", n.Job[:])
 }
 
-// A noticeFile is locked while its scheduler lives, which tells it from a stale one.
+// voters lists every address at which a voter may answer.
+func (n notice) voters() (addresses []string) {
+	for _, address := range n.Voters {
+		if !strings.HasPrefix(address, ":") {
+			addresses = append(addresses, address)
+			continue
+		}
+		for _, name := range n.Hosts {
+			addresses = append(addresses, net.JoinHostPort(name, address[1:]))
+		}
+	}
+	return addresses
+}
+
+// A noticeFile is locked while its scheduler lives, which tells it from a stale one. Voters share the lock.
 type noticeFile struct {
 	*os.File
 	unlock func()
@@ -58,6 +76,24 @@ func publish(rendezvous config.Rendezvous, content notice) (*noticeFile, error) 
 	}
 	return published, nil
 }
+
+// shareFile opens a running job's file. It returns nil if this host does not have it.
+func shareFile(path string, job handshake.JobID) *noticeFile {
+	refreshFolder(path)
+	if content, err := readNotice(path); err == nil && content.Job != job {
+		return nil
+	}
+	file, err := os.OpenFile(path, os.O_RDWR|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil
+	}
+	shared := &noticeFile{file, forkguard.Track(file)}
+	shared.share()
+	return shared
+}
+
+// share ignores a file system without locks, where a scheduler that starts asks the file's voters instead.
+func (f *noticeFile) share() { _ = syscall.Flock(int(f.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) }
 
 func (f *noticeFile) write(content notice) error {
 	if err := overwrite(f.File, content); err != nil {

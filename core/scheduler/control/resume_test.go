@@ -1,6 +1,7 @@
 package control
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -10,15 +11,26 @@ import (
 
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/handshake"
 )
 
-// bothEnds opens a session that no scheduler reads.
+// bothEnds opens a session that no scheduler reads. Its far end acknowledges messages as they come.
 func bothEnds(t *testing.T, seed uint64, mostBytes int64) (node, scheduler *Channel, proxy *Proxy) {
-	service := serve(t, Patience)
-	listener := listen(t, func(socket *transport.Socket) { service.greet(socket) })
+	settings := settingsAt("", Patience)
+	gate := &handshake.Gate{Token: settings.Token, Job: handshake.NewJobID(), Timeout: Patience}
+	scheduler = newChannel(settings, end{reconnect: func(context.Context, *Channel, bool) error { return nil }})
+	t.Cleanup(scheduler.Close)
+	listener := listen(t, func(socket *transport.Socket) {
+		var hello frame
+		if gate.AdmitWith(socket, func() (err error) { hello, err = readGreeting(socket); return err }) == nil {
+			answer := scheduler.greeting(1)
+			answer.body = card{}.in(greeting).body
+			_ = answer.writeTo(socket)
+			scheduler.attach(socket, hello.received)
+		}
+	})
 	proxy = NewProxy(t, listener.Address().String(), seed, mostBytes)
 	node = dialAt(t, proxy.Address().String(), Patience).Channel
-	service.step(func() { scheduler = service.sessions[service.lastSession].Channel })
 	t.Cleanup(node.Close) // while the proxy still forwards
 	return node, scheduler, proxy
 }
@@ -100,11 +112,12 @@ func TestAChangedByteEndsTheSession(t *testing.T) {
 }
 
 func TestAnOutageHeals(t *testing.T) {
-	for name, hangUp := range map[string]bool{"silent": false, "after a hang-up": true} {
+	type outage struct{ hangUp, portAnswers bool }
+	for name, outage := range map[string]outage{"silent": {}, "after a hang-up": {true, true}, "with no sign of life": {true, false}} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			d := formDuo(t, Patience, true)
-			if d.proxy.sever(); hangUp {
+			d := formDuo(t, Patience, outage.portAnswers)
+			if d.proxy.sever(); outage.hangUp {
 				d.proxy.drop()
 			}
 			time.AfterFunc(redialWait*3/2, d.proxy.reconnect)
@@ -141,12 +154,13 @@ func TestAFarewellNeedsNoWaitForARedial(t *testing.T) {
 
 func TestALostSessionCannotResumeAndLearnsWhy(t *testing.T) {
 	t.Parallel()
-	d := formDuo(t, Patience, false)
+	d := formDuo(t, Patience, true)
 	d.proxy.sever()
 	d.proxy.drop()
-	d.expectLoss(t, "did not dial again")
+	d.dataPort.Close()
+	d.expectLoss(t, "its process ended")
 	d.proxy.reconnect()
-	if err := expectFailure(t, d.victim, "did not dial again"); !errors.Is(err, ErrDropped) {
+	if err := expectFailure(t, d.victim, "its process ended"); !errors.Is(err, ErrDropped) {
 		t.Errorf("got %v", err)
 	}
 }

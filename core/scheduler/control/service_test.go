@@ -22,7 +22,7 @@ func TestAClosingSchedulerSendsTheNewsThatItHeld(t *testing.T) {
 	})
 	d.victim.Send(scheduler.Message{Kind: scheduler.Leave, Group: 1, Failure: status.From(errors.New("out of memory"))})
 	eventually(t, "the news", func() (held bool) {
-		s.step(func() { held = s.scheduler.HasNews() })
+		s.step(func() { held = s.voter.Scheduler().HasNews() })
 		return held
 	})
 	Check(t, s.Close())
@@ -31,16 +31,19 @@ func TestAClosingSchedulerSendsTheNewsThatItHeld(t *testing.T) {
 	}
 }
 
-func TestALocalNameThatDoesNotResolveIsNotTakenToBeForwarded(t *testing.T) {
+func TestANameThatDoesNotResolveIsTakenToBeForwardedOnlyInAPod(t *testing.T) {
 	defer func(real *net.Resolver) { net.DefaultResolver = real }(net.DefaultResolver)
 	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
 		return nil, errors.New("this host has no name server")
 	}}
-	service, err := Serve(settingsAt("job.localhost:0", Patience), config.Unset, slog.New(slog.DiscardHandler))
-	if err == nil {
-		t.Errorf("it listens at %v", service.listener().Address())
-		_ = service.Close()
-	} else if status.CodeOf(err) != status.Config {
-		t.Error(err)
+	for address, kubernetes := range map[string]string{"job.localhost:0": "set", "mistyped.invalid:0": ""} {
+		t.Setenv("KUBERNETES_SERVICE_HOST", kubernetes)
+		service, err := Serve(settingsAt(address, Patience), config.Unset, slog.New(slog.DiscardHandler))
+		if err == nil {
+			t.Errorf("for %s it listens at %v", address, service.listener().Address())
+			_ = service.Close()
+		} else if status.CodeOf(err) != status.Config {
+			t.Error(err)
+		}
 	}
 }

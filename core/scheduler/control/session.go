@@ -2,12 +2,16 @@ package control
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"net"
 	"sync/atomic"
 	"time"
 
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/core/scheduler/quorum"
 	"github.com/gradwire/gradwire/core/transport"
 )
 
@@ -20,16 +24,16 @@ const (
 	// VisitorTimeout ends a visitor that sends no message.
 	VisitorTimeout = time.Minute
 
-	// maxEndedSessions bounds the ended sessions whose cause is remembered.
-	maxEndedSessions = 4096
+	// officeWait is how long a voter that does not lead keeps a node that wants to resume, in case it soon does.
+	officeWait = 200 * time.Millisecond
 )
 
-// session is the scheduler's end of one node's channel.
+// session is the leader's end of one process's channel.
 type session struct {
 	*Channel
-	id       scheduler.Session
-	caller   string       // the node's host, or empty for the embedding node
-	dataPort atomic.Value // a string, once the node has applied
+	id       quorum.ID
+	caller   string       // the process's host, or empty for the first scheduler's own
+	dataPort atomic.Value // a string, once the process has applied
 }
 
 type visit struct {
@@ -37,160 +41,253 @@ type visit struct {
 	timeout   *time.Timer
 }
 
-// endedSessions remembers why the latest sessions ended, for a node that comes back.
-type endedSessions struct {
-	causes map[scheduler.Session]string
-	order  []scheduler.Session
-}
+func (s *Service) admit(socket *transport.Socket) { s.greet(socket, false) }
 
-func (e *endedSessions) add(id scheduler.Session, cause string) {
-	if len(e.order) == maxEndedSessions {
-		delete(e.causes, e.order[0])
-		e.order = e.order[1:]
-	}
-	e.causes[id] = cause[:min(len(cause), maxFarewellBytes)]
-	e.order = append(e.order, id)
-}
-
-func (s *Service) admit(socket *transport.Socket) {
-	if opened := s.greet(socket); opened != nil {
-		s.serve(opened)
-	}
-}
-
-// greet authenticates a connection and gives it to its session, which it returns if that is new.
-func (s *Service) greet(socket *transport.Socket) *session {
+// greet authenticates a connection, and gives it to whatever it asks for. A signpost is a listener at which
+// no session begins.
+func (s *Service) greet(socket *transport.Socket, signpost bool) {
 	var hello frame
 	err := s.gate.AdmitWith(socket, func() (err error) {
 		hello, err = readGreeting(socket)
 		return err
 	})
-	if err != nil {
+	switch {
+	case err != nil:
 		s.log.Info("refused a connection to the scheduler", "from", socket.RemoteAddr(), "cause", err)
-		return nil
-	}
-	if hello.number != 0 {
-		s.resume(socket, hello)
-		return nil
-	}
-	opened := s.open(hostOf(socket.RemoteAddr()))
-	if opened == nil {
+	case hello.kind == call:
+		s.takeCall(socket, hello)
+	case hello.kind == invitation:
+		s.takeInvitation(hello, socket.RemoteAddr())
 		_ = socket.Close()
-		return nil
+	case signpost:
+		s.redirect(socket)
+	case hello.number != 0:
+		s.resume(socket, hello)
+	default:
+		s.begin(socket)
 	}
-	opened.answer(socket, 0)
-	return opened
 }
 
-// answer ignores a failed write, which the line's first read meets again. A greeting fits any socket's buffer.
-func (e *session) answer(socket net.Conn, received uint64) {
-	hello := e.greeting(uint64(e.id))
-	hello.body = []byte(socket.LocalAddr().String())
-	_ = hello.writeTo(socket)
-	e.attach(socket, received)
-}
-
-func (s *Service) resume(socket net.Conn, hello frame) {
-	id := scheduler.Session(hello.number)
+func (s *Service) card(socket net.Conn) card {
 	s.mutex.Lock()
-	resumed := s.sessions[id]
-	cause, remembered := s.endedSessions.causes[id]
-	s.mutex.Unlock()
-	if resumed != nil {
-		s.log.Info("a node dialed the scheduler again", "from", socket.RemoteAddr())
-		resumed.answer(socket, hello.received)
-		return
+	defer s.mutex.Unlock()
+	own := card{ID: s.self, Address: s.address(), ArrivedAt: socket.LocalAddr().String()}
+	if s.replicated {
+		own.Membership = s.own.voters.latest()
+		if c := s.own; c.LocalHost != "" && c.LocalHost != c.SchedulerHost {
+			own.Home = c.SchedulerHost
+		}
 	}
-	if !remembered {
-		cause = "the scheduler no longer knows its session"
+	return own
+}
+
+// redirect only hangs up if there is no other voter.
+func (s *Service) redirect(socket net.Conn) {
+	if own := s.card(socket); own.Membership.Version > 0 {
+		_ = own.in(redirect).writeTo(socket)
 	}
-	_ = newFarewell(cause).writeTo(socket)
 	_ = socket.Close()
 }
 
-// open starts a session, or returns nil once the service is closed.
-func (s *Service) open(caller string) (opened *session) {
-	s.step(func() {
-		s.lastSession++
-		opened = &session{id: s.lastSession, caller: caller}
-		var reconnect reconnector
-		if caller != "" {
-			reconnect = opened.reconnect
-			s.reached = true
+// answer ignores a failed write, which the line's first read meets again. A greeting fits any socket's buffer.
+func (s *Service) answer(to *session, socket net.Conn, received uint64) {
+	hello := to.greeting(uint64(to.id))
+	hello.body = s.card(socket).in(greeting).body
+	_ = hello.writeTo(socket)
+	to.attach(socket, received)
+}
+
+func (s *Service) begin(socket net.Conn) {
+	committed := make(chan *session, 1)
+	if !s.step(func() { s.open(hostOf(socket.RemoteAddr()), func(opened *session) { committed <- opened }) }) {
+		committed <- nil
+	}
+	if opened := <-committed; opened != nil {
+		s.answer(opened, socket, 0)
+	} else {
+		s.redirect(socket)
+	}
+}
+
+func (s *Service) resume(socket net.Conn, hello frame) {
+	id := quorum.ID(hello.number)
+	s.mutex.Lock()
+	tookOffice, follows := s.tookOffice, !s.voter.Serving()
+	s.mutex.Unlock()
+	if follows {
+		select {
+		case <-tookOffice:
+		case <-time.After(officeWait):
+		case <-s.watching.Done():
 		}
-		opened.Channel = newChannel(s.config, reconnect)
-		s.sessions[opened.id] = opened
-		s.beginVisit(opened)
-	})
-	return opened
+	}
+	s.mutex.Lock()
+	resumed := s.sessions[id]
+	cause, ended := s.voter.Cause(id)
+	s.ownIsHere = s.ownIsHere || resumed != nil && id == s.self
+	s.mutex.Unlock()
+	switch {
+	case resumed != nil:
+		s.log.Info("a node dialed the scheduler again", "from", socket.RemoteAddr())
+		s.answer(resumed, socket, hello.received)
+	case ended:
+		_ = newFarewell(cause).writeTo(socket)
+		_ = socket.Close()
+	default:
+		s.redirect(socket)
+	}
+}
+
+// Everything from here on runs under the mutex, except reconnect and serve.
+
+// open calls committed once, with the new session, or with nil if there will be none.
+func (s *Service) open(caller string, committed func(*session)) {
+	id := s.voter.Open()
+	if id == 0 {
+		committed(nil)
+		return
+	}
+	s.reached = s.reached || caller != ""
+	s.opening[id] = func(opened *session) {
+		if opened != nil {
+			opened.caller = caller
+		}
+		committed(opened)
+	}
+}
+
+func (s *Service) opened(id quorum.ID) {
+	opened := s.newSession(id, 0)
+	s.beginVisit(opened)
+	s.opening[id](opened)
+	delete(s.opening, id)
+}
+
+func (s *Service) failOpenings() {
+	for _, committed := range s.opening {
+		committed(nil)
+	}
+	clear(s.opening)
+}
+
+func (s *Service) newSession(id quorum.ID, received uint64) *session {
+	made := &session{id: id}
+	made.Channel = newChannel(s.config, end{reconnect: made.reconnect, leads: true})
+	s.sessions[id] = made
+	status.Go(s.crashed, func() { s.serve(made, received) })
+	return made
+}
+
+// takeOffice gives every session the peer timeout to resume, and meanwhile asks each one's port whether it is dead.
+func (s *Service) takeOffice(sessions []quorum.Inherited) {
+	s.log.Info("leads the scheduler")
+	for _, from := range sessions {
+		inherited := s.newSession(from.ID, from.Received)
+		port := s.own.voters.resolve(from.Port)
+		inherited.caller, _, _ = net.SplitHostPort(port)
+		switch {
+		case from.Port == "":
+			s.beginVisit(inherited)
+		case s.config.Role == config.Scheduler && s.config.Interface != "" && !onOwnNetwork(inherited.caller):
+			inherited.dataPort.Store("")
+		default:
+			inherited.dataPort.Store(port)
+		}
+		inherited.inherit(from, time.Duration(from.Silent)*s.electionTimeout()/quorum.ElectionTicks)
+	}
+	close(s.tookOffice)
+	s.tookOffice = make(chan struct{})
+}
+
+func (s *Service) abandonSessions() {
+	s.failOpenings()
+	for _, each := range s.sessions {
+		s.endVisit(each)
+		each.abandon()
+	}
+	clear(s.sessions)
+	s.ownIsHere = false
 }
 
 func (e *session) reconnect(ctx context.Context, _ *Channel, hungUp bool) error {
-	if !hungUp {
+	switch dataPort, applied := e.dataPort.Load().(string); {
+	case !hungUp || applied && dataPort == "":
 		return nil
+	case applied:
+		return watchPort(ctx, dataPort)
 	}
-	dataPort, _ := e.dataPort.Load().(string)
-	return awaitRedial(ctx, dataPort, redialWait+e.slack)
+	select {
+	case <-ctx.Done():
+	case <-time.After(redialWait + e.slack):
+	}
+	return fmt.Errorf("its connection closed, and it did not dial again within %v", (redialWait + e.slack).Round(time.Second))
 }
 
-func (s *Service) serve(served *session) {
-	for {
-		message, err := served.Receive()
-		if err != nil {
-			s.endSession(served, err.Error())
-			return
-		}
-		if !s.step(func() { s.receive(served, message) }) {
-			return // Close has the session
-		}
+// serve proposes a session's messages, from the one with that number, and then its end.
+func (s *Service) serve(served *session, number uint64) {
+	for current := true; current; number++ {
+		body, err := served.next()
+		current = false
+		s.step(func() {
+			switch {
+			case s.sessions[served.id] != served:
+			case err != nil:
+				s.voter.End(served.id, err.Error())
+			default:
+				current = true
+				s.noteVisit(served, body)
+				s.voter.Receive(served.id, number, body)
+			}
+		})
 	}
 }
 
-func (s *Service) receive(from *session, message scheduler.Message) {
-	if s.visits[from] != nil {
-		if message.Kind == scheduler.Join && message.Application != nil {
-			s.endVisit(from)
-			from.maxIncomingBytes.Store(MaxQueuedBytes)
-			from.dataPort.Store(dataPortAt(from.caller, message.Application.Contact.TCP))
-		} else {
-			s.beginVisit(from)
-		}
+// noteVisit ends the visit of a session that applies, and renews any other.
+func (s *Service) noteVisit(from *session, body []byte) {
+	if s.visits[from] == nil {
+		return
 	}
-	s.scheduler.Receive(from.id, message)
+	var message scheduler.Message
+	var port string
+	if note, _ := quorum.ParseNote(body); note.Kind == quorum.Standby {
+		port = note.Address
+	} else if json.Unmarshal(body, &message) == nil && message.Kind == scheduler.Join && message.Application != nil {
+		port = message.Application.Contact.TCP
+	} else {
+		s.beginVisit(from)
+		return
+	}
+	s.endVisit(from)
+	from.maxIncomingBytes.Store(MaxQueuedBytes)
+	from.dataPort.Store(dataPortAt(from.caller, port))
 }
 
-func (s *Service) deliver(delivery scheduler.Delivery) {
-	encoded := encode(delivery.Message)
-	for _, id := range delivery.To {
+func (s *Service) deliver(output quorum.Output) {
+	for _, id := range output.To {
 		to := s.sessions[id]
 		if to == nil {
 			continue
 		}
-		to.sendEncoded(encoded)
-		if kind := delivery.Message.Kind; kind == scheduler.Refused || kind == scheduler.Stale {
+		to.sendEncoded(output.Body)
+		if output.Kind == scheduler.Refused || output.Kind == scheduler.Stale {
 			s.beginVisit(to)
 		}
 	}
 }
 
-// endSession ends a session for good.
-func (s *Service) endSession(ended *session, cause string) {
-	// Two steps, so that a node that was only frozen can read on waking why it was dropped.
-	s.step(func() { s.scheduler.Disconnected(ended.id, cause) })
-	forgotten := s.step(func() {
+// forget ends a session for good.
+func (s *Service) forget(id quorum.ID, cause string) {
+	if ended := s.sessions[id]; ended != nil {
 		s.endVisit(ended)
-		delete(s.sessions, ended.id)
-		s.endedSessions.add(ended.id, cause)
-	})
-	if forgotten {
-		ended.dismiss(cause)
+		delete(s.sessions, id)
+		status.Go(s.crashed, func() { ended.dismiss(cause) })
 	}
 }
 
-// beginVisit also renews one. It runs under the mutex, as do the two below.
+// beginVisit also renews one.
 func (s *Service) beginVisit(visitor *session) {
 	s.endVisit(visitor)
-	if limit := MaxVisitors + s.config.NumWorkers + s.config.NumServers; len(s.visits) >= limit {
+	if limit := MaxVisitors + s.gate.Nodes; len(s.visits) >= limit {
 		evicted := s.longestIdle()
 		s.endVisit(evicted)
 		evicted.fail(fmt.Errorf("it had not joined, and the scheduler keeps only %d such connections", limit))

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/host"
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/scheduler"
 )
 
 // A job that meets at a file, with no sign of other hosts, listens on loopback only. A member on another host
@@ -24,11 +25,11 @@ func (s *Service) watchForKnocks(ctx context.Context) {
 		content, err := readNotice(s.Rendezvous.File)
 		knocked := err == nil && content.Job == s.gate.Job && content.knocked
 		s.step(func() {
-			forming = !s.scheduler.Formed()
+			forming = !s.voter.Scheduler().Formed()
 			if forming && knocked {
 				forming = false
 				if err := s.widen(); err != nil {
-					s.scheduler.Abort(err)
+					s.voter.Direct(func(logic *scheduler.Scheduler) { logic.Abort(err) })
 				}
 			}
 		})
@@ -46,6 +47,7 @@ func (s *Service) widen() error {
 		return err
 	}
 	s.listener().Serve(s.crashed, s.admit)
-	s.scheduler.SpanHosts()
+	s.voter.Seat(s.self, s.address())
+	s.voter.Direct((*scheduler.Scheduler).SpanHosts)
 	return s.file.write(s.notice(outward))
 }

@@ -49,6 +49,9 @@ type state struct {
 	effects []Effect // empty between commands
 }
 
+// retirement is an effect that only the leader's choice of voters needs.
+type retirement struct{}
+
 func newState(logic *scheduler.Scheduler) *state {
 	return &state{logic: logic, sessions: map[ID]*session{}, causes: map[ID]string{}}
 }
@@ -145,6 +148,7 @@ func (s *state) takeNote(from ID, note Note) {
 		sender.address = note.Address
 	case Retire:
 		sender.retiring = true
+		s.effects = append(s.effects, retirement{})
 	}
 }
 

@@ -205,6 +205,9 @@ func (v *Voter) Drain() []Effect {
 
 // found begins the log, with the present state as its snapshot and this voter as its only member.
 func (v *Voter) found() {
+	if own := v.state.sessions[v.self]; own != nil {
+		own.address = v.address
+	}
 	v.state.reconfigure(Member{ID: v.self, Address: v.address, Votes: true}, true)
 	v.collect()
 	v.log.restart(&raftpb.SnapshotMetadata{
@@ -272,7 +275,8 @@ func (v *Voter) applyChange(entry *raftpb.Entry) {
 // collect takes the state's effects. Those on sessions are only the serving voter's to perform.
 func (v *Voter) collect() {
 	for _, effect := range v.state.effects {
-		if _, anyones := effect.(Reconfigured); anyones || v.Serving() {
+		_, anyones := effect.(Reconfigured)
+		if anyones || v.Serving() && effect != Effect(retirement{}) {
 			v.effects = append(v.effects, effect)
 		}
 		if _, counts := effect.(Confirmed); !counts && v.office != nil {
