@@ -13,8 +13,8 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler/control"
 )
 
-// recorder gives the call that lets the user's other processes on this host find the job, while this one has a voter.
-func recorder(settings config.Config, log *slog.Logger) func() (withdraw func()) {
+// jobRecorder gives the call that lets the user's other processes on this host find the job, while this one has a voter.
+func jobRecorder(settings config.Config, log *slog.Logger) func() (withdraw func()) {
 	return func() func() {
 		withdraw, err := survey.Record(settings)
 		if err != nil {
@@ -30,7 +30,7 @@ func hostScheduler(settings config.Config, host int, log *slog.Logger) (*control
 	service, err := control.Serve(settings, host, log)
 	if err == nil && !settings.Alone() {
 		settings.Rendezvous = service.Rendezvous
-		service.OnClose(recorder(settings, log)())
+		service.OnClose(jobRecorder(settings, log)())
 	}
 	return service, err
 }
@@ -47,7 +47,7 @@ func hostOrStandBy(ctx context.Context, settings config.Config, invited *control
 			}
 		}
 		probing, cancel := context.WithTimeout(ctx, probeTimeout)
-		service, err := control.StandBy(probing, settings, invited, log, recorder(settings, log))
+		service, err := control.StandBy(probing, settings, invited, log, jobRecorder(settings, log))
 		cancel()
 		// The holder may be a job that is ending, or one in the middle of an election.
 		patience := probeTimeout

@@ -174,7 +174,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	}
 	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	links.Contact.Loops = j.Config.Threads
-	connection.Volunteer(j.Log, recorder(j.Config, j.Log))
+	connection.Volunteer(j.Log, jobRecorder(j.Config, j.Log))
 	connection.Send(scheduler.Message{Kind: scheduler.Join, Application: j.application(links.Contact, ownCores())})
 	keep := context.AfterFunc(ctx, func() {
 		if j.scheduler != nil && j.ctx.Err() == nil {
