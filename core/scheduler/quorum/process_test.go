@@ -14,11 +14,11 @@ import (
 
 // job is a run's layout.
 type job struct {
-	size               scheduler.Size
-	hosts              int
-	dedicated          bool
-	segmentBytes       int
-	finishing, stopped bool
+	size                        scheduler.Size
+	hosts                       int
+	dedicated                   bool
+	segmentBytes                int
+	started, finishing, stopped bool
 }
 
 const standbyNode = -1
@@ -114,7 +114,9 @@ func (p *process) tickSession() {
 		}
 	case p.id != 0:
 		p.program()
-		p.report()
+		if len(p.outbox) > 0 || p.silent%2 == 0 {
+			p.report()
+		}
 	}
 }
 
@@ -173,9 +175,9 @@ func (p *process) program() {
 		p.barriers = -1
 		p.say(scheduler.Message{Kind: scheduler.Leave, Group: 1})
 		p.say(scheduler.Message{Kind: scheduler.Finish})
-	case !p.job.finishing && p.asked < p.answered+3 && p.IntN(2) == 0:
+	case !p.job.finishing && p.asked < p.answered+3 && p.IntN(6) == 0:
 		question := scheduler.Message{Kind: scheduler.Inquire, Group: 1, Text: strconv.Itoa(p.asked)}
-		if p.IntN(3000) == 0 {
+		if p.IntN(1000) == 0 {
 			question.Share = []byte(strings.Repeat("long", partBytes/2))
 			p.tally["a message goes in parts"]++
 		}
@@ -195,7 +197,7 @@ func (p *process) report() {
 	first, outbox, received := p.acknowledged, p.outbox, p.received
 	for _, other := range p.processes {
 		_, member := p.members.Find(other.id)
-		if !other.dead && other.voter != nil && (other.voter.Serving() || member && p.silent%8 == 7) {
+		if !other.dead && other.voter != nil && (other.voter.Serving() || member && p.silent%8 == 6) {
 			p.send(p, other, func() { other.takeReport(p, first, outbox, received) })
 		}
 	}
@@ -271,13 +273,13 @@ func (p *process) hear(body []byte) {
 	case message.Kind == scheduler.Passed && p.barriers >= 0:
 		p.barriers++
 		p.tally["a barrier is passed"]++
-		p.say(scheduler.Message{Kind: scheduler.Arrive, Group: 1})
+		p.after(p.IntN(4*tick), func() { p.say(scheduler.Message{Kind: scheduler.Arrive, Group: 1}) })
 	}
 }
 
 func (p *process) welcomed() {
 	p.joined = true
-	if p.loss == 0 && p.slowest <= tick/5 && p.now < election1s*2 {
+	if p.loss == 0 && p.slowest <= tick/5 && !p.job.started {
 		voters := slices.DeleteFunc(slices.Clone(p.members.Members), func(m Member) bool { return !m.Votes })
 		p.require(len(voters) >= 3, "%v has joined a job with %d voters", p, len(voters))
 	}

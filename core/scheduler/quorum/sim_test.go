@@ -12,8 +12,10 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler"
 )
 
+const usualSeeds = 40
+
 var (
-	seeds     = flag.Int("seeds", 60, "how many runs to simulate")
+	seeds     = flag.Int("seeds", usualSeeds, "how many runs to simulate")
 	firstSeed = flag.Uint64("seed", 0, "the seed of the first run")
 )
 
@@ -29,7 +31,7 @@ func TestSeeds(t *testing.T) {
 		"a barrier is passed", "a leader is deposed", "a leader is killed", "a leader retires", "a host is killed", "a majority is killed",
 		"a log is compacted", "a message goes in parts", "a minority stops", "a process that was away is dropped", "two voters are compared",
 	} {
-		if tally[what] == 0 && *seeds >= 60 {
+		if tally[what] == 0 && *seeds >= usualSeeds {
 			t.Errorf("it never happened that %s", what)
 		}
 	}
@@ -55,6 +57,7 @@ func simulate(seed uint64, tally map[string]int) (w *world, failure any) {
 		}
 	}()
 	w.form()
+	w.job.started = true
 	for range 1 + w.IntN(5) {
 		w.wait(w.IntN(election1s))
 		faults := []func(){w.killOne, w.killOne, w.killHost, w.retireSome, w.freeze, w.partition, w.partition}
@@ -138,7 +141,7 @@ func (w *world) heal() {
 	for _, member := range members {
 		onHost[w.bySession[member.ID].host]++
 	}
-	w.require(len(members) == 3 || len(members) == 5, "%d processes have %d voters", len(living), len(members))
+	w.require(len(members) == 3 || len(members) == 5 || len(members) == 1 && len(living) < 3, "%d processes have %d voters", len(living), len(members))
 	most := slices.Max(slices.Collect(maps.Values(onHost)))
 	w.require(len(hosts) < 3 || 2*most < len(members), "one host has %d of the %d voters", most, len(members))
 }

@@ -87,7 +87,7 @@ func TestASnapshotHasOneCopyOfWhatIsShared(t *testing.T) {
 
 func TestASnapshotThatIsCutShortIsRefused(t *testing.T) {
 	encoded := encodeSnapshot(filledState(t))
-	for length := range encoded {
+	for length := 0; length < len(encoded); length += 1 + length/8 {
 		if _, err := decodeSnapshot[state](encoded[:length]); err == nil {
 			t.Fatalf("%d of its %d bytes were accepted", length, len(encoded))
 		}

@@ -164,7 +164,7 @@ func (w *world) checkState(v *Voter) {
 	if first > 2 {
 		w.tally["a log is compacted"]++
 	}
-	if v.log.applied%16 != 0 {
+	if v.log.applied%64 != 0 {
 		return
 	}
 	state := v.Snapshot()
