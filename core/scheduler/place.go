@@ -10,7 +10,7 @@ type Place struct {
 // Place reports whether a session is that of a node which is active, or has finished and still serves.
 func (s *Scheduler) Place(session Session) (Place, bool) {
 	node, joined := s.nodeOf[session]
-	if !joined || s.nodes[node].state > finished {
+	if !joined || !s.Live(node) {
 		return Place{}, false
 	}
 	return Place{Node: node, Server: node >= s.roster.Workers, Contact: s.roster.Contacts[node]}, true

@@ -30,6 +30,7 @@ type Connection struct {
 
 	settings config.Config
 	id       quorum.ID
+	outcome  chan error // of a replicated job
 
 	seating sync.Mutex
 	log     *slog.Logger // nil unless the process has volunteered
@@ -39,7 +40,7 @@ type Connection struct {
 }
 
 func newConnection(settings config.Config, way route, voters *directory) *Connection {
-	c := &Connection{Job: way.job, SchedulerHost: voters.home, settings: settings, id: quorum.ID(way.session)}
+	c := &Connection{Job: way.job, SchedulerHost: voters.home, settings: settings, id: quorum.ID(way.session), outcome: make(chan error, 1)}
 	c.Channel = newChannel(settings, end{reconnect: way.redial, voters: voters, takeNote: c.note})
 	return c
 }
@@ -63,8 +64,17 @@ func (c *Connection) note(body []byte) bool {
 		c.voters.learn(note.Membership)
 	case quorum.Recruit:
 		status.Go(c.fail, c.Offer)
+	case quorum.Outcome:
+		c.conclude(note.Failure.Err())
 	}
-	return is && note.Kind != quorum.Outcome
+	return is
+}
+
+func (c *Connection) conclude(outcome error) {
+	select {
+	case c.outcome <- outcome:
+	default:
+	}
 }
 
 // Offer starts this process's voter, and tells the leader where it listens. It then looks after the rendezvous too.
@@ -140,19 +150,19 @@ func (s *Service) standBy() {
 	s.step(func() {
 		s.own.sendEncoded(quorum.Note{Kind: quorum.Standby, Host: host.ID(), Address: s.address()}.Encode())
 	})
+	// The outcome, if there is one, comes before the session's end, and so is what counts.
 	status.Go(s.crashed, func() {
-		body, err := s.own.next()
-		note, _ := quorum.ParseNote(body)
-		failure := note.Failure.Err()
-		switch {
-		case !s.own.Replicated():
-			return
-		case errors.Is(err, ErrDropped):
+		_, err := s.own.next()
+		failure := status.Errorf(status.PeerLost, "the scheduler was lost: %v", err)
+		if errors.Is(err, ErrDropped) {
 			failure = status.Errorf(status.PeerLost, "%v; the job goes on without this scheduler", err)
-		case err != nil:
-			failure = status.Errorf(status.PeerLost, "the scheduler was lost: %v", err)
 		}
-		s.step(func() { s.finish(failure) })
+		s.own.conclude(failure)
+	})
+	status.Go(s.crashed, func() {
+		if failure := <-s.own.outcome; s.own.Replicated() {
+			s.step(func() { s.finish(failure) })
+		}
 	})
 }
 

@@ -50,7 +50,7 @@ const (
 const (
 	Recruit NoteKind = "recruit" // make an Offer
 	Members NoteKind = "members" // Membership
-	Outcome NoteKind = "outcome" // to a standby: the job has ended, with Failure if it failed
+	Outcome NoteKind = "outcome" // the job has ended, with Failure if it failed
 )
 
 // Note is a message about the voters themselves. It travels in a session, among the scheduler's messages.

@@ -260,7 +260,7 @@ func (p *process) hear(body []byte) {
 	case note.Kind == Recruit:
 		p.sit()
 		p.outbox = append(p.outbox, Note{Kind: Offer, Address: p.address()}.Encode())
-	case note.Kind == Outcome || message.Kind == scheduler.Released:
+	case note.Kind == Outcome && p.node == standbyNode || message.Kind == scheduler.Released:
 		p.released = true
 		p.retire()
 	case message.Kind == scheduler.Stale || message.Kind == scheduler.Refused:

@@ -137,7 +137,7 @@ func (s *state) receive(from ID, body []byte) {
 func (s *state) takeNote(from ID, note Note) {
 	switch sender := s.sessions[from]; note.Kind {
 	case Standby:
-		if len(s.standbys()) == maxStandbys {
+		if s.standbys() == maxStandbys {
 			s.end(from, fmt.Sprintf("the job has %d schedulers already", maxStandbys))
 			return
 		}
@@ -152,8 +152,13 @@ func (s *state) takeNote(from ID, note Note) {
 	}
 }
 
-func (s *state) standbys() []ID {
-	return slices.DeleteFunc(s.ids(), func(id ID) bool { return !s.sessions[id].standby })
+func (s *state) standbys() (count int) {
+	for _, each := range s.sessions {
+		if each.standby {
+			count++
+		}
+	}
+	return count
 }
 
 func (s *state) end(id ID, cause string) {
@@ -184,7 +189,9 @@ func (s *state) deliver() {
 	s.held = nil
 	if ended && !s.over {
 		s.over = true
-		s.post(s.standbys(), "", Note{Kind: Outcome, Failure: status.From(failure)}.Encode())
+		if s.replicated() { // to all, since a standby may have yet to say what it is
+			s.post(s.ids(), "", Note{Kind: Outcome, Failure: status.From(failure)}.Encode())
+		}
 	}
 }
 
