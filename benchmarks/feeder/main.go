@@ -88,13 +88,13 @@ func newContender(sites []*node.Site, group uint64, class string) *contender {
 		g := &generator{done: make(chan []byte, 1)}
 		c.generators = append(c.generators, g)
 		site.Loop.Do(func() { site.Loop.PeerAt(0, int(group)).Attach(g) })
-		g.add(protocol.Address{Group: group, Epoch: c.partitions.Epoch}, &protocol.Greet{GroupSpec: protocol.GroupSpec{Members: []int{0}, Servers: []int{1}}})
+		g.add(protocol.Address{Group: group, Epoch: protocol.StaticEpoch}, &protocol.Greet{GroupSpec: protocol.GroupSpec{Members: []int{0}, Servers: []int{1}}})
 	}
 	return c
 }
 
 func (c *contender) add(key *protocol.Layout, part placement.Part, message protocol.Message) {
-	c.generators[c.partitions.Owners[part.Partition].Loop].add(protocol.Address{Group: c.group, Epoch: c.partitions.Epoch, Key: key.ID, Partition: part.Partition}, message)
+	c.generators[c.partitions.Owners[part.Partition].Loop].add(protocol.Address{Group: c.group, Epoch: protocol.StaticEpoch, Key: key.ID, Partition: part.Partition}, message)
 }
 
 func (c *contender) create(key *protocol.Layout) {
@@ -169,7 +169,7 @@ func (c *contender) sample(steps int) float64 {
 		if key.Table != nil {
 			request = &protocol.ScanRows{Count: 1}
 		}
-		c.generators[c.partitions.Owners[part.Partition].Loop].add(protocol.Address{Group: c.group, Epoch: c.partitions.Epoch, Partition: part.Partition, Ticket: 1}, request)
+		c.generators[c.partitions.Owners[part.Partition].Loop].add(protocol.Address{Group: c.group, Epoch: protocol.StaticEpoch, Partition: part.Partition, Ticket: 1}, request)
 	}
 	began := time.Now()
 	for i, site := range c.sites {

@@ -30,6 +30,13 @@ func (s *Stream) Open(peer *Peer, source Source, priority int32) {
 	*s = Stream{peer: peer, source: source, priority: priority, order: peer.owner.streams, position: -1}
 }
 
+// Close takes the stream out of its peer's queue, so that it may be opened again.
+func (s *Stream) Close() {
+	if s.position >= 0 && s.peer.failure == nil {
+		heap.Remove(&s.peer.streams, s.position)
+	}
+}
+
 // Requeue gives the stream a new priority, behind the streams that already have it.
 func (s *Stream) Requeue(priority int32) {
 	s.peer.owner.streams++

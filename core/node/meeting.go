@@ -20,6 +20,8 @@ type Arrival struct {
 	Exclusive bool
 	// LastWait is a barrier's. It calls done once the caller has heard all that the barrier must report.
 	LastWait func(done func())
+	// Fence, if set, takes the place of a barrier's two fences of links. last tells them apart.
+	Fence func(last bool, passed func())
 }
 
 // Meeting completes once every member has arrived.
@@ -62,9 +64,12 @@ func (c *Customer) Meet(description string, arrival Arrival) *Meeting {
 // After the second this worker has what they had to say of everyone's, such as a mismatch.
 func (c *Customer) Barrier(arrival Arrival) *Meeting {
 	m := &Meeting{arrival: arrival, description: "barrier"}
-	// A member may exit as soon as the meeting has passed, so the second fence does not mind a broken link.
+	fence := arrival.Fence
+	if fence == nil {
+		fence = c.fenceLinks
+	}
 	m.passed = func() {
-		loop.Fence(c.contacted(c.Servers), func() {
+		fence(true, func() {
 			if !c.abandoned {
 				arrival.LastWait(m.Settle)
 			}
@@ -72,8 +77,17 @@ func (c *Customer) Barrier(arrival Arrival) *Meeting {
 	}
 	c.Begin(&m.Request, m)
 	m.Span.Enter(trace.Queue)
-	m.AfterEarlier(func() { c.FenceServers(func() { c.arrive(m) }) })
+	m.AfterEarlier(func() { fence(false, func() { c.arrive(m) }) })
 	return m
+}
+
+// A member may exit as soon as the meeting has passed, so the last fence does not mind a broken link.
+func (c *Customer) fenceLinks(last bool, passed func()) {
+	if last {
+		loop.Fence(c.contacted(c.Servers), passed)
+	} else {
+		c.FenceServers(passed)
+	}
 }
 
 func (c *Customer) arrive(m *Meeting) {

@@ -9,7 +9,7 @@ import (
 
 const (
 	// ElasticReplicas is the default of an elastic group that has the places.
-	ElasticReplicas = 1
+	ElasticReplicas = 2
 	// MinServingMembers is how many workers an elastic group needs if it has no dedicated servers: a majority must
 	// outlive any one of them.
 	MinServingMembers = 3

@@ -86,6 +86,21 @@ func (b *Balancer) PlaceTable(budgeted bool) (parts []Part) {
 	return parts
 }
 
+// Charge counts a key that an earlier balancer placed. A table has a grid of no elements.
+func (b *Balancer) Charge(grid Grid, dtype tensor.DType, parts []Part) {
+	for _, part := range parts {
+		server := &b.servers[part.Partition/len(b.servers[0].partitions)]
+		bytes := 0
+		for chunk := part.First; chunk < part.End() && grid.Elements > 0; chunk++ {
+			bytes += grid.Length(chunk) * dtype.Size()
+		}
+		server.bytes += bytes
+		held := &server.partitions[slices.IndexFunc(server.partitions, func(load partitionLoad) bool { return load.id == part.Partition })]
+		held.weight += cmp.Or(bytes, MinPartBytes)
+		held.loop.weight += cmp.Or(bytes, MinPartBytes)
+	}
+}
+
 // Release forgets the bytes of a dense key that has been dropped.
 func (b *Balancer) Release(grid Grid, dtype tensor.DType, parts []Part) {
 	for _, part := range parts {

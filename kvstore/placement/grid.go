@@ -1,7 +1,7 @@
 // Package placement decides where a key's data lives: key -> chunks -> partitions -> servers. It is pure logic.
 //
 // A key's chunks do not depend on the servers. A chunk or a table's row belongs to one partition for life.
-// Only the map from partitions to servers has an epoch, and so may change.
+// Only the servers of a partition may change, and only in a replicated group.
 package placement
 
 import (

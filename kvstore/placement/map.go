@@ -11,9 +11,8 @@ type Owner struct {
 	Server, Loop int
 }
 
-// Map gives each of a group's partitions its owner. The number of partitions never changes.
+// Map gives each of a group's partitions the owner that keys are balanced for. The number of partitions never changes.
 type Map struct {
-	Epoch  uint16
 	Owners []Owner // by partition
 }
 
@@ -21,7 +20,7 @@ type Map struct {
 // It is a pure function of what the scheduler told every node, so all nodes make the same.
 func NewMap(loops []int) Map {
 	most := slices.Max(loops)
-	first := Map{Epoch: 1}
+	var first Map
 	for server, count := range loops {
 		for i := range most * divideUp(minPartitions, most) {
 			first.Owners = append(first.Owners, Owner{server, i % count})
@@ -30,14 +29,16 @@ func NewMap(loops []int) Map {
 	return first
 }
 
-// Loops lists each owner once.
-func (m Map) Loops() (loops []Owner) {
-	seen := map[Owner]bool{}
-	for _, owner := range m.Owners {
-		if !seen[owner] {
-			seen[owner] = true
-			loops = append(loops, owner)
-		}
+// SpreadMap is for a replicated group that began with at most so many servers. Its partitions move, so it has a loop
+// for every two of them: a large key is then cut finely enough for a server that joins to take its share. It does not
+// follow the moves, since what a table can hold must not depend on when a server was lost.
+func SpreadMap(partitions, servers int) (spread Map) {
+	for servers > 1 && (partitions%servers != 0 || partitions/servers < minPartitions) {
+		servers--
 	}
-	return loops
+	each := partitions / servers
+	for partition := range partitions {
+		spread.Owners = append(spread.Owners, Owner{partition / each, partition % each % divideUp(each, 2)})
+	}
+	return spread
 }

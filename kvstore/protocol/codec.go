@@ -42,6 +42,9 @@ var kinds = []Message{
 	(*DescribeResidual)(nil), (*Residual)(nil), (*SetResidual)(nil), (*DropResiduals)(nil), (*UndoResiduals)(nil),
 	(*ExportTable)(nil), (*Page)(nil), (*ImportTable)(nil), (*ImportEnd)(nil), (*Initialize)(nil),
 	(*SetRows)(nil), (*DeleteRows)(nil), (*CountRows)(nil), (*Room)(nil), (*ScanRows)(nil),
+	(*Resume)(nil), (*Replay)(nil), (*Replayed)(nil), (*Fence)(nil), (*Leave)(nil), (*Confirm)(nil), (*Taken)(nil), (*Deposit)(nil),
+	(*Doubt)(nil), (*Poll)(nil), (*Standing)(nil), (*Resolution)(nil),
+	(*Update)(nil), (*Transaction)(nil), (*Decision)(nil), (*Failed)(nil), (*Write)(nil), (*Choice)(nil), (*Ledger)(nil),
 }
 
 func kindOf(message Message) int {
@@ -106,6 +109,7 @@ type codec struct {
 	fields  wire.Fields
 	reader  wire.Reader
 	payload []byte
+	depth   int // of messages within others
 	err     error
 }
 

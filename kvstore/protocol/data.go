@@ -144,17 +144,20 @@ func (m *PullRows) code(c *codec) {
 	c.data(&m.Data)
 }
 
-// Credit lets a member push more. Both counts only grow.
+// Credit lets a member push more. Within an epoch, its fields only grow.
 type Credit struct {
 	// Closed counts the member's pushes whose rounds have been applied, or have failed.
 	Closed uint64
 	// Released counts what the shard held for the member and holds no more: chunks, or pushes if they are held whole.
 	Released uint64
+	// Committed is the first round that a replicated shard may need pushed again.
+	Committed Round
 }
 
 func (m *Credit) code(c *codec) {
 	number(c, &m.Closed)
 	number(c, &m.Released)
+	c.round(&m.Committed)
 }
 
 // Value is the next piece of the answer to the member's oldest pull.

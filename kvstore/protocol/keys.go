@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"math"
+	"slices"
 	"sort"
 	"strings"
 
@@ -104,6 +105,11 @@ type Layout struct {
 // IsReduction reports whether the key stands behind an all-reduce. Such a key has rounds in any type of store.
 func (l *Layout) IsReduction() bool { return strings.HasPrefix(l.Name, ReductionPrefix) }
 
+// PartIn returns the position in Parts of the one in a partition, or -1.
+func (l *Layout) PartIn(partition int) int {
+	return slices.IndexFunc(l.Parts, func(part placement.Part) bool { return part.Partition == partition })
+}
+
 // PartOfChunk returns a position in Parts.
 func (l *Layout) PartOfChunk(chunk int) int {
 	return sort.Search(len(l.Parts)-1, func(part int) bool { return chunk < l.Parts[part].End() })
@@ -128,6 +134,12 @@ func (l *Layout) MayRefuse() bool {
 // Staged reports whether a push counts only once every part has all of it. That matters where a store outlives a
 // member that dies while it pushes. It also gives the parts of an asynchronous table one order in which to vote.
 func (l *Layout) Staged(group *GroupSpec) bool { return group.Elastic || group.Async && l.MayRefuse() }
+
+// Voted reports whether the parts of a replicated key prepare each update, and then decide on it together.
+// Otherwise a member and a server that are lost at once could leave its push in some parts only.
+func (l *Layout) Voted(group *GroupSpec) bool {
+	return len(l.Parts) > 1 && l.Staged(group) || l.MayRefuse()
+}
 
 // layout puts the parts in the payload, since a large job has many.
 func (c *codec) layout(field **Layout) {
@@ -210,15 +222,27 @@ type Create struct{ Layout *Layout }
 
 func (m *Create) code(c *codec) { c.layout(&m.Layout) }
 
-// Fill is the first value of a shard's next chunk. No data stands for zeros.
-type Fill struct{ Data []byte }
+// Fill is the first value of a shard's next chunk, which is the Index-th of its part. No data stands for zeros.
+type Fill struct {
+	Index int
+	Data  []byte
+}
 
-func (m *Fill) code(c *codec) { c.data(&m.Data) }
+func (m *Fill) code(c *codec) {
+	number(c, &m.Index)
+	c.data(&m.Data)
+}
 
 // Commit tells the directory that every part has its first value.
-type Commit struct{ Name string }
+type Commit struct {
+	Name string
+	ID   uint32
+}
 
-func (m *Commit) code(c *codec) { c.text(&m.Name) }
+func (m *Commit) code(c *codec) {
+	c.text(&m.Name)
+	number(c, &m.ID)
+}
 
 // Release tells the directory that a member has forgotten a key.
 type Release struct {

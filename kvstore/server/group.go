@@ -8,21 +8,25 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/loop"
+	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/replica"
 	"github.com/gradwire/gradwire/kvstore/server/directory"
 	"github.com/gradwire/gradwire/kvstore/shard"
 )
 
-// group is one store's state on one loop.
+// group is one store's state on one loop. A replicated store has a new one in each epoch.
 type group struct {
 	*shard.Group
-	server     *Server
-	id         uint64
-	partitions placement.Map
-	members    []member
-	positions  map[int]int // of each member's node ID
+	server    *Server
+	id        uint64
+	routes    Routes
+	epoch     *epoch // nil unless it is replicated
+	members   []member
+	positions map[int]int // of each member's node ID
 
 	shards map[shardID]*hosted
 	active []*hosted // that the end of a step may let advance
@@ -36,35 +40,62 @@ type shardID uint64
 
 func idOf(key uint32, partition int) shardID { return shardID(key)<<32 | shardID(partition) }
 
-func newGroup(s *Server, id uint64, spec protocol.GroupSpec) (*group, error) {
-	self := s.site.Node
-	nodes := s.site.Nodes()
-	if len(spec.Members) == 0 || !slices.Contains(spec.Servers, self.ID) || slices.Max(slices.Concat(spec.Members, spec.Servers)) >= nodes {
-		return nil, wire.Malformed("a greeting leaves out its receiver, or names nodes that the job lacks")
+func checkSpec(site *node.Site, spec *protocol.GroupSpec) error {
+	nodes := site.Nodes()
+	if len(spec.Members) == 0 || len(spec.Servers) == 0 || slices.Max(slices.Concat(spec.Members, spec.Servers)) >= nodes {
+		return wire.Malformed("a greeting names no nodes, or some that the job lacks")
 	}
+	return nil
+}
+
+// newGroup has every member present.
+func newGroup(s *Server, id uint64, spec protocol.GroupSpec, routes Routes) *group {
 	g := &group{
-		Group: shard.NewGroup(spec, &s.site.Loop.Pool), server: s, id: id, partitions: PartitionMap(s.site, spec.Servers),
+		Group: shard.NewGroup(spec, &s.site.Loop.Pool), server: s, id: id, routes: routes,
 		members: make([]member, len(spec.Members)), positions: map[int]int{}, shards: map[shardID]*hosted{},
 	}
-	g.Server = s.site.Name(self.ID)
+	g.Server = s.site.Name(s.site.Node.ID)
 	g.Programmed = s.program.takes(UpdateEvent)
-	g.Trace = self.Trace
+	g.Trace = s.site.Node.Trace
 	for position, node := range spec.Members {
 		g.positions[node] = position
-		if g.Elastic && s.site.IsReplacement(node) {
-			g.Membership.Drop(position)
-		}
 	}
+	return g
+}
+
+// newStaticGroup makes a group with one copy.
+func newStaticGroup(s *Server, id uint64, spec protocol.GroupSpec) (*group, error) {
+	if err := checkSpec(s.site, &spec); err != nil {
+		return nil, err
+	}
+	if !slices.Contains(spec.Servers, s.site.Node.ID) {
+		return nil, wire.Malformed("a greeting leaves out its receiver")
+	}
+	g := newGroup(s, id, spec, StaticRoutes(s.site, spec.Servers))
+	g.dropReplacements()
 	if g.owns(protocol.DirectoryPartition) {
-		g.directory = directory.New(g.partitions, g, g.Async)
+		g.directory = directory.New(staticMap(s.site, spec.Servers), g, g.Async)
 	}
 	g.findDeparted()
 	return g, nil
 }
 
+// dropReplacements makes them absent until they join.
+func (g *group) dropReplacements() {
+	for position, node := range g.Members {
+		if g.Elastic && g.server.site.IsReplacement(node) {
+			g.Membership.Drop(position)
+		}
+	}
+}
+
 func (g *group) owns(partition int) bool {
-	site, owners := g.server.site, g.partitions.Owners
-	return partition < len(owners) && g.Servers[owners[partition].Server] == site.Node.ID && owners[partition].Loop == site.Loop.Index
+	site, primaries := g.server.site, g.routes.Primaries
+	return partition < len(primaries) && primaries[partition] == scheduler.Copy{Node: site.Node.ID, Loop: site.Loop.Index}
+}
+
+func (g *group) session(member int) protocol.Session {
+	return protocol.Session{Member: member, Incarnation: g.Incarnations[member]}
 }
 
 func (g *group) greet(from *loop.Peer, greeting *protocol.Greet) error {
@@ -93,11 +124,10 @@ func (g *group) receive(from *loop.Peer, address protocol.Address, message proto
 	if g.failure != nil {
 		return nil
 	}
-	if address.Epoch != g.partitions.Epoch {
-		return wire.Malformed("a message is for epoch %d of the partition map, which is at epoch %d", address.Epoch, g.partitions.Epoch)
+	if address.Epoch != g.routes.Epoch {
+		return wire.Malformed("a message is for epoch %d of the partition map, which is at epoch %d", address.Epoch, g.routes.Epoch)
 	}
-	switch message.(type) {
-	case *protocol.Received, *protocol.Certified, *protocol.Ballot, *protocol.Outcome, *protocol.Drop:
+	if isFromPart(message) {
 		return g.receiveFromPart(address, message)
 	}
 	sender, isMember := g.positions[from.ID]
@@ -107,7 +137,19 @@ func (g *group) receive(from *loop.Peer, address protocol.Address, message proto
 	case !isMember || g.members[sender].peer == nil:
 		return wire.Malformed("a store's frame came from outside its group")
 	}
+	if g.epoch != nil && g.epoch.receiveFromMember(sender, address, message) {
+		return nil
+	}
 	return g.receiveFromMember(sender, address, message)
+}
+
+func isFromPart(message protocol.Message) bool {
+	switch message.(type) {
+	case *protocol.Received, *protocol.Certified, *protocol.Ballot, *protocol.Outcome, *protocol.Drop,
+		*protocol.Doubt, *protocol.Poll, *protocol.Standing, *protocol.Resolution:
+		return true
+	}
+	return false
 }
 
 // receiveFromPart ignores what is for a part that a departed creator never made.
@@ -115,10 +157,13 @@ func (g *group) receiveFromPart(address protocol.Address, message protocol.Messa
 	id := idOf(address.Key, address.Partition)
 	h := g.shards[id]
 	if h == nil {
+		if g.epoch != nil {
+			g.epoch.answerForMissing(address.Key, message)
+		}
 		return nil
 	}
 	if _, drops := message.(*protocol.Drop); drops {
-		h.free()
+		h.drop()
 		delete(g.shards, id)
 		return nil
 	}
@@ -128,7 +173,7 @@ func (g *group) receiveFromPart(address protocol.Address, message protocol.Messa
 func (g *group) receiveFromMember(sender int, address protocol.Address, message protocol.Message) error {
 	switch message := message.(type) {
 	case *protocol.Declare, *protocol.Commit, *protocol.Release:
-		return g.stepDirectory(sender, message)
+		return g.stepDirectory(sender, address.Ticket, message)
 	case *protocol.Create:
 		return g.create(address.Partition, message.Layout)
 	case *protocol.EndStep:
@@ -143,9 +188,9 @@ func (g *group) receiveFromMember(sender int, address protocol.Address, message 
 		if h := g.shards[idOf(address.Key, address.Partition)]; h != nil {
 			return h.step(shard.Event{Member: sender, Ticket: address.Ticket, Body: message})
 		}
-		// An Inquire may overtake a key's Create, and a Drop may overtake a Detach, or a lost creator's Fill.
+		// An Inquire may overtake a key's Create. A Drop may overtake a member's last words, or a lost creator's.
 		switch message.(type) {
-		case *protocol.Inquire, *protocol.Detach, *protocol.Fill:
+		case *protocol.Inquire, *protocol.Detach, *protocol.Taken, *protocol.Fill, *protocol.Confirm:
 		default:
 			return wire.Malformed("a frame is for key %d, which partition %d does not hold", address.Key, address.Partition)
 		}
@@ -154,17 +199,26 @@ func (g *group) receiveFromMember(sender int, address protocol.Address, message 
 }
 
 func (g *group) create(partition int, layout *protocol.Layout) error {
-	id := idOf(layout.ID, partition)
-	index := slices.IndexFunc(layout.Parts, func(part placement.Part) bool { return part.Partition == partition })
-	unknown := func(part placement.Part) bool { return part.Partition >= len(g.partitions.Owners) }
-	if index < 0 || !g.owns(partition) || g.shards[id] != nil || slices.ContainsFunc(layout.Parts, unknown) {
+	id, index := idOf(layout.ID, partition), layout.PartIn(partition)
+	unknown := func(part placement.Part) bool { return part.Partition >= len(g.routes.Primaries) }
+	h := &hosted{group: g, partition: partition}
+	switch {
+	case g.shards[id] != nil && g.epoch != nil:
+		return nil // An earlier epoch made it.
+	case index < 0 || !g.owns(partition) || g.shards[id] != nil || slices.ContainsFunc(layout.Parts, unknown):
 		return wire.Malformed("key %s has no new part in partition %d here", layout.Name, partition)
+	case g.epoch == nil:
+		h.shard = shard.New(g.Group, layout, index)
+	default:
+		h.copy = shard.NewCopy(g.epoch.copies.workspace, layout, index)
+		h.shard = shard.Lead(g.Group, h.copy)
+		g.epoch.proposeMessage(h, &protocol.Create{Layout: layout})
 	}
-	g.shards[id] = &hosted{group: g, partition: partition, shard: shard.New(g.Group, layout, index)}
+	g.shards[id] = h
 	return nil
 }
 
-func (g *group) stepDirectory(sender int, message protocol.Message) error {
+func (g *group) stepDirectory(sender int, ticket uint64, message protocol.Message) error {
 	if g.directory == nil {
 		return wire.Malformed("a message for the directory came to another loop")
 	}
@@ -174,11 +228,52 @@ func (g *group) stepDirectory(sender int, message protocol.Message) error {
 			"init the same keys on every worker", protocol.MaxKeys, g.CustomerID))
 		return nil
 	}
-	g.perform(effects)
+	if g.epoch == nil {
+		g.deliver(effects)
+	} else {
+		g.commit(effects, g.replier(sender, ticket), g.session(sender))
+	}
 	return err
 }
 
+// perform takes the effects of anything but a member's message to the directory.
 func (g *group) perform(effects directory.Effects) {
+	if g.epoch == nil {
+		g.deliver(effects)
+	} else {
+		g.commit(effects, func() {})
+	}
+}
+
+// commit holds a replicated directory's effects back until its changes are committed. Some receiver may be replaced by then.
+func (g *group) commit(effects directory.Effects, then func(), senders ...protocol.Session) {
+	peers := make([]*loop.Peer, len(effects.Sends))
+	for i, send := range effects.Sends {
+		peers[i] = g.members[send.To].peer
+	}
+	record := replica.Record{Object: catalogObject, Meta: g.directory.Record(senders...)}
+	g.epoch.copies.log.Propose(protocol.DirectoryPartition, record, func() {
+		for i, send := range effects.Sends {
+			if g.members[send.To].peer == peers[i] {
+				g.post(send.To, protocol.Address{}, send.Message)
+			}
+		}
+		g.deliver(directory.Effects{Drops: effects.Drops})
+		then()
+	})
+}
+
+// replier returns a function that sends a Done, unless no ticket asks for one or the member has departed.
+func (g *group) replier(to int, ticket uint64) func() {
+	peer := g.members[to].peer
+	return func() {
+		if ticket != 0 && g.members[to].peer == peer {
+			g.post(to, protocol.Address{Ticket: ticket}, new(protocol.Done))
+		}
+	}
+}
+
+func (g *group) deliver(effects directory.Effects) {
 	for _, send := range effects.Sends {
 		g.post(send.To, protocol.Address{}, send.Message)
 	}
@@ -229,7 +324,7 @@ func (g *group) findDeparted() {
 	site := g.server.site
 	for _, server := range g.Servers {
 		// If only the path between two servers is cut, nobody else knows that their parts wait for each other in vain.
-		if loss := site.Loop.Banned(server); loss != nil {
+		if loss := site.Loop.Banned(server); loss != nil && g.epoch == nil {
 			g.fail(loss)
 		}
 	}
@@ -275,25 +370,36 @@ func (g *group) post(to int, address protocol.Address, message protocol.Message)
 }
 
 func (g *group) postToPart(key *protocol.Layout, part int, message protocol.Message) {
-	partition := key.Parts[part].Partition
-	owner := g.partitions.Owners[partition]
+	g.postToPartition(key.ID, key.Parts[part].Partition, message)
+}
+
+func (g *group) postToPartition(key uint32, partition int, message protocol.Message) {
+	primary := g.routes.Primaries[partition]
 	var frame wire.Frame
-	g.server.posts.Encode(&frame, wire.ServiceKeyServer, g.address(protocol.Address{Key: key.ID, Partition: partition}), message)
-	g.server.site.Loop.PeerAt(g.Servers[owner.Server], owner.Loop).Post(&frame)
+	g.server.posts.Encode(&frame, wire.ServiceKeyServer, g.address(protocol.Address{Key: key, Partition: partition}), message)
+	g.server.site.Loop.PeerAt(primary.Node, primary.Loop).Post(&frame)
 }
 
 func (g *group) address(within protocol.Address) protocol.Address {
-	within.Group, within.Epoch = g.id, g.partitions.Epoch
+	within.Group, within.Epoch = g.id, g.routes.Epoch
 	return within
 }
 
 // fail ends a group whose values this loop can no longer vouch for.
 func (g *group) fail(cause error) {
-	if g.failure != nil {
-		return
+	if g.epoch != nil {
+		g.epoch.copies.fail(cause)
+	} else if g.failure == nil {
+		g.announceFailure(failureOn(g.server.site, cause))
 	}
-	site := g.server.site
-	g.failure = fmt.Errorf("the server on %s failed: %w", site.Describe(site.Node.ID), cause)
+}
+
+func failureOn(site *node.Site, cause error) error {
+	return fmt.Errorf("the server on %s failed: %w", site.Describe(site.Node.ID), cause)
+}
+
+func (g *group) announceFailure(failure error) {
+	g.failure = failure
 	for member := range g.members {
 		g.post(member, protocol.Address{}, &protocol.Failure{Cause: g.failure})
 	}

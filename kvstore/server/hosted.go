@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/transport"
@@ -21,6 +22,11 @@ type hosted struct {
 	readers   []*reader // by member, as they are needed
 	active    bool      // it is in group.active
 	freed     bool
+
+	// The rest is for a replicated group. settling has the functions that wait for a count in Effects.Settled.
+	copy       *shard.Copy
+	unresolved bool
+	settling   fifo.Queue[func()]
 }
 
 // step gives the shard one event, and performs the effects. An answer is left in the server's effects.
@@ -50,6 +56,9 @@ func (h *hosted) step(event shard.Event) error {
 	for _, offer := range effects.Offers {
 		g.server.program.offer(h, offer)
 	}
+	if h.copy != nil {
+		h.replicate(effects)
+	}
 	if effects.Failure != nil {
 		g.fail(effects.Failure)
 	}
@@ -59,6 +68,35 @@ func (h *hosted) step(event shard.Event) error {
 		g.active = append(g.active, h)
 	}
 	return err
+}
+
+func (h *hosted) replicate(effects *shard.Effects) {
+	for _, record := range effects.Records {
+		if effects.Failure == nil {
+			h.group.epoch.propose(h, record)
+		} else {
+			record.Release()
+		}
+	}
+	if effects.Resolved {
+		h.group.epoch.resolved(h)
+	}
+	for range effects.Settled {
+		h.settling.Pop()()
+	}
+}
+
+// drop frees a shard whose key is gone.
+func (h *hosted) drop() {
+	h.free()
+	if h.copy == nil {
+		return
+	}
+	h.group.epoch.proposeMessage(h, new(protocol.Drop))
+	h.group.epoch.resolved(h)
+	for h.settling.Len() > 0 {
+		h.settling.Pop()()
+	}
 }
 
 // notify is step for an event that is no message, and so cannot break the protocol.

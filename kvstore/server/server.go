@@ -1,7 +1,8 @@
 // Package server is the shell around the shards: it turns frames into their events, and their effects into frames.
 //
 // Each loop of each node runs one Server, which holds that loop's partitions of every group. Servers share nothing,
-// and a loop's lock guards its own. A server learns of a group from the first member that greets it.
+// and a loop's lock guards its own. A server learns of a group from the first member that greets it, or from the
+// first map of one that is replicated.
 package server
 
 import (
@@ -13,16 +14,18 @@ import (
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/shard"
 )
 
 // Server is one loop's share of every group's keys.
 type Server struct {
-	site    *node.Site
-	groups  map[uint64]*group
-	program *Program // nil unless a server program started this node
+	site   *node.Site
+	groups map[uint64]*group // that have one copy
+	// The replicated groups, from their first maps on.
+	replicated map[uint64]*copies
+	early      map[uint64]*early
+	program    *Program // nil unless a server program started this node
 
 	decoder protocol.Decoder
 	// An answer is encoded while other messages are posted, so each has its own encoder.
@@ -35,29 +38,24 @@ type Server struct {
 func Install(site *node.Site) node.Server { return install(site, nil) }
 
 func install(site *node.Site, program *Program) *Server {
-	s := &Server{site: site, groups: map[uint64]*group{}, program: program}
+	s := &Server{site: site, groups: map[uint64]*group{}, replicated: map[uint64]*copies{}, early: map[uint64]*early{}, program: program}
+	site.Loop.Handle(wire.ServiceReplica, s.receiveRecords)
 	site.Loop.Handle(wire.ServiceKeyServer, s.receive)
 	return s
 }
 
-// PartitionMap is that of a group with the given servers.
-func PartitionMap(site *node.Site, servers []int) placement.Map {
-	loops := make([]int, len(servers))
-	for position, server := range servers {
-		loops[position] = site.Loops(server)
-	}
-	return placement.NewMap(loops)
-}
-
 func (s *Server) receive(from *loop.Peer, frame *wire.Frame) error {
+	g := s.groups[frame.Group]
+	if g == nil && frame.Epoch > protocol.StaticEpoch {
+		return s.receiveReplicated(from, frame)
+	}
 	address, message, err := s.decoder.Decode(frame)
 	if err != nil {
 		return err
 	}
-	g := s.groups[address.Group]
 	if greeting, greets := message.(*protocol.Greet); greets && !s.site.IsDissolved(address.Group) {
 		if g == nil {
-			if g, err = newGroup(s, address.Group, greeting.GroupSpec); err != nil {
+			if g, err = newStaticGroup(s, address.Group, greeting.GroupSpec); err != nil {
 				return err
 			}
 			s.groups[g.id] = g
@@ -77,6 +75,11 @@ func (s *Server) Departed(id uint64) {
 			s.groups[each].findDeparted()
 		}
 	}
+	for _, each := range slices.Sorted(maps.Keys(s.replicated)) {
+		if id == node.AllGroups || id == each {
+			s.replicated[each].epoch.departed()
+		}
+	}
 }
 
 // Dissolved implements node.Server.
@@ -85,21 +88,29 @@ func (s *Server) Dissolved(id uint64) {
 		g.free()
 		delete(s.groups, id)
 	}
+	if c := s.replicated[id]; c != nil {
+		c.free()
+		delete(s.replicated, id)
+	}
+	s.takeEarly(id, func(*earlyFrame) {})
 }
 
 // Close implements node.Server.
 func (s *Server) Close() {
-	for id := range s.groups {
+	for _, id := range slices.Concat(slices.Collect(maps.Keys(s.groups)), slices.Collect(maps.Keys(s.replicated))) {
 		s.Dissolved(id)
 	}
 }
 
-// StoredBytes implements node.Server.
+// StoredBytes implements node.Server. It counts backups too.
 func (s *Server) StoredBytes() (bytes int) {
 	for _, g := range s.groups {
 		for _, h := range g.shards {
 			bytes += h.shard.Bytes()
 		}
+	}
+	for _, c := range s.replicated {
+		bytes += c.storedBytes()
 	}
 	return bytes
 }
@@ -110,7 +121,13 @@ func (s *Server) ClosedRounds() uint64 { return s.closedRounds }
 // OpenRounds implements node.Server.
 func (s *Server) OpenRounds() iter.Seq[scheduler.Wait] {
 	return func(yield func(scheduler.Wait) bool) {
-		for _, g := range s.groups {
+		groups := slices.Collect(maps.Values(s.groups))
+		for _, c := range s.replicated {
+			if c.epoch.group != nil {
+				groups = append(groups, c.epoch.group)
+			}
+		}
+		for _, g := range groups {
 			for i := 0; g.failure == nil && i < len(g.active); i++ {
 				if wait := g.active[i].wait(); len(wait.Awaiting) > 0 && !yield(wait) {
 					return

@@ -3,7 +3,9 @@ package shard
 import (
 	"cmp"
 	"math"
+	"slices"
 
+	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/wire"
@@ -17,7 +19,7 @@ type asynchronous struct {
 	*scope
 	queue  *queue
 	choice choice
-	// rowUpdates numbers the updates of rows, which come in the same order on all parts that vote.
+	// rowUpdates numbers the updates of rows and the transactions, which come in the same order on all parts that vote.
 	rowUpdates uint64
 }
 
@@ -29,15 +31,16 @@ type progress struct {
 	pushed, applied int
 	// head is the pushes that a replacement is taken to have made before it joined.
 	head int
-	// refused is set if the push that is arriving changes nothing.
-	refused bool
+	// refusal is set if the push that is arriving changes nothing.
+	refusal error
+	// committed is what the ledger had when the epoch began.
+	committed protocol.Mark
 }
 
 type unit struct{ chunks, unapplied int }
 
 // addUnit returns the number of a unit that takes so many updates.
 func (m *member) addUnit(chunks, updates int) uint64 {
-	m.progress.pushed += chunks
 	m.progress.units.Push(unit{chunks, updates})
 	return m.credit.Released + uint64(m.progress.units.Len()) - 1
 }
@@ -56,19 +59,42 @@ func (a *asynchronous) pushChunk(from *member, chunk int, pushed *protocol.Push)
 	if chunk != from.progress.pushed%a.part.Chunks {
 		return wire.Malformed("chunk %d of key %s was pushed out of turn", pushed.Chunk, a.layout.Name)
 	}
-	u := update{origin: origin{sender: from, unit: from.addUnit(1, 1)}, chunk: chunk, rule: from.rule}
-	if chunk == 0 {
-		from.progress.refused = a.refuseOtherClass(u.origin, &u.rule)
-	}
-	if from.progress.refused {
-		u.applied()
+	from.progress.pushed++
+	if a.repeats(from, pushed.Round.Turn, chunk) {
 		return nil
 	}
-	a.accumulate(&u.gradient, chunk, pushed.Data, pushed.Encoding, u.rule.codec)
-	if u.gradient != nil {
+	if chunk == 0 {
+		from.progress.refusal = a.checkClass(from, &from.rule)
+	}
+	of := origin{sender: from, unit: from.addUnit(1, 1), turn: pushed.Round.Turn}
+	switch u := (update{origin: of, chunk: chunk, rule: from.rule, refusal: from.progress.refusal}); {
+	case u.refusal == nil:
+		a.accumulate(&u.gradient, chunk, pushed.Data, pushed.Encoding, u.rule.codec)
+		if u.gradient != nil {
+			a.queue.submit(u)
+		}
+	case a.replicated():
 		a.queue.submit(u)
+	default:
+		if chunk == 0 {
+			a.queue.reject(of, u.refusal)
+		}
+		u.applied()
 	}
 	return nil
+}
+
+// repeats releases a unit that an earlier epoch committed, and reports whether the one that begins at chunk is such.
+func (a *asynchronous) repeats(from *member, turn uint64, chunk int) bool {
+	committed := &from.progress.committed
+	if int(turn)*a.part.Chunks+chunk >= committed.Chunks {
+		return false
+	}
+	of := origin{sender: from, unit: from.addUnit(0, 1)}
+	from.progress.refusal = refusalAmong(committed.Pushes, turn)
+	a.queue.reject(of, from.progress.refusal)
+	of.applied()
+	return true
 }
 
 func (a *asynchronous) pushWhole(p *push) error {
@@ -83,8 +109,14 @@ func (a *asynchronous) decided(p *push) {
 	if p.fate == dropped {
 		return
 	}
+	if a.replicated() {
+		a.commitWhole(p)
+		return
+	}
 	from := origin{sender: p.from, unit: p.from.addUnit(a.part.Chunks, 1+len(p.chunks))}
-	refused := a.refuseOtherClass(from, &p.rule)
+	refusal := a.checkClass(p.from, &p.rule)
+	a.queue.reject(from, refusal)
+	refused := refusal != nil
 	if p.byRows {
 		a.queueRows(p, from, refused)
 		return
@@ -104,6 +136,41 @@ func (a *asynchronous) decided(p *push) {
 	from.applied()
 }
 
+// commitWhole makes one transaction of a push. Even one that is refused is voted on, so that all parts commit the same pushes.
+func (a *asynchronous) commitWhole(p *push) {
+	if a.repeats(p.from, p.round.Turn, 0) {
+		p.release()
+		return
+	}
+	from := origin{sender: p.from, unit: p.from.addUnit(a.part.Chunks, 1), turn: p.round.Turn}
+	t := &transaction{
+		rowUpdate: rowUpdate{origin: from, number: protocol.Round{Turn: a.rowUpdates}, rule: p.rule},
+		gradients: make([]*buffer.Buffer, len(p.chunks)), refusal: a.checkClass(p.from, &p.rule),
+		done: func(refusal error) {
+			a.queue.reject(from, refusal)
+			from.applied()
+		},
+	}
+	a.rowUpdates++
+	if p.byRows {
+		t.pushes = rowsOf([]*push{p})
+	}
+	for chunk := 0; chunk < len(p.chunks) && !a.failed; chunk++ {
+		a.fold(&t.gradients[chunk], chunk, &p.chunks[chunk], p.rule.codec)
+	}
+	release := func() {
+		p.release()
+		t.release()
+	}
+	a.queue.exclusive(func() bool {
+		if a.failed || !a.queue.transact(t) {
+			return false
+		}
+		release()
+		return true
+	}, release)
+}
+
 func (a *asynchronous) queueRows(p *push, from origin, refused bool) {
 	u := &rowUpdate{origin: from, number: protocol.Round{Turn: a.rowUpdates}, pushes: []*storage.RowPush{&p.rows}, rule: p.rule}
 	a.rowUpdates++
@@ -115,9 +182,7 @@ func (a *asynchronous) queueRows(p *push, from origin, refused bool) {
 	}
 	a.queue.exclusive(func() bool {
 		done, refusal := a.queue.applyRows(u)
-		if refusal != nil {
-			a.tell(p.from, &protocol.Rejected{Released: from.unit, Cause: refusal})
-		}
+		a.queue.reject(from, refusal)
 		if done {
 			p.release()
 			from.applied()
@@ -136,45 +201,78 @@ type choice struct {
 // adopt takes a member's choice, unless it shows that two members have not made the same set_optimizer calls.
 // Those that have may be at different calls, so they are compared only at the same count of changes. A member that
 // has made none is never taken to be merely behind, since its gradients would be added to the weights.
-func (c *choice) adopt(next choice) (agreed bool) {
+func (a *asynchronous) adopt(next choice) (agreed bool) {
+	c := &a.choice
 	if next.class != c.class && next.by != c.by && (next.changes == c.changes || next.changes == 0) {
 		return false
 	}
-	if next.changes > 0 {
-		*c = next
+	if next.changes == 0 {
+		return true
 	}
+	if a.replicated() && (next.class != c.class || next.changes != c.changes) {
+		a.queue.proposeMessage(&protocol.Choice{By: next.by.session(), SetClass: protocol.SetClass{Class: next.class, Changes: next.changes}}, nil)
+	}
+	*c = next
 	return true
 }
 
-// refuseOtherClass rejects the push that begins with the given unit, unless the shard adopts its class of optimizer.
-func (a *asynchronous) refuseOtherClass(from origin, given *rule) bool {
-	own, other := choice{from.sender, optim.ClassOf(given.optimizer), given.changes}, a.choice
-	if other.by == nil && own.changes == 0 || a.choice.adopt(own) {
-		return false
+// checkClass refuses a push, unless the shard adopts its class of optimizer.
+func (a *asynchronous) checkClass(from *member, given *rule) error {
+	own, other := choice{from, optim.ClassOf(given.optimizer), given.changes}, a.choice
+	if other.by == nil && own.changes == 0 || a.adopt(own) {
+		return nil
 	}
-	a.tell(own.by, &protocol.Rejected{Released: from.unit, Cause: status.Errorf(status.Mismatch,
+	return status.Errorf(status.Mismatch,
 		"workers disagree on key %s: rank %d pushed with %s, but rank %d has set %s; make the same set_optimizer calls on every worker, replacements included",
-		a.layout.Name, a.node(own.by.position), cmp.Or(own.class, "no optimizer"), a.node(other.by.position), cmp.Or(other.class, "no optimizer"))})
-	return true
+		a.layout.Name, a.node(own.by.position), cmp.Or(own.class, "no optimizer"), a.node(other.by.position), cmp.Or(other.class, "no optimizer"))
 }
 
 func (a *asynchronous) handle(from *member, body any) error {
 	switch body := body.(type) {
 	case *protocol.SetClass:
-		a.choice.adopt(choice{from, body.Class, body.Changes})
+		a.adopt(choice{from, body.Class, body.Changes})
 	case Joining:
-		// A replacement starts level with the slowest member.
-		fewest := math.MaxInt
-		for member, m := range a.members {
-			if a.group.Membership.Present(member) {
-				fewest = min(fewest, m.progress.head+m.progress.applied/a.part.Chunks)
-			}
-		}
-		if fewest < math.MaxInt {
-			from.progress.head = fewest
-		}
+		from.progress.head = a.fewestPushes(nil)
 	}
 	return nil
+}
+
+// fewestPushes is where a replacement starts: level with the slowest member that is present, and not among others.
+func (a *asynchronous) fewestPushes(others []*member) int {
+	fewest := math.MaxInt
+	for position, m := range a.members {
+		if a.group.Membership.Present(position) && !slices.Contains(others, m) {
+			fewest = min(fewest, m.progress.head+m.progress.applied/a.part.Chunks)
+		}
+	}
+	if fewest == math.MaxInt {
+		return 0
+	}
+	return fewest
+}
+
+func (a *asynchronous) restore() {
+	var newcomers []*member
+	for position, m := range a.members {
+		m.incarnation = a.group.Incarnations[position]
+		if !a.group.Membership.Present(position) {
+			continue
+		}
+		mark := a.copy.ledger.markOf(m.session())
+		m.progress = progress{committed: mark, applied: mark.Chunks, head: mark.Head}
+		if mark.Chunks == 0 && m.incarnation > 0 {
+			newcomers = append(newcomers, m)
+		}
+	}
+	for _, m := range newcomers {
+		m.progress.head = a.fewestPushes(newcomers)
+	}
+	if chosen := a.copy.ledger.Choice; chosen.Changes > 0 {
+		a.choice = choice{a.members[chosen.By.Member], chosen.Class, chosen.Changes}
+		if !a.group.Resumed[chosen.By] {
+			a.choice.by = &member{position: chosen.By.Member}
+		}
+	}
 }
 
 // lags reports whether a member has yet to apply what the reader's oldest pull needs for its next piece:

@@ -13,13 +13,17 @@ import (
 
 // member is what a shard has from one worker process, and what it owes it.
 type member struct {
-	position int
+	position, incarnation int
+	// deposited is set for one that stands for a process that has left, whose pushes all count.
+	deposited bool
 
 	// pulls are answered in order, and answered counts the pieces of the oldest that have gone.
 	pulls    fifo.Queue[pull]
 	answered int
 	// woken is set from a Readable until a Writable finds nothing. begun is set once the oldest pull has had its first.
 	woken, begun bool
+	// untaken has the bounds of the pulls that have been answered, and that a new epoch could have it ask again.
+	untaken fifo.Queue[protocol.Round]
 	// asking has the ids of a pull of rows, until its last message.
 	asking []int64
 
@@ -32,6 +36,8 @@ type member struct {
 	// In a synchronous store: the pushes that have arrived, and whether it has been told that no more can close.
 	pushes   uint64
 	stranded bool
+	// kept is the round after its last push. It keeps that push until it is told that the round has committed.
+	kept protocol.Round
 	// In an asynchronous one:
 	progress progress
 }
@@ -42,6 +48,18 @@ type pull struct {
 	priority int32
 	byRows   bool
 	ids      []int64
+}
+
+func (m *member) session() protocol.Session {
+	return protocol.Session{Member: m.position, Incarnation: m.incarnation}
+}
+
+// owedCredit reports whether the member needs credit that no answer is about to carry.
+// Answers carry it too, so a member that pulls every round is seldom sent any.
+func (m *member) owedCredit() bool {
+	return m.credit.Released > m.told.Released ||
+		m.credit.Closed > m.told.Closed && m.pushes-m.told.Closed >= protocol.MaxOpenRounds ||
+		m.credit.Committed != m.told.Committed && m.told.Committed.Before(m.kept)
 }
 
 func (m *member) oldestPull() *pull { return m.pulls.At(0) }
@@ -64,6 +82,7 @@ func (m *member) dropPulls() {
 	for m.pulls.Len() > 0 {
 		m.finishPull()
 	}
+	m.untaken = fifo.Queue[protocol.Round]{}
 }
 
 // retire drops what the process left unfinished.

@@ -15,6 +15,7 @@ type origin struct {
 	round  *round
 	sender *member
 	unit   uint64
+	turn   uint64 // of the push that has the unit
 }
 
 func (o origin) applied() {
@@ -32,6 +33,8 @@ type update struct {
 	gradient     *buffer.Buffer
 	rule         rule
 	contributors int
+	// refusal takes the place of the gradient in a replicated shard, which commits that too.
+	refusal error
 }
 
 // task is an update of one chunk or, if try is set, work that has the whole shard to itself.
@@ -48,19 +51,25 @@ type queue struct {
 	*scope
 	adds bool // a gradient that has no optimizer is added to the weights
 
-	tasks   []task
-	offered map[int]*Offer // by chunk
-	vote    vote
-	ballots ballots
+	tasks    []task
+	offered  map[int]*Offer // by chunk
+	vote     vote
+	ballots  ballots
+	proposed proposals
+}
+
+// clear reports whether nothing that is queued comes before an update of a range of chunks.
+func (q *queue) clear(first, last int) bool {
+	return len(q.tasks) == 0 && (len(q.offered) == 0 || first == last && q.offered[first] == nil)
 }
 
 // settled reports whether a range of chunks has had every update that was queued.
 func (q *queue) settled(first, last int) bool {
-	return len(q.tasks) == 0 && (len(q.offered) == 0 || first == last && q.offered[first] == nil)
+	return q.clear(first, last) && q.proposed.spare(first, last)
 }
 
 func (q *queue) submit(u update) {
-	if q.settled(u.chunk, u.chunk) {
+	if q.clear(u.chunk, u.chunk) {
 		q.apply(u)
 	} else {
 		q.tasks = append(q.tasks, task{update: u})
@@ -111,21 +120,24 @@ func (q *queue) programmed(r *rule) bool {
 
 // apply makes an update whose turn has come.
 func (q *queue) apply(u update) {
-	if q.programmed(&u.rule) {
+	switch {
+	case q.replicated():
+		q.proposeUpdate(u)
+	case q.programmed(&u.rule):
 		q.offer(u)
-		return
-	}
-	span := q.beginSpan("update", u.origin).Chunk(q.part.First + u.chunk).Bytes(len(u.gradient.Data))
-	var err error
-	if codec := u.rule.codec; codec != nil && codec.Returns() && u.rule.optimizer == nil && !q.adds {
-		span.Enter(trace.Encode)
-		err = q.dense.Compress(u.chunk, u.gradient, codec, u.rule.nonce)
-	} else {
-		err = q.dense.Update(u.chunk, u.gradient, storage.Rule{Optimizer: u.rule.optimizer, Adds: q.adds, Contributors: u.contributors})
-	}
-	span.End(err)
-	if q.check(err) {
+	case q.check(q.updateChunk(u.chunk, u.gradient, &u.rule, q.how(&u.rule, u.contributors), q.beginSpan("update", u.origin))):
 		u.applied()
+	}
+}
+
+func (q *queue) how(given *rule, contributors int) storage.Rule {
+	return storage.Rule{Optimizer: given.optimizer, Adds: q.adds, Contributors: contributors}
+}
+
+// reject fails an asynchronous push, unless refusal is nil.
+func (q *queue) reject(of origin, refusal error) {
+	if refusal != nil {
+		q.tell(of.sender, &protocol.Rejected{Released: of.unit, Cause: refusal})
 	}
 }
 
@@ -161,24 +173,31 @@ func (q *queue) takeBack(offer *Offer) {
 
 // request serves a request for stored state in its turn.
 func (q *queue) request(from *member, ticket uint64, request protocol.Message) {
-	if !q.idle() {
+	if q.replicated() && protocol.IsWrite(request) {
+		q.write(from, ticket, request)
+		return
+	}
+	if !q.idle() || !q.proposed.none() {
 		request = protocol.Clone(request)
 	}
-	q.exclusive(func() bool {
+	q.afterCommits(func() {
 		replied := false
 		reply := func(message protocol.Message, memory *buffer.Buffer) {
 			replied = true
-			if ticket == 0 || q.members[from.position] != from {
-				memory.Release()
-				return
-			}
-			q.effects.Sends = append(q.effects.Sends, Send{To: from.position, Ticket: ticket, Message: message, Memory: memory})
+			q.reply(from, ticket, message, memory)
 		}
 		if q.check(q.storage.Serve(request, reply)) && !replied {
 			reply(new(protocol.Done), nil)
 		}
-		return true
-	}, nil)
+	})
+}
+
+func (q *queue) reply(to *member, ticket uint64, message protocol.Message, memory *buffer.Buffer) {
+	if ticket == 0 || q.members[to.position] != to {
+		memory.Release()
+		return
+	}
+	q.effects.Sends = append(q.effects.Sends, Send{To: to.position, Ticket: ticket, Message: message, Memory: memory})
 }
 
 // rowUpdate changes rows by the sum of some pushes, in their order.
@@ -197,7 +216,7 @@ func (q *queue) applyRows(u *rowUpdate) (done bool, refusal error) {
 	if q.programmed(&u.rule) {
 		return true, q.refusal(u, status.Errorf(status.Argument, "its program's updater takes whole values, not rows; call set_optimizer for this key"))
 	}
-	rule := storage.Rule{Optimizer: u.rule.optimizer, Adds: q.adds, Contributors: u.contributors}
+	rule := q.how(&u.rule, u.contributors)
 	if q.layout.MayRefuse() {
 		return q.applyRowsByVote(u, rule)
 	}
@@ -205,28 +224,25 @@ func (q *queue) applyRows(u *rowUpdate) (done bool, refusal error) {
 	span := q.beginSpan("update rows", u.origin)
 	sum.Sum(q.layout.Form, u.pushes)
 	err := q.updateRows(sum, rule, span)
-	if len(q.layout.Parts) > 1 && (q.table == nil || !q.layout.Table.Budgeted()) {
-		// Memory has run out, and the other parts have gone ahead.
+	if !q.refusesAlone() {
 		q.check(err)
 		return true, nil
 	}
 	return true, q.refusal(u, err)
 }
 
-func (q *queue) updateRows(sum *storage.RowSum, rule storage.Rule, span *trace.Span) error {
-	defer sum.Shrink()
-	defer span.Bytes(sum.Bytes()).End(nil)
-	return q.storage.UpdateRows(sum, rule)
+func (q *queue) refusal(u *rowUpdate, cause error) error {
+	return refusalOf(q.group.Server, q.layout, u.round == nil, cause)
 }
 
-func (q *queue) refusal(u *rowUpdate, cause error) error {
+func refusalOf(server string, key *protocol.Layout, async bool, cause error) error {
 	switch {
 	case cause == nil:
 		return nil
-	case u.round != nil:
-		return fmt.Errorf("%s refused an earlier round of key %s: %w", q.group.Server, q.layout.Name, cause)
+	case async:
+		return fmt.Errorf("%s refused this push of key %s: %w", server, key.Name, cause)
 	}
-	return fmt.Errorf("%s refused this push of key %s: %w", q.group.Server, q.layout.Name, cause)
+	return fmt.Errorf("%s refused an earlier round of key %s: %w", server, key.Name, cause)
 }
 
 func (q *queue) free() {

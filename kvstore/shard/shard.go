@@ -6,7 +6,6 @@ import (
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/rows"
-	"github.com/gradwire/gradwire/kvstore/storage"
 )
 
 // policy is how pushes become updates, and when a pull may be answered.
@@ -28,6 +27,8 @@ type policy interface {
 	awaited(asker *member) []int
 	// wait describes the oldest wait, and when it began if that is known.
 	wait() (nodes []int, since int64)
+	// restore takes up from a replicated shard's ledger, once the membership is known.
+	restore()
 	free()
 }
 
@@ -39,22 +40,22 @@ type Shard struct {
 	policy    policy
 	certifier *certifier // nil unless pushes are staged
 	active    bool
+	// doubting is set while a replicated shard waits for a Resolution.
+	doubting bool
+	inquiry  inquiry
 }
 
 // New makes the shard of the part at index in the layout. It takes only Fill until it has every chunk.
 func New(group *Group, layout *protocol.Layout, index int) *Shard {
-	s := &Shard{scope: scope{group: group, layout: layout, index: index, part: layout.Parts[index]}}
+	return newShard(group, newContents(group.Pool, layout, index))
+}
+
+func newShard(group *Group, of contents) *Shard {
+	s, layout := &Shard{scope: scope{group: group, contents: of}}, of.layout
 	for position := range group.Members {
 		s.members = append(s.members, &member{position: position})
 	}
 	s.queue.scope = &s.scope
-	if layout.Table != nil {
-		s.table = storage.NewTable(group.Pool, layout)
-		s.storage = s.table
-	} else {
-		s.dense = storage.NewDense(group.Pool, layout, s.part)
-		s.storage = s.dense
-	}
 	s.queue.adds = group.Async && !layout.IsReduction()
 	if s.queue.adds {
 		s.policy = &asynchronous{scope: &s.scope, queue: &s.queue}
@@ -75,6 +76,13 @@ func (s *Shard) Step(event Event, effects *Effects) error {
 	s.now = event.Now
 	s.effects = effects
 	from := s.members[event.Member]
+	if s.replicated() {
+		from.incarnation = s.group.Incarnations[from.position]
+		if handled, err := s.handleReplication(from, event); handled {
+			s.advance()
+			return err
+		}
+	}
 	if s.filled < s.part.Chunks {
 		return s.stepUnfilled(from, event.Body)
 	}
@@ -91,10 +99,12 @@ func (s *Shard) Step(event Event, effects *Effects) error {
 func (s *Shard) stepUnfilled(from *member, body any) error {
 	switch body := body.(type) {
 	case *protocol.Fill:
-		if s.dense != nil {
-			if len(body.Data) != 0 && len(body.Data) != s.dense.ChunkBytes(s.filled, s.layout.Spec.DType) {
-				return wire.Malformed("chunk %d of key %s was created at the wrong size", s.part.First+s.filled, s.layout.Name)
-			}
+		switch {
+		case s.dense != nil && len(body.Data) != 0 && len(body.Data) != s.dense.ChunkBytes(s.filled, s.layout.Spec.DType):
+			return wire.Malformed("chunk %d of key %s was created at the wrong size", s.part.First+s.filled, s.layout.Name)
+		case s.replicated():
+			s.queue.proposeMessage(body, nil)
+		case s.dense != nil:
 			s.check(s.dense.Fill(body.Data))
 		}
 		s.filled++
@@ -129,8 +139,15 @@ func (s *Shard) handle(from *member, event Event) error {
 		return s.certifier.handle(body)
 	case *protocol.Ballot, *protocol.Outcome:
 		return s.queue.handleVote(body)
-	case Joining, *protocol.Forfeit, *protocol.Discard, *protocol.SetClass:
+	case Joining, *protocol.Forfeit:
 		return s.policy.handle(from, body)
+	case *protocol.Discard, *protocol.SetClass:
+		err := s.policy.handle(from, body)
+		if s.replicated() {
+			s.policy.advance()
+			s.confirm(from, event.Ticket)
+		}
+		return err
 	case protocol.Message:
 		s.queue.request(from, event.Ticket, body)
 	}
@@ -219,7 +236,7 @@ func (s *Shard) arrived(from *member) error {
 		return err
 	}
 	from.arriving = nil
-	if s.certifier != nil && len(s.layout.Parts) > 1 {
+	if s.certifier != nil && len(s.layout.Parts) > 1 && !from.deposited {
 		s.certifier.received(whole)
 		return nil
 	}
@@ -277,6 +294,9 @@ func (s *Shard) answer(reader *member) bool {
 	reader.told = reader.credit
 	reader.answered++
 	if reader.answered == pieces {
+		if s.replicated() && !s.queue.adds {
+			reader.untaken.Push(reader.oldestPull().bound)
+		}
 		reader.finishPull()
 	}
 	s.policy.moved(reader)
@@ -300,38 +320,35 @@ func (s *Shard) depart(leaver *member) error {
 func (s *Shard) advance() {
 	s.active = s.policy.advance()
 	s.queue.run()
+	s.active = s.active || s.replicated() && !(s.queue.idle() && s.queue.proposed.none())
 	for _, m := range s.members {
 		if s.failed {
 			return
 		}
 		s.active = s.active || m.pulls.Len() > 0
+		if s.replicated() {
+			m.credit.Committed = s.copy.ledger.Next
+		}
 		switch {
 		case s.answerable(m):
 			if !m.woken {
 				s.effects.Readable = append(s.effects.Readable, Readable{m.position, m.oldestPull().priority, !m.begun})
 				m.woken, m.begun = true, true
 			}
-		case m.credit.Released > m.told.Released || m.credit.Closed > m.told.Closed && m.pushes-m.told.Closed >= protocol.MaxOpenRounds:
-			// Answers carry credit too, so a member that pulls every round is seldom sent this.
+		case m.owedCredit():
 			m.told = m.credit
 			s.send(m.position, new(m.credit))
 		}
 	}
 }
 
-// Layout is that of the shard's key.
-func (s *Shard) Layout() *protocol.Layout { return s.layout }
-
-// Active reports whether the end of a member's step may let the shard advance.
+// Active reports whether the end of a member's step may let the shard advance, or it has something to commit.
 func (s *Shard) Active() bool { return s.active }
 
 // Wait lists the nodes that the oldest open round or pull waits for. since is zero if it is unknown.
 func (s *Shard) Wait() (nodes []int, since int64) { return s.policy.wait() }
 
-// Bytes is the size of the stored values.
-func (s *Shard) Bytes() int { return s.storage.Bytes() }
-
-// Free gives back all memory. The shard takes no more events.
+// Free gives back all memory but a Copy's. The shard takes no more events.
 func (s *Shard) Free() {
 	s.failed = true
 	for _, m := range s.members {
@@ -340,5 +357,7 @@ func (s *Shard) Free() {
 	s.certifier.free()
 	s.policy.free()
 	s.queue.free()
-	s.storage.Free()
+	if !s.replicated() {
+		s.storage.Free()
+	}
 }

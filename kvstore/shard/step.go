@@ -6,6 +6,7 @@
 //   - A pull gets the value that the rounds before it left. No later round changes a chunk that it has yet to read.
 //   - A staged push counts on every part of its key, or on none. So does a round that one part may have to refuse.
 //   - Updates and requests take effect in the order in which they were queued, chunk by chunk.
+//   - In a replicated group, only a committed record changes a Copy, and what is sent again takes effect once.
 package shard
 
 import (
@@ -39,6 +40,18 @@ type (
 	Updated struct{ Offer *Offer }
 )
 
+// The events of a replicated shard that are not messages.
+type (
+	// Applied says that the oldest of the shard's records has been applied to its Copy.
+	Applied struct{ Refusal error }
+	// Recover has the shard settle what earlier epochs left undecided. Effects.Resolved follows, in this step or later.
+	Recover struct{}
+	// Recovered says that every shard of the loop is resolved, and that the membership is known.
+	Recovered struct{}
+	// Settle asks for a count in Effects.Settled, once all that is queued has committed.
+	Settle struct{}
+)
+
 // Effects are what the shell must do after a step, in the order of the fields.
 type Effects struct {
 	// Answer follows Writable, if Memory is not nil. That holds its data, and is the shell's to release.
@@ -48,6 +61,10 @@ type Effects struct {
 	Sends    []Send
 	Readable []Readable
 	Offers   []*Offer
+	// Records are for the partition's log, which takes their buffers. Each is followed by an Applied.
+	Records  []Record
+	Resolved bool
+	Settled  int
 	// Failure means that the shard can no longer vouch for its values, and takes no more events.
 	Failure      error
 	ClosedRounds int
@@ -57,7 +74,8 @@ type Effects struct {
 func (e *Effects) Reset() {
 	clear(e.Sends)
 	clear(e.Offers)
-	*e = Effects{Sends: e.Sends[:0], Readable: e.Readable[:0], Offers: e.Offers[:0]}
+	clear(e.Records)
+	*e = Effects{Sends: e.Sends[:0], Readable: e.Readable[:0], Offers: e.Offers[:0], Records: e.Records[:0]}
 }
 
 // Send is a message for a member, or with ToPart for a part of the same key.

@@ -47,7 +47,7 @@ func (y *synchronous) pushChunk(from *member, chunk int, pushed *protocol.Push) 
 	if open != nil && chunk == 0 {
 		y.agree(open, from, &from.rule, false)
 	}
-	ordered, live := y.group.Ordered(from.rule.codec != nil), open != nil && open.Failure == nil
+	ordered, live := y.group.Ordered(from.rule.codec != nil), open != nil && open.Failure == nil && !open.IsSealed(chunk)
 	if live {
 		open.State.span.Bytes(len(pushed.Data))
 	}
@@ -62,7 +62,7 @@ func (y *synchronous) pushChunk(from *member, chunk int, pushed *protocol.Push) 
 		}
 	}
 	if chunk == y.part.Chunks-1 {
-		y.pushed(from, open)
+		y.pushed(from, pushed.Round, open)
 	}
 	return nil
 }
@@ -84,9 +84,10 @@ func (y *synchronous) holdChunk(open *round, from *member, chunk int, pushed *pr
 	open.State.held[from.position].chunks[chunk] = y.hold(pushed)
 }
 
-// pushed counts a push that has all arrived. open is nil if its round has failed.
-func (y *synchronous) pushed(from *member, open *round) {
+// pushed counts a push that has all arrived. open is nil if its round has failed, or closed in an earlier epoch.
+func (y *synchronous) pushed(from *member, to protocol.Round, open *round) {
 	from.pushes++
+	from.kept = to.Next()
 	if open == nil {
 		from.credit.Closed++
 		return
@@ -100,7 +101,7 @@ func (y *synchronous) pushWhole(p *push) error {
 	if err != nil {
 		return err
 	}
-	y.pushed(p.from, open)
+	y.pushed(p.from, p.round, open)
 	if open == nil {
 		p.release()
 		return nil
@@ -211,9 +212,9 @@ func (y *synchronous) Close(open *round) {
 		y.fail(open)
 	case open.Whole:
 		y.closeWhole(open)
-		return
+	default:
+		s.applied()
 	}
-	s.applied()
 }
 
 func (y *synchronous) fail(open *round) {
@@ -225,20 +226,59 @@ func (y *synchronous) fail(open *round) {
 		}
 	}
 	open.State.release()
-	y.queue.abstain(open.Round)
-	if cause, forfeited := errors.AsType[forfeit](open.Failure); forfeited {
-		y.announce(open, &protocol.Fault{Forfeit: protocol.Forfeit{Round: open.Round, Barriers: cause.barriers, Cause: cause.error}})
-	} else {
-		y.announce(open, &protocol.Discarded{Round: open.Round})
+	cause, _ := errors.AsType[forfeit](open.Failure)
+	failed := protocol.Failed{Round: open.Round, Barriers: cause.barriers, Cause: cause.error}
+	if !y.replicated() {
+		y.queue.abstain(open.Round)
+		y.announce(failed)
+		open.State.applied()
+		return
 	}
+	y.queue.exclusive(func() bool {
+		y.queue.proposeMessage(&failed, func(error) {
+			if y.layout.Voted(&y.group.GroupSpec) {
+				y.queue.sendAbstention(failed.Round)
+			}
+			y.announce(failed)
+			open.State.applied()
+		})
+		return true
+	}, nil)
 }
 
 // announce tells every member of a round that changed nothing.
-func (y *synchronous) announce(open *round, message protocol.Message) {
+func (y *synchronous) announce(failed protocol.Failed) {
+	var message protocol.Message = &protocol.Discarded{Round: failed.Round}
+	if failed.Cause != nil {
+		message = &protocol.Fault{Forfeit: protocol.Forfeit{Round: failed.Round, Barriers: failed.Barriers, Cause: failed.Cause}, Refused: failed.Refused}
+	}
 	for member := range y.members {
-		if y.membership.Counts(member, open.Step) {
+		if y.membership.Counts(member, failed.Round.Step) {
 			y.send(member, message)
 		}
+	}
+}
+
+// refuse does nothing for a nil refusal.
+func (y *synchronous) refuse(open *round, refusal error) {
+	if refusal != nil {
+		y.announce(protocol.Failed{Round: open.Round, Barriers: open.State.rule.barriers, Cause: refusal, Refused: true})
+	}
+}
+
+// resume skips the rounds that earlier epochs committed. Another part may have yet to vote on the last, if it failed here.
+func (y *synchronous) resume() {
+	committed := &y.copy.ledger
+	y.tracker.Resume(committed.Next, committed.Sealed)
+	if committed.Next.Turn > 0 && len(committed.Failed) > 0 && y.layout.Voted(&y.group.GroupSpec) {
+		y.queue.sendAbstention(protocol.Round{Step: committed.Next.Step, Turn: committed.Next.Turn - 1})
+	}
+}
+
+// restore repeats the news that an earlier epoch may have lost. Members know what they have heard.
+func (y *synchronous) restore() {
+	for _, failed := range y.copy.ledger.Failed {
+		y.announce(failed)
 	}
 }
 
@@ -251,6 +291,10 @@ func (y *synchronous) closeWhole(open *round) {
 			skippers++
 		}
 	}
+	if y.replicated() {
+		y.commitWhole(open, skippers)
+		return
+	}
 	y.queue.exclusive(func() bool {
 		pushes, decided := s.counted()
 		if !decided || len(pushes) > 0 && !y.applyWhole(open, pushes, skippers+len(pushes)) {
@@ -262,20 +306,66 @@ func (y *synchronous) closeWhole(open *round) {
 	}, s.release)
 }
 
+// commitWhole makes one transaction of a round, so that a new epoch finds all of it committed or none.
+func (y *synchronous) commitWhole(open *round, skippers int) {
+	s := &open.State
+	t := &transaction{done: func(refusal error) {
+		y.refuse(open, refusal)
+		s.applied()
+	}}
+	release := func() {
+		s.release()
+		t.release()
+	}
+	y.queue.exclusive(func() bool {
+		if t.round == nil {
+			pushes, decided := s.counted()
+			if !decided {
+				return false
+			}
+			if len(pushes) == 0 {
+				release()
+				s.applied()
+				return true
+			}
+			t.rowUpdate = y.newRowUpdate(open, pushes, skippers+len(pushes))
+			if !s.byRows {
+				y.eachGradient(open, pushes, func(_ int, gradient *buffer.Buffer) { t.gradients = append(t.gradients, gradient) })
+			}
+		}
+		if y.failed || !y.queue.transact(t) {
+			return false
+		}
+		release()
+		return true
+	}, release)
+}
+
+func (y *synchronous) newRowUpdate(open *round, pushes []*push, contributors int) rowUpdate {
+	u := rowUpdate{origin: origin{round: open}, number: open.Round, rule: open.State.rule, contributors: contributors}
+	if open.State.byRows {
+		u.pushes = rowsOf(pushes)
+	}
+	return u
+}
+
 // applyWhole returns false while it waits for a vote.
 func (y *synchronous) applyWhole(open *round, pushes []*push, contributors int) bool {
-	s := &open.State
-	if s.byRows {
-		u := rowUpdate{origin: origin{round: open}, number: open.Round, rule: s.rule, contributors: contributors}
-		for _, p := range pushes {
-			u.pushes = append(u.pushes, &p.rows)
-		}
+	if open.State.byRows {
+		u := y.newRowUpdate(open, pushes, contributors)
 		done, refusal := y.queue.applyRows(&u)
-		if refusal != nil {
-			y.announce(open, &protocol.Fault{Forfeit: protocol.Forfeit{Round: open.Round, Barriers: s.rule.barriers, Cause: refusal}, Refused: true})
-		}
+		y.refuse(open, refusal)
 		return done
 	}
+	y.eachGradient(open, pushes, func(chunk int, gradient *buffer.Buffer) {
+		y.queue.apply(y.newUpdate(open, chunk, gradient, contributors))
+	})
+	return true
+}
+
+// eachGradient hands on each chunk of a round of whole pushes, unless the shard fails.
+func (y *synchronous) eachGradient(open *round, pushes []*push, take func(chunk int, gradient *buffer.Buffer)) {
+	s := &open.State
 	y.foldHeld(open)
 	for chunk := 0; chunk < y.part.Chunks && !y.failed; chunk++ {
 		var gradient *buffer.Buffer
@@ -285,10 +375,9 @@ func (y *synchronous) applyWhole(open *round, pushes []*push, contributors int) 
 			gradient = y.takeSum(s, chunk, len(pushes))
 		}
 		if gradient != nil {
-			y.queue.apply(y.newUpdate(open, chunk, gradient, contributors))
+			take(chunk, gradient)
 		}
 	}
-	return true
 }
 
 // reduce combines one chunk of every push, in rank order. It returns nil if the shard has failed.
@@ -304,7 +393,9 @@ func (y *synchronous) reduce(op reduce.Op, pushes []*push, chunk int) *buffer.Bu
 		sources[i] = wide.Data
 	}
 	reduce.Fold(op, y.layout.Spec.DType.Accumulator(), sources[0], sources)
-	return pushes[0].chunks[chunk].Retain()
+	reduced := pushes[0].chunks[chunk].Buffer
+	pushes[0].chunks[chunk] = heldChunk{}
+	return reduced
 }
 
 func (y *synchronous) handle(from *member, body any) error {
@@ -312,6 +403,7 @@ func (y *synchronous) handle(from *member, body any) error {
 	case Departed:
 		y.tracker.Forget(from.position)
 	case *protocol.Forfeit:
+		from.kept = body.Round.Next()
 		open, err := y.tracker.ContributeWhole(from.position, body.Round)
 		if open != nil {
 			open.Failure = forfeit{body.Cause, body.Barriers}
@@ -329,14 +421,19 @@ func (y *synchronous) handle(from *member, body any) error {
 }
 
 // moved keeps later rounds off what has yet to be sent. A second pull of the same value needs every chunk again.
+// So does a pull from a replicated shard, until the member has taken its answer.
 func (y *synchronous) moved(reader *member) {
+	if reader.untaken.Len() > 0 {
+		y.tracker.Hold(reader.position, *reader.untaken.At(0), 0)
+		return
+	}
 	if reader.pulls.Len() == 0 {
 		y.tracker.Unhold(reader.position)
 		return
 	}
 	bound := reader.oldestPull().bound
 	first, _ := reader.needs(y.part.Chunks)
-	if reader.pulls.Len() > 1 && reader.pulls.At(1).bound == bound {
+	if y.replicated() || reader.pulls.Len() > 1 && reader.pulls.At(1).bound == bound {
 		first = 0
 	}
 	y.tracker.Hold(reader.position, bound, first)

@@ -11,6 +11,7 @@ import (
 
 // A table with a budget may be full in one part and not in another. So before each update every part sends the key's
 // coordinator a ballot, and waits for the outcome. The update is applied only if all have room for it.
+// The parts of a replicated key vote in the same way on each transaction that they have prepared.
 
 // coordinator is the part that counts a key's receipts and ballots.
 const coordinator = 0
@@ -51,10 +52,14 @@ func (q *queue) applyRowsByVote(u *rowUpdate, rule storage.Rule) (done bool, ref
 func (q *queue) abstain(failed protocol.Round) {
 	if q.layout.MayRefuse() {
 		q.exclusive(func() bool {
-			q.sendToPart(coordinator, &protocol.Ballot{Part: q.index, Round: failed, Failed: true})
+			q.sendAbstention(failed)
 			return true
 		}, nil)
 	}
+}
+
+func (q *queue) sendAbstention(failed protocol.Round) {
+	q.sendToPart(coordinator, &protocol.Ballot{Part: q.index, Round: failed, Failed: true})
 }
 
 func (q *queue) handleVote(message any) error {

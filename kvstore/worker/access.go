@@ -36,6 +36,8 @@ type access struct {
 	void bool
 	// begun is set once some of the push has gone, and admitted once a staged push has its room in the window.
 	begun, admitted bool
+	// committedParts counts those that no longer need a replicated store's push.
+	committedParts int
 
 	claim collective.Claim
 	span  *trace.Span

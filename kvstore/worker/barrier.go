@@ -25,6 +25,9 @@ func (s *Store) beginBarrier(arrival node.Arrival) *node.Meeting {
 	s.barriers++
 	arrival.Step = s.step
 	arrival.LastWait = s.awaitVotes
+	if s.Replicated() {
+		arrival.Fence = s.fence
+	}
 	return s.Customer.Barrier(arrival)
 }
 
@@ -68,7 +71,7 @@ func (*fetch) Withdraw() bool { return true }
 // SendBarrier ends this worker's step, and completes once the servers have its pushes.
 func (s *Store) SendBarrier() (*node.Request, error) {
 	return s.contribute(func() (*node.Request, error) {
-		m := &milestone{name: "send_barrier", servers: s.Servers}
+		m := &milestone{name: "send_barrier", servers: s.servers()}
 		s.Begin(&m.Request, m)
 		if !s.async() {
 			s.step++
@@ -77,9 +80,13 @@ func (s *Store) SendBarrier() (*node.Request, error) {
 		// Earlier pulls must have gone too: a server that has not seen one lets later rounds change its value.
 		s.sending.after(func() {
 			if !s.async() {
-				s.links.postToEveryLoop(&protocol.EndStep{Step: ended})
+				s.endStep(ended)
 			}
-			s.FenceServers(func() { m.Complete(nil) })
+			if passed := func() { m.Complete(nil) }; s.Replicated() {
+				s.fence(false, passed)
+			} else {
+				s.FenceServers(passed)
+			}
 			writing.leave()
 		})
 		return &m.Request, nil

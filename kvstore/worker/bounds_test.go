@@ -89,7 +89,7 @@ func TestAllReducesUnderEverNewNamesLeaveNothingBehind(t *testing.T) {
 				return cmp.Or(err, finished(store.Save(filepath.Join(j.folder, "saved"))))
 			})
 			eventually(t, "the servers have freed the forgotten keys", func() bool {
-				return storedBytes(j.dedicated[0])+storedBytes(j.dedicated[1]) <= (room+5)*of.Bytes()
+				return storedBytes(j.dedicated[0])+storedBytes(j.dedicated[1]) <= (1+elastic)*(room+5)*of.Bytes() // An elastic store has two copies.
 			})
 		})
 	}

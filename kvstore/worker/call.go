@@ -282,9 +282,9 @@ func (c *call) Awaited() []int {
 	case key.layout == nil && s.Rank > 0:
 		return s.Members[:1]
 	case channel == nil:
-		return s.Servers
+		return s.servers()
 	}
-	channel.post(new(protocol.Inquire))
+	channel.notify(new(protocol.Inquire))
 	// A server that does not answer, or waits for nobody, is itself the one awaited.
 	awaited := s.awaited
 	s.awaited = nil

@@ -18,8 +18,7 @@ type channel struct {
 	key    *entry
 	index  int // of part, in the layout
 	part   placement.Part
-	server int // that owns the part, as a position
-	peer   *loop.Peer
+	peer   *loop.Peer // the part's primary
 	stream loop.Stream
 
 	sends, pulls   fifo.Queue[*access]
@@ -28,6 +27,7 @@ type channel struct {
 
 	credit
 	coding
+	history
 }
 
 // nextMessages are reused for every frame, so that sending allocates nothing.
@@ -42,18 +42,46 @@ func (c *channel) open(key *entry, index int) {
 	c.key = key
 	c.index = index
 	c.part = key.layout.Parts[index]
-	owner := key.store.links.partitions.Owners[c.part.Partition]
-	c.server = owner.Server
-	c.peer = key.store.links.peer(owner)
-	c.stream.Open(c.peer, c, 0)
+	c.bind()
 }
 
-func (c *channel) address() protocol.Address {
-	return protocol.Address{Key: c.key.layout.ID, Partition: c.part.Partition}
+// bind follows the store's routes.
+func (c *channel) bind() {
+	s, priority := c.key.store, int32(0)
+	c.peer = s.links.primary(c.part.Partition)
+	c.window = s.windowAt(c.peer.ID)
+	if c.sends.Len() > 0 {
+		priority = (*c.sends.At(0)).call.priority
+	}
+	c.stream.Open(c.peer, c, priority)
 }
 
+func (c *channel) address(ticket uint64) protocol.Address {
+	return protocol.Address{Key: c.key.layout.ID, Partition: c.part.Partition, Ticket: ticket}
+}
+
+// post sends a request whose reply nobody reads.
 func (c *channel) post(message protocol.Message) {
-	c.key.store.links.post(c.peer, c.address(), message)
+	var ticket uint64
+	if s := c.key.store; s.Replicated() {
+		ticket = s.newTicket()
+	}
+	c.request(ticket, message)
+}
+
+func (c *channel) request(ticket uint64, message protocol.Message) {
+	if s := c.key.store; s.Replicated() {
+		s.keepRequest(c, ticket, message, nil)
+	} else {
+		s.links.post(c.peer, c.address(ticket), message)
+	}
+}
+
+// notify sends what matters only within the present epoch.
+func (c *channel) notify(message protocol.Message) {
+	if s := c.key.store; s.recovery.phase != resuming {
+		s.links.post(c.peer, c.address(0), message)
+	}
 }
 
 func (c *channel) frames(a *access) int {
@@ -119,10 +147,13 @@ func (c *channel) owesRestOfPush() bool {
 // Next implements loop.Source.
 func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 	s := c.key.store
-	if c.sends.Len() == 0 || s.abandoned {
+	if c.resent.Len() > 0 {
+		return c.nextResent(frame), true
+	}
+	if c.sends.Len() == 0 || s.abandoned || s.recovery.phase == resuming {
 		return nil, false
 	}
-	a := *c.sends.At(0)
+	a, units := *c.sends.At(0), c.held.Len()
 	if a.pushes() {
 		if a.codec != nil && !c.encodeAhead(a) || !c.takeCredit(a) {
 			return nil, false
@@ -130,7 +161,10 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 		a.begun = true
 	}
 	message, lender := c.nextMessage(a)
-	s.links.encode(&s.links.streams, frame, c.address(), message)
+	s.links.encode(&s.links.streams, frame, c.address(0), message)
+	if s.Replicated() && a.values != nil {
+		lender = c.keep(a, c.held.Len()-units, message, frame, lender)
+	}
 	if c.parked == nil {
 		a.span.Sent(len(frame.Payload))
 		if lender != transport.Lender(a.call) {
@@ -153,7 +187,7 @@ func (c *channel) nextMessage(a *access) (protocol.Message, transport.Lender) {
 	case a.forfeit != nil:
 		return &protocol.Forfeit{Round: a.round, Barriers: a.call.barriers, Cause: a.forfeit}, a.call
 	case a.rows != nil:
-		return c.nextRows(a)
+		return c.nextRows(a, c.sent)
 	case a.pushes():
 		return c.nextPush(a)
 	case a.values != nil:
@@ -167,13 +201,18 @@ func (c *channel) nextMessage(a *access) (protocol.Message, transport.Lender) {
 func (c *channel) finishSending() {
 	finished := c.sends.Pop()
 	c.sent = 0
+	if c.sending != nil {
+		c.sending.whole = true
+		c.sending = nil
+		c.commit(c.committed)
+	}
 	c.unpark()
 	c.restoreServer()
 	if c.sends.Len() > 0 {
 		c.stream.Requeue((*c.sends.At(0)).call.priority)
 	}
 	if finished.call.verb == verbInit && finished.forfeit == nil {
-		c.key.partSent(finished, c.peer)
+		c.confirmCreation(finished)
 	}
 }
 
@@ -202,10 +241,28 @@ func (c *channel) nextOfCreation(value tensor.Tensor) protocol.Message {
 	}
 	if value.Data != nil {
 		if data := c.chunk(value, c.sent-1); !bytes.Equal(data, zeros[:len(data)]) {
-			return &protocol.Fill{Data: data}
+			return &protocol.Fill{Index: c.sent - 1, Data: data}
 		}
 	}
-	return new(protocol.Fill)
+	return &protocol.Fill{Index: c.sent - 1}
+}
+
+// confirmCreation follows the last of the part's first value.
+func (c *channel) confirmCreation(init *access) {
+	s, peer := c.key.store, c.peer
+	if s.Replicated() {
+		s.keepRequest(c, s.newTicket(), new(protocol.Confirm), func() {
+			c.forget(init)
+			c.key.partCreated(init)
+		})
+		return
+	}
+	loop.Fence([]*loop.Peer{peer}, func() {
+		// If the link broke the part may not exist, and the loss of its server will fail the store.
+		if !peer.Broken() && !s.abandoned {
+			c.key.partCreated(init)
+		}
+	})
 }
 
 func (c *channel) nextPush(a *access) (protocol.Message, transport.Lender) {

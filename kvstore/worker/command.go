@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
@@ -33,6 +33,11 @@ func (s *Store) SendCommand(server int, head int32, body []byte) (*Command, erro
 		if err := s.checkKeyed(); err != nil {
 			return err
 		}
+		if s.Replicated() {
+			return status.Errorf(status.Argument, "the servers refused command %d: those of a replicated store have no command handler; "+
+				"start them from a server program that sets one, and leave GRADWIRE_REPLICAS unset", head)
+		}
+		s.connect()
 		var asked []int
 		command.begin(s, "a command", func(request int, reply protocol.Message) error {
 			if done, answered := reply.(*protocol.Done); answered {
@@ -40,10 +45,11 @@ func (s *Store) SendCommand(server int, head int32, body []byte) (*Command, erro
 			}
 			return nil
 		})
-		for position := range s.Servers {
+		for position, node := range s.Servers {
 			if server == AllServers || server == position {
 				asked = append(asked, position)
-				command.ask(s.links.peer(placement.Owner{Server: position}), protocol.Address{}, &protocol.Command{Head: head, Data: body})
+				address := protocol.Address{Ticket: command.expect(node)}
+				s.links.post(s.links.peer(scheduler.Copy{Node: node}), address, &protocol.Command{Head: head, Data: body})
 			}
 		}
 		return nil

@@ -2,6 +2,8 @@ package worker
 
 import (
 	"bytes"
+	"maps"
+	"slices"
 
 	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/base/status"
@@ -32,6 +34,7 @@ type credit struct {
 	// held is what the part may be holding, and released counts what went before that.
 	held      fifo.Queue[unit]
 	released  uint64
+	window    *window // of the part's server
 	throttled bool
 	parked    *parked
 }
@@ -51,6 +54,19 @@ type window struct {
 }
 
 func (s *Store) windowBytes() int { return ServerShareBytes / min(len(s.Members), mostWindows) }
+
+func (s *Store) windowAt(server int) *window {
+	if s.windows[server] == nil {
+		s.windows[server] = new(window)
+	}
+	return s.windows[server]
+}
+
+func (s *Store) reopenWindows() {
+	for _, server := range slices.Sorted(maps.Keys(s.windows)) {
+		s.windows[server].reopen(0)
+	}
+}
 
 func (w *window) throttle(c *channel) {
 	if !c.throttled {
@@ -97,6 +113,8 @@ func (c *channel) takeCredit(a *access) (granted bool) {
 func (c *channel) mayBegin(a *access) bool {
 	s := c.key.store
 	switch {
+	case c.keptPushes() >= KeptPushes && !s.flushing:
+		return false
 	case c.key.async():
 		// With no rounds, a server would apply the push under an earlier pull that it has yet to answer.
 		// A close cannot wait for that pull, which may need other workers, and so cancels it.
@@ -146,7 +164,7 @@ func (c *channel) takeWhole(a *access) bool {
 
 func (c *channel) takeChunk(a *access, regardless bool) bool {
 	s := c.key.store
-	shared := &s.windows[c.server]
+	shared := c.window
 	if !regardless && shared.bytes >= s.windowBytes() {
 		shared.throttle(c)
 		return false
@@ -197,9 +215,7 @@ func (c *channel) unpark() {
 // drain sends all earlier pushes, whatever the windows say, and then calls done.
 func (s *Store) drain(done func()) {
 	s.draining = true
-	for i := range s.windows {
-		s.windows[i].reopen(0)
-	}
+	s.reopenWindows()
 	s.writing.after(func() {
 		s.draining = false
 		done()
@@ -215,18 +231,37 @@ func (c *channel) reject(rejected *protocol.Rejected) {
 
 // grant takes the part's counts. An asynchronous push is done when its last unit has been released.
 func (c *channel) grant(given protocol.Credit) {
+	if c.committed.Before(given.Committed) {
+		c.commit(given.Committed)
+	}
 	if given.Closed <= c.closed && given.Released <= c.released {
 		return
 	}
 	c.closed = max(c.closed, min(given.Closed, c.pushes))
 	for ; c.released < given.Released && c.held.Len() > 0; c.released++ {
-		oldest := c.held.Pop()
-		if oldest.window != nil {
-			oldest.window.reopen(oldest.bytes)
-		}
-		if oldest.last && c.key.async() {
-			oldest.access.answered(0)
-		}
+		c.releaseUnit()
 	}
 	c.resume()
+}
+
+func (c *channel) releaseUnit() {
+	oldest := c.held.Pop()
+	if oldest.window != nil {
+		oldest.window.reopen(oldest.bytes)
+	}
+	if oldest.last && c.key.async() {
+		c.commit(oldest.access.round.Next())
+		oldest.access.answered(0)
+	}
+}
+
+// restartCredit is for a new primary, which counts from the first of the pushes and units that are sent again.
+// Those units that had been released before are ahead of its count.
+func (c *channel) restartCredit(pushes uint64, units int) {
+	for c.held.Len() > units {
+		c.releaseUnit()
+	}
+	c.pushes, c.closed = pushes, 0
+	c.released = uint64(units - c.held.Len())
+	c.stranded = nil
 }

@@ -30,7 +30,7 @@ func (s *Store) Join() (task *node.Task, err error) {
 		ended := make(chan struct{})
 		j := &joining{store: s, exclusion: exclusion{"join", ended, ended}, ended: ended, task: task}
 		s.exclusion = &j.exclusion
-		j.reserveOnServers()
+		j.reserveOnServers(j.reserveAtScheduler)
 		s.Node.Loop.Wake()
 		return nil
 	})
@@ -43,6 +43,8 @@ type joining struct {
 	ended     chan struct{}
 	task      *node.Task
 	step      uint32
+	// epoch is the one in which the loops reserved.
+	epoch uint16
 }
 
 // then goes on with next once the request has succeeded.
@@ -56,31 +58,44 @@ func (j *joining) then(request *node.Request, next func()) {
 	})
 }
 
-func (j *joining) reserveOnServers() {
+func (j *joining) reserveOnServers(next func()) {
 	s := j.store
-	q := s.beginQuery("join", func(_ int, reply protocol.Message) error {
+	reserving := &milestone{name: "join", servers: s.servers()}
+	s.Begin(&reserving.Request, reserving)
+	take := func(reply protocol.Message) error {
 		reserved, expected := reply.(*protocol.Reserved)
 		if !expected {
 			return wire.Malformed("a reservation got a reply of type %T", reply)
 		}
 		j.step = max(j.step, reserved.Step)
 		return nil
-	})
-	for _, peer := range s.links.everyLoop() {
-		q.ask(peer, protocol.Address{}, new(protocol.Reserve))
 	}
-	j.then(&q.Request, func() {
-		reservation := s.Reserve()
-		j.then(&reservation.Request, func() { j.admit(max(j.step, reservation.Step)) })
+	s.callRoll(&rollCall{message: new(protocol.Reserve), take: take, done: func() {
+		j.epoch = s.links.routes.Epoch
+		reserving.Complete(nil)
+	}})
+	j.then(&reserving.Request, next)
+}
+
+func (j *joining) reserveAtScheduler() {
+	reservation := j.store.Reserve()
+	j.then(&reservation.Request, func() {
+		j.step = max(j.step, reservation.Step)
+		j.admit()
 	})
 }
 
-func (j *joining) admit(step uint32) {
-	s := j.store
+func (j *joining) admit() {
+	s, step := j.store, j.step
+	if s.links.routes.Epoch != j.epoch {
+		j.reserveOnServers(j.admit) // The loops have forgotten.
+		return
+	}
+	s.recovery.from = step
 	if s.async() {
 		step = 0 // Such a store is in step 0 for ever.
 	}
-	s.links.postToEveryLoop(&protocol.Admit{Step: step})
+	s.links.postToEveryLoop(protocol.Address{}, &protocol.Admit{Step: step})
 	s.step = step
 	s.joined = true
 	j.then(s.Admit(step), func() { j.end(nil) })

@@ -27,6 +27,8 @@ type entry struct {
 	grid     placement.Grid
 	channels []channel // one for each part
 	staged   bool      // see protocol.Layout.Staged
+	// declaration is the ticket under which a replicated store keeps its Declare, until the layout comes.
+	declaration uint64
 	// creating counts, on the key's creator, the parts that may yet lack their first value.
 	creating int
 	waiting  []*access // until the key is usable, in call order
@@ -58,7 +60,8 @@ func (s *Store) addEntry(key Key, form protocol.Form) *entry {
 	}
 	s.keys[key] = added
 	s.placing[added.name] = added
-	s.links.postToDirectory(&protocol.Declare{Name: added.name, Form: form})
+	s.tellDirectory(&protocol.Declare{Name: added.name, Form: form}, nil)
+	added.declaration = s.tickets
 	return added
 }
 
@@ -82,6 +85,16 @@ func (e *entry) idle() bool {
 		}
 	}
 	return e.usable()
+}
+
+// keeps reports whether the store may have to send any of the key's parts something again.
+func (e *entry) keeps() bool {
+	for i := range e.channels {
+		if c := &e.channels[i]; len(c.kept)+c.resent.Len() > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // upcoming is the round of this worker's next push, if that is made in the given step.
@@ -120,6 +133,9 @@ func (e *entry) place(placed *protocol.Placed) {
 	for i := range e.channels {
 		e.channels[i].open(e, i)
 	}
+	if declaration := s.recovery.requests[e.declaration]; declaration != nil {
+		s.discard(declaration)
+	}
 	delete(s.placing, e.name)
 	s.placed[layout.ID] = e
 	if layout.MayRefuse() && !e.async() {
@@ -143,18 +159,16 @@ func (e *entry) place(placed *protocol.Placed) {
 	e.finishInit(init)
 }
 
-// partSent follows the last of a part's first value. Once every part has confirmed its own, the key is committed,
+// partCreated follows a part's word that it has its first value. After the last, the key is committed,
 // which lets the other members' init complete.
-func (e *entry) partSent(init *access, peer *loop.Peer) {
-	loop.Fence([]*loop.Peer{peer}, func() {
-		if peer.Broken() {
-			return // The part may not exist, and the loss of its server will fail the store.
-		}
+func (e *entry) partCreated(init *access) {
+	if e.creating > 1 {
 		e.creating--
-		if e.creating == 0 && !e.store.abandoned {
-			e.store.links.postToDirectory(&protocol.Commit{Name: e.name})
-			e.finishInit(init)
-		}
+		return
+	}
+	e.store.tellDirectory(&protocol.Commit{Name: e.name, ID: e.layout.ID}, func() {
+		e.creating = 0
+		e.finishInit(init)
 	})
 }
 
@@ -184,6 +198,7 @@ func (e *entry) abandon() {
 			c.reportTornPush()
 		}
 		c.abandon()
+		c.dropHistory()
 	}
 }
 
@@ -193,11 +208,13 @@ func (c *channel) reportTornPush() {
 	s := c.key.store
 	report := func() {
 		cause := cmp.Or(s.Failure(), errors.New("a link to a server broke while it closed the store"))
-		c.key.postToEveryPart(&protocol.Failure{Cause: status.Errorf(status.PeerLost, "rank %d stopped in the middle of a push of key %s: %v",
-			s.Node.ID, c.key.name, cause)})
+		torn := &protocol.Failure{Cause: status.Errorf(status.PeerLost, "rank %d stopped in the middle of a push of key %s: %v", s.Node.ID, c.key.name, cause)}
+		for i := range c.key.channels {
+			s.links.post(c.key.channels[i].peer, protocol.Address{}, torn)
+		}
 	}
 	switch {
-	case c.owesRestOfPush():
+	case c.owesRestOfPush() || c.keptPushes() > 0: // A failover would lose what is not committed.
 		report()
 	case c.held.Len() > 0:
 		// The link has taken all of the push, and the part has yet to confirm it.

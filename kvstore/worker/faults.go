@@ -14,12 +14,26 @@ type faults struct {
 	own   []protocol.Round // that this worker forfeited, and so has reported already
 	// refused are the latest rounds that some server refused. Others may refuse them too, in any order.
 	refused []protocol.Round
+	// told is the round after the last that each partition has reported. A new primary repeats the latest.
+	told map[int]protocol.Round
 }
 
 type fault struct {
 	round    protocol.Round
 	failure  error
 	barriers uint64 // that the member who caused it had begun
+}
+
+// isRepeat reports whether a partition has reported the round before.
+func (f *faults) isRepeat(partition int, failed protocol.Round) bool {
+	if failed.Before(f.told[partition]) {
+		return true
+	}
+	if f.told == nil {
+		f.told = map[int]protocol.Round{}
+	}
+	f.told[partition] = failed.Next()
+	return false
 }
 
 // hear returns false for a fault that this worker already knows.

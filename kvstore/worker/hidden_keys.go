@@ -48,7 +48,7 @@ func (h *hiddenKeys) use(key *entry) {
 	h.byRecency.MoveToFront(key.recency)
 	for h.byRecency.Len() > hiddenKeyRoom+h.extraKeys || h.bytes > hiddenByteRoom+h.extraBytes {
 		oldest := h.byRecency.Back().Value.(*entry)
-		if !oldest.idle() {
+		if !oldest.idle() || oldest.keeps() {
 			return
 		}
 		h.forget(oldest)
@@ -67,10 +67,16 @@ func (h *hiddenKeys) forget(e *entry) {
 	key, _ := ParseKey(e.name)
 	delete(s.keys, key)
 	delete(s.placed, e.layout.ID)
-	delete(s.faults, e.layout.ID)
+	if known := s.faults[e.layout.ID]; known != nil && s.Replicated() {
+		known.unreported = nil // What it has heard stays, since a new primary repeats that.
+	} else {
+		delete(s.faults, e.layout.ID)
+	}
 	e.carried.drop()
-	e.postToEveryPart(new(protocol.Detach))
-	s.links.postToDirectory(&protocol.Release{Name: e.name, Progress: protocol.Progress{Next: e.next, Pushes: e.carried.pushes}})
+	for i := range e.channels {
+		e.channels[i].notify(new(protocol.Detach))
+	}
+	s.tellDirectory(&protocol.Release{Name: e.name, Progress: protocol.Progress{Next: e.next, Pushes: e.carried.pushes}}, nil)
 }
 
 // keepAll makes room for every key that there is now. A load calls it, since those keys are the program's own set.

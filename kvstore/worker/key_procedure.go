@@ -38,7 +38,7 @@ const (
 
 func (s *Store) runOnKey(verb string, kind intent, key Key, work func(*keyProcedure) error) (*node.Task, error) {
 	ctx, cancel := context.WithCancel(context.Background())
-	p := &keyProcedure{procedure: s.newProcedure(ctx, verb), pending: milestone{name: verb, servers: s.Servers}}
+	p := &keyProcedure{procedure: s.newProcedure(ctx, verb), pending: milestone{name: verb}}
 	p.name = key
 	p.name.Name = strings.Clone(key.Name) // which is the caller's memory
 	earlier := &milestone{name: verb}
@@ -49,6 +49,7 @@ func (s *Store) runOnKey(verb string, kind intent, key Key, work func(*keyProced
 		s.Begin(&earlier.Request, earlier)
 		earlier.AfterEarlier(func() { earlier.Complete(nil) })
 		s.Begin(&p.pending.Request, &p.pending)
+		p.pending.servers = s.servers()
 		p.step = s.step
 		if kind != watching {
 			p.sending = s.sending.join()

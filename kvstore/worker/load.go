@@ -281,7 +281,7 @@ func (l *loader) install(reader *checkpoint.Reader) error {
 		// What only some workers have pushed was computed from the weights that the load replaces.
 		// The load's last barrier brings every member the news.
 		key := layoutOf(i)
-		err := l.Tell(key, snapshot.ToEveryPart(key, &protocol.Discard{Step: l.store.step}))
+		err := l.discardRounds(key)
 		if err == nil && key.Table != nil {
 			err = l.stream.WriteTable(key, reader, i)
 		} else if err == nil {
@@ -302,6 +302,15 @@ func (l *loader) install(reader *checkpoint.Reader) error {
 		class := saved[index].StateClass
 		return l.stream.WritePlane(layoutOf(index), snapshot.PlaneNamed(plane, class), class, in)
 	})
+}
+
+// discardRounds waits for a replicated store's answer, or a replay could close a round after its values had been replaced.
+func (l *loader) discardRounds(key *protocol.Layout) error {
+	requests := snapshot.ToEveryPart(key, &protocol.Discard{Step: l.store.step})
+	if l.store.Replicated() {
+		return l.Ask(key, requests, nil)
+	}
+	return l.Tell(key, requests)
 }
 
 // installResiduals replaces the servers' residuals of every key.

@@ -67,7 +67,7 @@ func (l *lockstep) pause() error {
 	var barrier *node.Meeting
 	// A round that every member has pushed to must be applied first, so no push may stay parked.
 	_ = l.do(func() (*node.Request, error) {
-		drained := &milestone{name: l.verb, servers: l.store.Servers}
+		drained := &milestone{name: l.verb, servers: l.store.servers()}
 		l.store.Begin(&drained.Request, drained)
 		l.store.drain(func() { drained.Complete(nil) })
 		return &drained.Request, nil

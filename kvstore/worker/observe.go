@@ -18,7 +18,7 @@ func (c *call) Observe() ([]int, bool) {
 	case channel != nil:
 		return []int{channel.peer.ID}, false
 	}
-	return c.store.Servers, false
+	return c.store.servers(), false
 }
 
 func (r *reduction) Kind() string {

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
@@ -37,17 +36,16 @@ func (q *query) begin(s *Store, name string, take replyTaker) {
 	s.Begin(&q.Request, q)
 }
 
-func (q *query) ask(peer *loop.Peer, address protocol.Address, message protocol.Message) {
-	s := q.store
-	s.tickets++
-	address.Ticket = s.tickets
-	s.queries[address.Ticket] = q
-	q.owed[address.Ticket] = peer.ID
-	s.links.post(peer, address, message)
+// expect returns the ticket of the query's next message, which is for the given node.
+func (q *query) expect(node int) uint64 {
+	ticket := q.store.newTicket()
+	q.store.queries[ticket] = q
+	q.owed[ticket] = node
+	return ticket
 }
 
 func (q *query) askPart(part *channel, message protocol.Message) {
-	q.ask(part.peer, part.address(), message)
+	part.request(q.expect(part.peer.ID), message)
 }
 
 func (q *query) takeReply(ticket uint64, reply protocol.Message) error {

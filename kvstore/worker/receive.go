@@ -24,7 +24,7 @@ func (*workers) Dissolved(uint64) {}
 
 func (w *workers) receive(_ *loop.Peer, frame *wire.Frame) error {
 	s := w.stores[frame.Group]
-	if s == nil {
+	if s == nil || s.Replicated() && frame.Epoch != s.links.routes.Epoch {
 		return nil
 	}
 	address, message, err := w.decoder.Decode(frame)
@@ -33,16 +33,27 @@ func (w *workers) receive(_ *loop.Peer, frame *wire.Frame) error {
 		return err
 	case address.Ticket == 0:
 		return s.receive(address, message)
-	case s.queries[address.Ticket] == nil:
-		return nil // It was withdrawn.
 	}
-	return s.queries[address.Ticket].takeReply(address.Ticket, message)
+	return s.takeReply(address.Ticket, message)
+}
+
+// takeReply ignores one to a query that was withdrawn.
+func (s *Store) takeReply(ticket uint64, reply protocol.Message) error {
+	if request := s.recovery.requests[ticket]; request != nil && !s.answered(request, reply) {
+		return nil
+	}
+	if asker := s.queries[ticket]; asker != nil {
+		return asker.takeReply(ticket, reply)
+	}
+	return s.answerRollCall(ticket, reply)
 }
 
 func (s *Store) receive(address protocol.Address, message protocol.Message) error {
 	switch message := message.(type) {
 	case *protocol.Placed:
 		return s.takeLayout(message)
+	case *protocol.Replay:
+		return s.loopReady()
 	case *protocol.Awaited:
 		s.awaited = message.Nodes
 	case *protocol.Failure:
@@ -84,6 +95,11 @@ func (c *channel) takeValue(value *protocol.Value) error {
 	if c.asked == 0 {
 		return c.errOutOfTurn()
 	}
+	if c.repeated > 0 {
+		c.repeated--
+		c.grant(value.Credit)
+		return nil
+	}
 	a := *c.pulls.At(0)
 	if a.rows == nil && (len(value.Codec) > 0 || c.incoming.Len() > 0) {
 		a.expect(0, 1) // until it is decoded
@@ -98,6 +114,9 @@ func (c *channel) takeValue(value *protocol.Value) error {
 		c.answered = 0
 		c.asked--
 		c.pulls.Pop()
+		if c.key.store.Replicated() && !c.key.async() {
+			c.notify(new(protocol.Taken))
+		}
 		c.resume()
 	}
 	c.grant(value.Credit)
@@ -148,7 +167,7 @@ func (s *Store) channel(address protocol.Address) *channel {
 
 func (s *Store) takeLayout(placed *protocol.Placed) error {
 	key := s.placing[placed.Layout.Name]
-	unknown := func(part placement.Part) bool { return part.Partition >= len(s.links.partitions.Owners) }
+	unknown := func(part placement.Part) bool { return part.Partition >= len(s.links.routes.Primaries) }
 	if key == nil || slices.ContainsFunc(placed.Layout.Parts, unknown) {
 		return wire.Malformed("key %s was placed unasked, or in partitions that do not exist", placed.Layout.Name)
 	}
@@ -163,7 +182,7 @@ func (s *Store) takeFault(address protocol.Address, message *protocol.Fault) {
 		hear = known.hearRefusal
 	}
 	switch c := s.channel(address); {
-	case !hear(failed.round):
+	case known.isRepeat(address.Partition, failed.round) || !hear(failed.round):
 	case c == nil:
 		known.keep(failed)
 	default:

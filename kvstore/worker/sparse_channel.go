@@ -30,10 +30,10 @@ func (c *channel) numbersIn(a *access, format protocol.RowFormat, frame int) []i
 	return numbers[first:end]
 }
 
-// nextRows gathers the next message of a push or a pull of rows.
-func (c *channel) nextRows(a *access) (protocol.Message, transport.Lender) {
+// nextRows gathers one message of a push or a pull of rows.
+func (c *channel) nextRows(a *access, frame int) (protocol.Message, transport.Lender) {
 	s, format := c.key.store, a.requestFormat()
-	numbers, last := c.numbersIn(a, format, c.sent), c.sent == c.frames(a)-1
+	numbers, last := c.numbersIn(a, format, frame), frame == c.frames(a)-1
 	var data []byte
 	var lender transport.Lender
 	if gathered, err := s.Node.Loop.Pool.Get(format.Bytes(len(numbers))); err == nil {

@@ -30,7 +30,9 @@ type Store struct {
 	options     Options
 	collectives *collective.Group
 
-	links links
+	links     links
+	recovery  recovery
+	rollCalls []*rollCall
 
 	keys      map[Key]*entry
 	userKeys  []*entry          // all but the hidden ones, oldest first
@@ -50,9 +52,9 @@ type Store struct {
 	encoders        fifo.Spares[encoder]
 	decoders        fifo.Spares[decoder]
 	next            nextMessages
-	windows         []window // by server
-	staged          window   // over all servers
-	voting          []*entry // the tables whose parts vote on each update
+	windows         map[int]*window // by server
+	staged          window          // over all servers
+	voting          []*entry        // the tables whose parts vote on each update
 	defaultSettings *optim.Settings
 	codecs          codecs
 	lastCodec       *compress.Settings // that an answer named
@@ -73,7 +75,7 @@ func newStore(process *node.Process, customer *node.Customer, options Options) *
 	s := &Store{
 		Customer: customer, process: process, options: options, collectives: collective.Attach(customer),
 		keys: map[Key]*entry{}, placing: map[string]*entry{}, placed: map[uint32]*entry{}, faults: map[uint32]*faults{},
-		windows: make([]window, len(customer.Servers)), queries: map[uint64]*query{},
+		windows: map[int]*window{}, queries: map[uint64]*query{}, recovery: recovery{requests: map[uint64]*kept{}},
 	}
 	s.links.customer = customer
 	s.links.spec = protocol.GroupSpec{
@@ -260,7 +262,14 @@ func (c attachment) Flush(done func()) {
 	for len(c.holding) > 0 {
 		c.holding[0].release()
 	}
-	c.writing.after(done)
+	c.writing.after(func() {
+		if !c.Replicated() {
+			done()
+			return
+		}
+		c.recovery.closing.done = done
+		c.handOver()
+	})
 	for _, id := range slices.Sorted(maps.Keys(c.placed)) {
 		c.placed[id].resume()
 	}
@@ -270,6 +279,9 @@ func (c attachment) Abandon() {
 	c.abandoned = true
 	for _, id := range slices.Sorted(maps.Keys(c.placed)) {
 		c.placed[id].abandon()
+	}
+	for _, request := range c.recovery.requests {
+		c.discard(request)
 	}
 	savers.forget(c.Store)
 	delete(node.ServiceOf[*workers](c.Node).stores, c.Group)

@@ -46,6 +46,9 @@ type Directory struct {
 	byName      map[string]*listing
 	uncommitted map[string]*listing
 	nextID      uint32
+	// In a replicated group: the names of the listings, and the keys, that the next record has to tell of.
+	changed map[string]bool
+	dropped []*protocol.Layout
 }
 
 type listing struct {
@@ -78,6 +81,9 @@ var ErrFull = errors.New("too many keys")
 
 // Step handles a Declare, Commit or Release. Any error but ErrFull means that the sender broke the protocol.
 func (d *Directory) Step(sender int, message protocol.Message) (effects Effects, err error) {
+	if d.replicated() && d.repeats(sender, message) {
+		return effects, nil
+	}
 	switch message := message.(type) {
 	case *protocol.Declare:
 		key := d.byName[message.Name]
@@ -89,6 +95,12 @@ func (d *Directory) Step(sender int, message protocol.Message) (effects Effects,
 		}
 		if key.holders != nil {
 			key.holders[sender] = struct{}{}
+			d.touch(key)
+		}
+		if !key.committed && key.layout != nil && key.creator == sender {
+			// Its appointment was lost with an earlier epoch.
+			effects.Sends = append(effects.Sends, Send{sender, &protocol.Placed{Layout: key.layout, Creator: true}})
+			break
 		}
 		key.waiting = append(key.waiting, declaration{sender, message.Form})
 		d.consider(key, &effects)
@@ -98,6 +110,7 @@ func (d *Directory) Step(sender int, message protocol.Message) (effects Effects,
 			return effects, wire.Malformed("key %s was committed by a member that did not create it", message.Name)
 		}
 		key.committed = true
+		d.touch(key)
 		delete(d.uncommitted, key.name)
 		d.consider(key, &effects)
 	case *protocol.Release:
@@ -124,6 +137,7 @@ func (d *Directory) add(name string) *listing {
 
 func (d *Directory) release(key *listing, holder int, effects *Effects) {
 	delete(key.holders, holder)
+	d.touch(key)
 	if len(key.holders) == 0 && key.committed {
 		delete(d.byName, key.name)
 		d.drop(key, effects)
@@ -136,6 +150,10 @@ func (d *Directory) drop(key *listing, effects *Effects) {
 		d.balancer.Release(key.layout.Grid, key.layout.Spec.DType, key.layout.Parts)
 	}
 	effects.Drops = append(effects.Drops, key.layout)
+	d.touch(key)
+	if d.replicated() {
+		d.dropped = append(d.dropped, key.layout)
+	}
 }
 
 // Forget drops what an elastic group's departed member had begun. Changed must follow.
@@ -198,4 +216,5 @@ func (d *Directory) appoint(key *listing, creator declaration) {
 	}
 	key.layout = layout
 	key.creator = creator.member
+	d.touch(key)
 }

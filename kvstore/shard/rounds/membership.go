@@ -25,6 +25,15 @@ func (m *Membership) End(member int, steps uint32) {
 	m.latest = max(m.latest, steps)
 }
 
+// Begin records that some member has begun a step.
+func (m *Membership) Begin(step uint32) { m.latest = max(m.latest, step) }
+
+// Restore makes a replacement present from the step at which it joined in an earlier epoch.
+func (m *Membership) Restore(member int, from uint32) {
+	m.from[member] = from
+	m.ended[member] = from
+}
+
 // Drop makes a member absent.
 func (m *Membership) Drop(member int) {
 	m.ended[member] = 0

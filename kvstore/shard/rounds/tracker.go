@@ -35,6 +35,9 @@ type Open[T any] struct {
 	sealed int
 }
 
+// IsSealed reports whether a chunk takes no more contributions.
+func (o *Open[T]) IsSealed(chunk int) bool { return chunk < o.sealed }
+
 // Sink takes a tracker's decisions, in order.
 type Sink[T any] interface {
 	// Seal says that no more will be contributed to a chunk of a round that has not failed.
@@ -55,6 +58,7 @@ type Tracker[T any] struct {
 	members    []member
 	membership *Membership
 	floor      protocol.Round // follows the last round that failed; every member counts as past those before it
+	resumed    position       // all before it was sealed by an earlier tracker
 	open       []*Open[T]
 	frontier   position // as of the last Advance
 }
@@ -66,6 +70,14 @@ func NewTracker[T any](chunks int, membership *Membership) Tracker[T] {
 		t.Forget(i)
 	}
 	return t
+}
+
+// Resume takes over from a tracker that had closed the rounds before next, and sealed so many chunks of that one.
+// Members may contribute all of those again.
+func (t *Tracker[T]) Resume(next protocol.Round, sealed int) {
+	t.floor = next
+	t.resumed = position{next, sealed}
+	t.membership.Begin(next.Step)
 }
 
 var errUncounted = wire.Malformed("a member pushed to a step that it has not joined")
@@ -103,13 +115,16 @@ func (t *Tracker[T]) Forget(leaver int) { t.members[leaver] = member{hold: nowhe
 
 // find opens the round if need be. It returns nil for one that has failed.
 func (t *Tracker[T]) find(round protocol.Round) *Open[T] {
-	t.membership.latest = max(t.membership.latest, round.Step)
+	t.membership.Begin(round.Step)
 	if round.Before(t.floor) {
 		return nil
 	}
 	index, found := slices.BinarySearchFunc(t.open, round, func(open *Open[T], round protocol.Round) int { return open.Compare(round) })
 	if !found {
 		t.open = slices.Insert(t.open, index, &Open[T]{Round: round})
+		if round == t.resumed.Round {
+			t.open[index].sealed = t.resumed.chunk
+		}
 	}
 	if t.open[index].Failure != nil {
 		return nil
