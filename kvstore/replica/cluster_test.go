@@ -17,7 +17,7 @@ type cluster struct {
 	t         *testing.T
 	random    *rand.Rand
 	history   history
-	limits    fillLimits
+	limits    Limits
 	current   *scheduler.Map
 	nodes     []*process // the latest process of each node
 	processes []*process // all that ever ran
@@ -67,7 +67,7 @@ func (p *process) Defer(work func())     { p.deferred = append(p.deferred, work)
 func newCluster(t *testing.T, seed uint64, nodes, partitions, copies int) *cluster {
 	c := &cluster{
 		t: t, random: rand.New(rand.NewPCG(seed, 0)), history: newHistory(t, partitions), nodes: make([]*process, nodes), maxInFlight: 8,
-		limits:  fillLimits{backlogBytes: 4 << 10, copiedBytes: 256, minWindowBytes: 1 << 10},
+		limits:  Limits{BacklogBytes: 4 << 10, CopiedBytes: 256, MinWindowBytes: 1 << 10},
 		current: &scheduler.Map{Replicas: copies, Partitions: make([]scheduler.Partition, partitions)},
 	}
 	for node := range nodes {

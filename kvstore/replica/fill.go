@@ -6,16 +6,17 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// fillLimits bound a fill's memory, which passes each by at most what one record adds.
-type fillLimits struct {
-	backlogBytes int // of committed records that the learner has yet to be sent
-	copiedBytes  int // that the open snapshot holds
-	// A fill's unacknowledged frames take half of the link's window, and at least minWindowBytes. Half keeps an idle link
+// Limits bound a fill's memory, which passes each by at most what one record adds.
+type Limits struct {
+	BacklogBytes int // of committed records that the learner has yet to be sent
+	CopiedBytes  int // that the open snapshot holds
+	// A fill's unacknowledged frames take half of the link's window, and at least MinWindowBytes. Half keeps an idle link
 	// busy, and leaves the rest to training on a busy one.
-	minWindowBytes int
+	MinWindowBytes int
 }
 
-var defaultFillLimits = fillLimits{backlogBytes: 128 << 20, copiedBytes: 64 << 20, minWindowBytes: 2 * wire.MaxPayloadBytes}
+// DefaultLimits are those of each new Log. Only the simulator changes them, so that small jobs reach them.
+var DefaultLimits = Limits{BacklogBytes: 128 << 20, CopiedBytes: 64 << 20, MinWindowBytes: 2 * wire.MaxPayloadBytes}
 
 // fill sends a learner a snapshot of each object in turn, and the records of each object that commit after its snapshot.
 // Commits do not wait for the learner. They wait only for room, which the fill makes by sending, so it always ends.
@@ -46,7 +47,7 @@ type fill struct {
 
 func newFill(learner *progress) *fill {
 	l := learner.primary.log
-	f := &fill{log: l, learner: learner, order: l.state.Objects(learner.session.partition), waiting: map[uint64]bool{}, room: l.limits.backlogBytes / 2}
+	f := &fill{log: l, learner: learner, order: l.state.Objects(learner.session.partition), waiting: map[uint64]bool{}, room: l.limits.BacklogBytes / 2}
 	for _, object := range f.order {
 		f.waiting[object] = true
 	}
@@ -67,7 +68,7 @@ func (f *fill) admit(e *entry) bool {
 	if f.waiting[e.Object] {
 		return true
 	}
-	if f.backlogBytes >= f.room || f.copied() >= f.log.limits.copiedBytes {
+	if f.backlogBytes >= f.room || f.copied() >= f.log.limits.CopiedBytes {
 		return false
 	}
 	f.backlog.Push(f.log.entries.share(e))
@@ -78,7 +79,7 @@ func (f *fill) admit(e *entry) bool {
 
 func (f *fill) next(frame *wire.Frame, fields wire.Fields) (*buffer.Buffer, bool) {
 	l, p := f.log, f.learner.primary
-	if f.sent-f.acked >= max(l.limits.minWindowBytes, l.network.WindowBytes(f.learner.session.to)/2) {
+	if f.sent-f.acked >= max(l.limits.MinWindowBytes, l.network.WindowBytes(f.learner.session.to)/2) {
 		return nil, false
 	}
 	for f.sending == nil {
@@ -106,7 +107,7 @@ func (f *fill) next(frame *wire.Frame, fields wire.Fields) (*buffer.Buffer, bool
 func (f *fill) choose() (err error) {
 	// The records of an object follow the whole of its snapshot.
 	canReplay := f.backlog.Len() > 0 && (f.body == nil || (*f.backlog.At(0)).Object != f.object)
-	canCopy := f.body != nil || len(f.order) > 0 && f.backlogBytes <= f.log.limits.backlogBytes/2
+	canCopy := f.body != nil || len(f.order) > 0 && f.backlogBytes <= f.log.limits.BacklogBytes/2
 	if !canReplay || !canCopy {
 		f.lead = 0
 	}
@@ -143,7 +144,7 @@ func (f *fill) openSnapshot() error {
 	}
 	head.Object = f.object
 	f.body = body
-	f.room = f.log.limits.backlogBytes / 2
+	f.room = f.log.limits.BacklogBytes / 2
 	f.send(kindHead, f.log.entries.adopt(head))
 	return nil
 }
@@ -153,7 +154,7 @@ func (f *fill) readSnapshot() error {
 	if err != nil {
 		return err
 	}
-	f.room = int(float64(f.log.limits.backlogBytes/2) * (1 + f.body.Progress()))
+	f.room = int(float64(f.log.limits.BacklogBytes/2) * (1 + f.body.Progress()))
 	f.send(kindPiece, f.log.entries.adopt(Record{Object: f.object, Meta: meta}))
 	if data != nil {
 		f.sending.Payload = append(f.sending.Payload, data)

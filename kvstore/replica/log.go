@@ -33,7 +33,7 @@ type Log struct {
 	state   State
 	entries entries
 	outbox  outbox
-	limits  fillLimits
+	limits  Limits
 
 	version, epoch uint32     // of the latest map
 	replicas       []*replica // by partition, or nil where there is no copy here
@@ -49,7 +49,7 @@ type Log struct {
 // New makes a log that has no copies until its first map.
 func New(group uint64, self Place, pool *buffer.Pool, network Network, state State) *Log {
 	l := &Log{
-		self: self, network: network, state: state, limits: defaultFillLimits,
+		self: self, network: network, state: state, limits: DefaultLimits,
 		entries: entries{pool: pool}, outbox: outbox{group: group, network: network, queues: map[Place]*sessionQueue{}},
 	}
 	l.runLater = l.run

@@ -67,7 +67,7 @@ func (p *process) actAtRandom() {
 	default:
 		p.deliver(node)
 	}
-	if f := p.log.fill; f != nil && (f.backlogBytes > p.limits.backlogBytes+maxRecordBytes || f.copied() >= p.limits.copiedBytes+copiedPerRecord) {
+	if f := p.log.fill; f != nil && (f.backlogBytes > p.limits.BacklogBytes+maxRecordBytes || f.copied() >= p.limits.CopiedBytes+copiedPerRecord) {
 		p.t.Fatalf("a fill holds %d bytes of records and %d of copies", f.backlogBytes, f.copied())
 	}
 }
@@ -188,7 +188,7 @@ func TestNeitherAFillNorTrainingStarves(t *testing.T) {
 			if stalled++; primary.log.Uncommitted(0) < 5 {
 				stalled = 0
 			}
-			if stalled > 100 || steps > 5000 || primary.log.Bytes() > 2*c.limits.backlogBytes {
+			if stalled > 100 || steps > 5000 || primary.log.Bytes() > 2*c.limits.BacklogBytes {
 				t.Fatalf("after %d steps of a fill, commits have waited for %d, and the log holds %d bytes", steps, stalled, primary.log.Bytes())
 			}
 		}

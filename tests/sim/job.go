@@ -9,6 +9,8 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
+	"github.com/gradwire/gradwire/kvstore/replica"
+	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
@@ -134,6 +136,10 @@ func (w *world) planSizes() {
 	placement.MaxChunkBytes = wire.MaxPayloadBytes / w.scale
 	placement.MinPartBytes = pick(w, 16<<10, 16<<10, 256<<10) / w.scale
 	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20) / w.scale
+	replica.DefaultLimits = replica.Limits{
+		BacklogBytes: 2 * worker.ServerShareBytes, CopiedBytes: worker.ServerShareBytes, MinWindowBytes: 2 * placement.MaxChunkBytes,
+	}
+	pieces.DataBytes = 16 << 10 / w.scale
 }
 
 // planStep lets workers skip pushes only where nobody waits for them before the step ends.

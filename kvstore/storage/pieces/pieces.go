@@ -12,11 +12,11 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// A piece has up to dataBytes of items, or one larger item. It is full too once it takes metaBytes to say which they are.
-const (
-	dataBytes = 64 << 10
-	metaBytes = 24 << 10
-)
+// DataBytes is the room of a piece, unless one item is larger. Only the simulator changes it.
+var DataBytes = 64 << 10
+
+// A piece is full too once it takes metaBytes to say which items it has.
+const metaBytes = 24 << 10
 
 // Run is consecutive items of one array.
 type Run struct{ Array, First, Count, ItemBytes int }
@@ -57,7 +57,7 @@ func (p *Packer) Add(array, index int, item []byte) {
 
 func (p *Packer) begin(itemBytes int) bool {
 	if p.err == nil {
-		p.open.data, p.err = p.Pool.Get(max(dataBytes, itemBytes))
+		p.open.data, p.err = p.Pool.Get(max(DataBytes, itemBytes))
 	}
 	if p.err != nil {
 		return false
