@@ -47,7 +47,8 @@ type Map struct {
 
 // Copies lists the primary, the backups and then the learners.
 func (p Partition) Copies() []Copy {
-	copies := append([]Copy{p.Primary}, p.Backups...)
+	copies := make([]Copy, 0, 1+len(p.Backups)+len(p.Learners))
+	copies = append(append(copies, p.Primary), p.Backups...)
 	for _, learner := range p.Learners {
 		copies = append(copies, learner.Copy)
 	}
@@ -56,13 +57,21 @@ func (p Partition) Copies() []Copy {
 
 // Servers lists the nodes that have a copy, in order.
 func (m *Map) Servers() (nodes []int) {
-	for _, partition := range m.Partitions {
-		for _, held := range partition.Copies() {
-			nodes = append(nodes, held.Node)
+	add := func(held Copy) {
+		if at, listed := slices.BinarySearch(nodes, held.Node); !listed {
+			nodes = slices.Insert(nodes, at, held.Node)
 		}
 	}
-	slices.Sort(nodes)
-	return slices.Compact(nodes)
+	for _, partition := range m.Partitions {
+		add(partition.Primary)
+		for _, backup := range partition.Backups {
+			add(backup)
+		}
+		for _, learner := range partition.Learners {
+			add(learner.Copy)
+		}
+	}
+	return nodes
 }
 
 func (p Partition) equal(other Partition) bool {

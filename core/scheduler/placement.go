@@ -8,8 +8,8 @@ import (
 // MaxReplicas bounds the copies of a partition.
 const MaxReplicas = 5
 
-// minPartitions is the least number of partitions that each of a group's first sites leads.
-const minPartitions = 8
+// MinPartitions is the least number of partitions that each of a group's first sites leads. Only the simulator changes it.
+var MinPartitions = 8
 
 // placement takes a group's map towards its plan. Every change of sites takes the same steps: learners are added where
 // the plan has copies and the map has none, and once all are filled one version promotes and drops. So a partition
@@ -33,7 +33,7 @@ func newPlacement(label string, replicas int, sites []site) *placement {
 	most := slices.MaxFunc(sites, func(a, b site) int { return cmp.Compare(a.loops, b.loops) }).loops
 	first := &Map{Label: label, Version: 1, Epoch: 1, Replicas: replicas}
 	for _, each := range sites {
-		for i := range (minPartitions + most - 1) / most * most {
+		for i := range (MinPartitions + most - 1) / most * most {
 			first.Partitions = append(first.Partitions, Partition{Primary: Copy{each.node, i % each.loops}})
 		}
 	}

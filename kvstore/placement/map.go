@@ -1,9 +1,10 @@
 package placement
 
-import "slices"
+import (
+	"slices"
 
-// minPartitions is the least number of partitions that a server starts with.
-const minPartitions = 8
+	"github.com/gradwire/gradwire/core/scheduler"
+)
 
 // Owner is the loop that holds a partition.
 type Owner struct {
@@ -22,7 +23,7 @@ func NewMap(loops []int) Map {
 	most := slices.Max(loops)
 	var first Map
 	for server, count := range loops {
-		for i := range most * divideUp(minPartitions, most) {
+		for i := range most * divideUp(scheduler.MinPartitions, most) {
 			first.Owners = append(first.Owners, Owner{server, i % count})
 		}
 	}
@@ -33,7 +34,7 @@ func NewMap(loops []int) Map {
 // for every two of them: a large key is then cut finely enough for a server that joins to take its share. It does not
 // follow the moves, since what a table can hold must not depend on when a server was lost.
 func SpreadMap(partitions, servers int) (spread Map) {
-	for servers > 1 && (partitions%servers != 0 || partitions/servers < minPartitions) {
+	for servers > 1 && (partitions%servers != 0 || partitions/servers < scheduler.MinPartitions) {
 		servers--
 	}
 	each := partitions / servers

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/scheduler"
+	"github.com/gradwire/gradwire/kvstore/server"
 )
 
 // copies follows what the scheduler says of where state is kept. That tells which losses the job must survive.
@@ -13,7 +14,8 @@ import (
 type copies struct {
 	*world
 	holders map[int]*process // by node ID
-	latest  *scheduler.Map
+	// checked is the last map that was the latest at rest.
+	latest, checked *scheduler.Map
 	// keepers has each partition's primary and backups, as the latest map was made.
 	keepers [][]*process
 	// full says that nothing is being filled, and that no copy is on a process which is as good as lost.
@@ -64,8 +66,8 @@ func (c *copies) drop(p *process, cause error) {
 		return
 	}
 	p.dropped = true
-	c.require(p.mayBeDropped() || p.suspect || !c.elastic && c.anyDeparted(), "the scheduler drops %v for no reason: %v", p, cause)
-	if p.suspect {
+	c.require(p.mayBeDropped() || p.condemned || p.suspect || !c.elastic && c.anyDeparted(), "the scheduler drops %v for no reason: %v", p, cause)
+	if p.condemned || p.suspect {
 		p.writeOff()
 	}
 }
@@ -80,7 +82,7 @@ func (c *copies) remap(next *scheduler.Map) {
 			keepers[number] = append(keepers[number], c.holders[held.Node])
 		}
 		if c.latest != nil {
-			kept := len(slices.DeleteFunc(slices.Clone(c.keepers[number]), func(p *process) bool { return p.writtenOff || p.exited }))
+			kept := len(slices.DeleteFunc(slices.Clone(c.keepers[number]), func(p *process) bool { return p.writtenOff || p.dropped || p.exited }))
 			if least := min(kept, c.replicas, len(c.places())); len(keepers[number]) < least {
 				c.fail("partition %d goes from %v to %v, and could have kept %d copies", number, c.keepers[number], keepers[number], least)
 			}
@@ -93,7 +95,7 @@ func (c *copies) remap(next *scheduler.Map) {
 // places lists the processes that could take a copy.
 func (c *copies) places() []*process {
 	return slices.DeleteFunc(slices.Clone(c.processes), func(p *process) bool {
-		return !p.serves() || c.holders[p.id] != p || p.exited || p.writtenOff || p.draining || p.role == config.Worker && !c.isMember(p)
+		return !p.serves() || c.holders[p.id] != p || p.exited || p.writtenOff || p.dropped || p.draining || p.role == config.Worker && !c.isMember(p)
 	})
 }
 
@@ -155,6 +157,11 @@ func (c *copies) checkAtRest() {
 	if slices.ContainsFunc(c.processes, func(p *process) bool { return c.holders[p.id] == p && p.writtenOff && !p.dropped && !p.exited }) {
 		return
 	}
+	c.checkNothingIsKept()
+	if c.latest == c.checked {
+		return
+	}
+	c.checked = c.latest
 	places := c.places()
 	hosts := countHosts(places)
 	c.require(!c.isFilling(), "at rest, copies are still being filled\n%s", describeMap(c.latest))
@@ -169,14 +176,23 @@ func (c *copies) checkAtRest() {
 		}
 	}
 	for _, p := range c.processes {
-		c.require(!p.draining || p.exited || len(places) == 0, "at rest, %v has yet to hand over", p)
+		c.require(!p.draining || p.exited || p.dropped || len(places) == 0, "at rest, %v has yet to hand over", p)
 	}
 	for _, p := range places {
-		c.require(p.role != config.Server || slices.Contains(c.latest.Servers(), p.id), "at rest, %v holds nothing", p)
+		c.require(p.role != config.Server || len(c.keepers)*c.replicas < len(c.holders) || slices.Contains(c.latest.Servers(), p.id), "at rest, %v holds nothing", p)
 	}
 	c.checkIdentical()
 	if c.latest.Version > 1 {
 		c.tally["copies are whole again at rest"]++
+	}
+}
+
+func (c *copies) checkNothingIsKept() {
+	if slices.ContainsFunc(c.workers, func(t *trainer) bool { return !t.lingers() && !t.leaving && !t.exited && !t.dropped }) {
+		return
+	}
+	for _, t := range c.workers {
+		c.require(!t.lingers() || t.store.ReplayBytes() == 0, "%v still keeps pushes for replay, when every round has closed", t)
 	}
 }
 
@@ -190,27 +206,19 @@ func countHosts(processes []*process) int {
 	return len(hosts)
 }
 
-// fingerprinter is a server that can hash what each of its copies holds.
-type fingerprinter interface {
-	Fingerprints(group uint64) map[int]uint64
-}
-
 func (c *copies) checkIdentical() {
 	prints := map[scheduler.Copy]map[int]uint64{}
 	for _, id := range c.latest.Servers() {
 		p := c.holders[id]
 		for index := 0; !p.exited && index < len(p.node.Sites()); index++ {
-			site := p.node.Sites()[index]
-			server, can := p.node.Server(index).(fingerprinter)
-			if !can {
-				return
-			}
-			site.Loop.Do(func() { prints[scheduler.Copy{Node: id, Loop: index}] = server.Fingerprints(c.group()) })
+			p.node.Sites()[index].Loop.Do(func() {
+				prints[scheduler.Copy{Node: id, Loop: index}] = p.node.Server(index).(*server.Server).Fingerprints(c.group())
+			})
 		}
 	}
 	for number, partition := range c.latest.Partitions {
 		for _, backup := range partition.Backups {
-			if prints[backup][number] != prints[partition.Primary][number] {
+			if own, held := prints[backup][number]; !held || own != prints[partition.Primary][number] {
 				c.fail("at rest, partition %d on %v differs from its primary on %v", number, c.holders[backup.Node], c.holders[partition.Primary.Node])
 			}
 		}
@@ -245,6 +253,7 @@ func (c *copies) tallySurvival() {
 		}
 	}
 	count("job outlives a server", c.latest.Failovers > 0)
+	count("job outlives the scheduler's leader", c.voted && c.faults.leaderLost)
 	count("job outlives several servers", c.latest.Failovers > 1)
 	count("job outlives a worker that serves", c.latest.Failovers > 0 && c.size.Servers == 0)
 	count("job outlives a worker and a server", c.latest.Failovers > 0 && c.size.Servers > 0 && c.anyDeparted())

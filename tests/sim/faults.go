@@ -34,6 +34,9 @@ type faults struct {
 	series int
 	// reckless lets a fault of the series end the job. Otherwise each is one that the job must survive.
 	reckless bool
+	// leaderLost says that the process which led the scheduler has crashed, or will be dropped.
+	leaderLost bool
+	harmless   int // outages so far that end in time
 	// New processes that may yet start.
 	newWorkers, newServers int
 }
@@ -49,8 +52,12 @@ func (f *faults) plan() {
 	}
 	f.newWorkers = max(f.newWorkers, f.size.Vacant)
 	f.newServers = f.between(1, 3)
-	f.series = pick(f.world, 1, 2, 2, 3, 4)
+	f.series = pick(f.world, 1, 1, 2, 2, 3)
 	f.reckless = f.oneIn(8)
+	f.layAmbush()
+	if f.oneIn(2) {
+		f.layAmbush()
+	}
 }
 
 // picksOn chooses whether one of the worker's calls arms a fault.
@@ -89,7 +96,7 @@ func (f *faults) strikeNear(near *trainer) bool {
 	return true
 }
 
-// strikeNext tries for the next fault of the series. It prefers the processes that are involved.
+// strikeNext tries for a fault of any kind in a replicated job. It prefers the processes that are involved.
 func (f *faults) strikeNext(involved ...*process) bool {
 	const attempts = 12
 	for range attempts {
@@ -99,8 +106,12 @@ func (f *faults) strikeNext(involved ...*process) bool {
 		}
 		kind := pick(f.world, crashFault, crashFault, crashFault, crashFault, freezeFault, freezeFault, cutFault, cutFault,
 			hostFault, lagFault, joinFault, drainFault, drainFault, growFault, workerFault, schedulerFault)
+		if f.reckless && f.oneIn(2) {
+			kind = crashFault
+		} else if f.voted && f.oneIn(3) {
+			kind = pick(f.world, schedulerFault, schedulerFault, hostFault)
+		}
 		if f.allows(kind) && f.strike(kind, victim) {
-			f.series--
 			return true
 		}
 	}
@@ -197,6 +208,7 @@ func (f *faults) afflict(kind string, victim *process) bool {
 
 func (p *process) crash() {
 	p.note(p, string(p.role)+" crashes")
+	p.faults.leaderLost = p.faults.leaderLost || p == p.control.leader()
 	p.crashed = true
 	p.writeOff()
 	p.exit()
@@ -222,6 +234,8 @@ func (f *faults) replace(lost *process) {
 	case lost.role == config.Worker && f.elastic && f.newWorkers > 0:
 		f.newWorkers--
 		f.schedule(delay, func() { f.startWorker(lost.id) })
+	case lost.role == config.Scheduler && f.oneIn(2):
+		f.schedule(delay, f.control.restart)
 	case lost.role == config.Server && f.replicated() && f.allows(joinFault) && f.oneIn(2):
 		rank := lost.id - f.size.Workers
 		if rank >= f.size.Servers || f.oneIn(2) {

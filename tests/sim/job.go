@@ -27,15 +27,16 @@ const (
 // job is what a seed chooses before anything runs.
 type job struct {
 	size                          scheduler.Size
-	replicas                      int // whether size names them or leaves them to the default
+	replicas                      int  // whether size names them or leaves them to the default
+	voted                         bool // its scheduler is replicated too
 	hosts, mostLoops              int
 	elastic, async, deterministic bool
 	staleness                     int
 	// scale divides the sizes of keys, and the product's sizes with them, so that most seeds move few bytes.
-	scale int
-	saves bool
-	keys  []*key
-	steps [][]call
+	scale, linkWindowBytes int
+	saves                  bool
+	keys                   []*key
+	steps                  [][]call
 }
 
 func (j *job) replicated() bool { return j.replicas > 1 }
@@ -92,7 +93,7 @@ func (w *world) planJob() {
 		w.keys = append(w.keys, w.planKey(number))
 	}
 	// A refusal would end a save before it began.
-	w.saves = !w.async && w.oneIn(16) && !slices.ContainsFunc(w.keys, (*key).mayRefuse)
+	w.saves = !w.async && w.oneIn(20) && !slices.ContainsFunc(w.keys, (*key).mayRefuse)
 	for step := range w.steps {
 		w.steps[step] = w.planStep(step)
 	}
@@ -122,6 +123,7 @@ func (w *world) planReplicatedNodes() {
 	if w.elastic && w.replicas == scheduler.ElasticReplicas && w.oneIn(2) {
 		w.size.Replicas = 0
 	}
+	w.voted = w.oneIn(10)
 	w.hosts = pick(w, 1, 2, 3, 4)
 	w.mostLoops = pick(w, 1, 1, 2, 3)
 }
@@ -132,13 +134,16 @@ func (w *world) planSizes() {
 	if w.oneIn(32) {
 		w.scale = 1
 	}
+	scheduler.MinPartitions = 8
+	if w.replicated() && !w.oneIn(16) {
+		scheduler.MinPartitions = pick(w, 1, 2, 2, 3) // each has a log, whose greetings would be most of a seed's frames
+	}
 	placement.MinChunkElements = 4096 / w.scale
 	placement.MaxChunkBytes = wire.MaxPayloadBytes / w.scale
 	placement.MinPartBytes = pick(w, 16<<10, 16<<10, 256<<10) / w.scale
+	replica.DefaultLimits = replica.Limits{BacklogBytes: pick(w, 32<<10, 128<<20) / w.scale, CopiedBytes: pick(w, 16<<10, 64<<20) / w.scale, MinWindowBytes: 1}
+	w.linkWindowBytes = pick(w, 32<<10, 2*wire.MaxPayloadBytes) / w.scale
 	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20) / w.scale
-	replica.DefaultLimits = replica.Limits{
-		BacklogBytes: 2 * worker.ServerShareBytes, CopiedBytes: worker.ServerShareBytes, MinWindowBytes: 2 * placement.MaxChunkBytes,
-	}
 	pieces.DataBytes = 16 << 10 / w.scale
 }
 
@@ -205,6 +210,7 @@ func (j *job) traits() (traits []string) {
 	}
 	add("replicated", j.replicated())
 	add(fmt.Sprintf("copies%d", j.replicas), j.replicated())
+	add("voters", j.voted)
 	add("embedded", j.size.Servers == 0)
 	add("elastic", j.elastic)
 	add("grows", j.size.Vacant > 0)
@@ -242,7 +248,12 @@ func (w *world) startJob() {
 	if settings.SchedulerNode() == config.Unset {
 		host = w.newProcess(config.Scheduler, config.Unset)
 	}
-	w.control = &singleScheduler{process: host, machine: scheduler.NewScheduler(w.size, settings.SchedulerNode())}
+	logic := scheduler.NewScheduler(w.size, settings.SchedulerNode())
+	if w.voted {
+		w.control = newVoters(host, logic)
+	} else {
+		w.control = &singleScheduler{process: host, machine: logic, newsPause: pick(w, peerTimeout/400, peerTimeout/20)}
+	}
 }
 
 // group is the ID of the job's one store.

@@ -74,7 +74,7 @@ func (w *world) planKey(number int) *key {
 		k.born = w.IntN(len(w.steps))
 	}
 	k.planIDs()
-	k.opaque = k.kind != ownedKey && (w.deterministic && w.oneIn(2) || w.replicated() && w.oneIn(12))
+	k.opaque = k.kind != ownedKey && (w.deterministic && w.replicated() && !w.oneIn(3) || w.oneIn(12))
 	switch {
 	case k.kind == ownedKey:
 		k.optimizer = map[string]float64{"lr": 1, "maximize": 1}

@@ -2,6 +2,7 @@ package sim
 
 import (
 	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 // spareSlabs has freed slabs by size, since mapping fresh ones would take a fifth of a seed's time.
@@ -54,4 +55,23 @@ func (p *process) checkMemoryIsFree() {
 		p.require(stats.MappedBytes == 0 && stats.StoredBytes == 0, "%v still has %d bytes mapped and %d stored, after the store has closed",
 			p, stats.MappedBytes, stats.StoredBytes)
 	})
+}
+
+// checkReplayBytes holds a worker to its bound: for each key, a few pushes and the calls that write outside a round.
+// A store that is closing or loading keeps more.
+func (t *trainer) checkReplayBytes() {
+	if !t.replicated() || t.leaving || t.saves {
+		return
+	}
+	bound := 0
+	for _, k := range t.keys {
+		const rowBytes, frameSlack = columns*4 + 8, 64
+		bound += (worker.KeptPushes + 1) * max(k.height, len(k.ids), ownedRows) * (rowBytes + frameSlack)
+	}
+	switch kept := t.store.ReplayBytes(); {
+	case kept > bound:
+		t.fail("%v keeps %d bytes for replay, past its bound of %d", t, kept, bound)
+	case kept > 0:
+		t.tally["worker keeps pushes for replay"]++
+	}
 }

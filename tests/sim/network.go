@@ -214,7 +214,7 @@ func (l *link) Arm(wantsRoom bool) bool {
 	return l.inbox.Len() == 0 && l.failure == nil && (!wantsRoom || !l.Ready())
 }
 
-func (l *link) WindowBytes() int { return 2 * wire.MaxPayloadBytes / l.out.from.scale }
+func (l *link) WindowBytes() int { return l.out.from.linkWindowBytes }
 func (l *link) Descriptor() int  { return -1 }
 func (l *link) Polled() bool     { return true }
 func (l *link) Notify()          {}

@@ -3,8 +3,6 @@ package sim
 import (
 	"slices"
 	"time"
-
-	"github.com/gradwire/gradwire/core/config"
 )
 
 // ending says how an outage ends, beside the peer timeout.
@@ -35,6 +33,14 @@ func (p *process) freeze(how ending) {
 func (p *process) cut(how ending) {
 	whole := p.oneIn(2)
 	far := slices.DeleteFunc(p.others(), func(other *process) bool { return other.afflicted || !whole && p.oneIn(2) })
+	// While the scheduler hears both ends of a broken link, it chooses which of them to drop. A leader hears itself.
+	heard := !slices.Contains(far, p.control.leader())
+	if p.voted {
+		heard = slices.ContainsFunc(p.others(), func(other *process) bool { return !other.exited && !slices.Contains(far, other) })
+	}
+	for _, other := range far {
+		other.suspect = other.suspect || p.replicated() && how != inTime && heard
+	}
 	p.setCut(far, true)
 	p.outage(cutFault, how, func() []*process { return far }, func() { p.setCut(far, false) })
 }
@@ -77,26 +83,37 @@ func (p *process) outage(kind string, how ending, far func() []*process, end fun
 	}
 	switch how {
 	case inTime:
-		endAfter(p.upTo(peerTimeout / 4))
+		endAfter(p.faults.harmlessDelay())
 		return
 	case tooLate:
 		endAfter(peerTimeout + p.upTo(peerTimeout*3/4))
 	case never:
 	}
+	p.faults.leaderLost = p.faults.leaderLost || p == p.control.leader()
 	p.condemned = true
 	p.assess()
 	p.schedule(peerTimeout, func() { p.sever(far()) })
+}
+
+// harmlessDelay is how long an outage lasts that ends in time. With voters the first may be long enough for an election.
+// The later ones are then short, since their silences can add up.
+func (f *faults) harmlessDelay() time.Duration {
+	f.harmless++
+	switch {
+	case !f.voted:
+		return f.upTo(peerTimeout / 4)
+	case f.harmless == 1:
+		return f.upTo(peerTimeout * 5 / 8)
+	}
+	return f.upTo(peerTimeout / 16)
 }
 
 // sever times out the process's connections to others, each at a moment of its own.
 func (p *process) sever(others []*process) {
 	p.log("%v: its connections to %v begin to time out", p, others)
 	p.writeOff()
-	// While the scheduler hears both ends of a broken link, it chooses which of them to drop.
-	chooses := p.replicated() && !p.frozen && !slices.Contains(others, p.control.leader())
 	for _, other := range others {
 		p.severed[other], other.severed[p] = true, true
-		other.suspect = other.suspect || chooses && other.role != config.Scheduler
 	}
 	for _, path := range p.paths {
 		if (path.from == p || path.to == p) && path.from.severed[path.to] {

@@ -23,6 +23,8 @@ type controlPlane interface {
 	// letsGo reports whether a process whose node has stopped may end.
 	letsGo(*process) bool
 	processEnded(*process)
+	// restart follows the loss of a dedicated scheduler.
+	restart()
 	// wake follows a time in which nothing happened.
 	wake()
 }

@@ -14,6 +14,7 @@ type singleScheduler struct {
 	*process
 	machine     *scheduler.Scheduler
 	connections []*connection // by session
+	newsPause   time.Duration
 	flushDue    bool
 }
 
@@ -66,7 +67,7 @@ func (s *singleScheduler) answer() {
 	}
 	if s.machine.HasNews() && !s.flushDue {
 		s.flushDue = true
-		s.After(s.upTo(5*time.Millisecond), func() {
+		s.After(s.upTo(s.newsPause), func() {
 			s.flushDue = false
 			s.machine.Flush()
 			s.answer()
@@ -90,4 +91,5 @@ func (s *singleScheduler) logic() *scheduler.Scheduler              { return s.m
 func (s *singleScheduler) leader() *process                         { return s.process }
 func (s *singleScheduler) needsAnyOf(gone func(*process) bool) bool { return gone(s.process) }
 func (s *singleScheduler) letsGo(*process) bool                     { return true }
+func (s *singleScheduler) restart()                                 {}
 func (s *singleScheduler) wake()                                    {}

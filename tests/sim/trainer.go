@@ -184,6 +184,7 @@ func (t *trainer) await(c call, work node.Waitable, blocking bool, succeeded fun
 		t.After(t.upTo(time.Millisecond), func() {
 			t.pending--
 			t.blocked = t.blocked && !blocking
+			t.checkReplayBytes()
 			if t.transcript != nil {
 				t.log("%v: %s %v returns %v", t, c.verb, c.key, work.Result())
 			}

@@ -17,7 +17,16 @@ type messageKind struct {
 	control scheduler.Kind
 }
 
+var kindNames = map[messageKind]string{}
+
 func (k messageKind) String() string {
+	if kindNames[k] == "" {
+		kindNames[k] = k.name()
+	}
+	return kindNames[k]
+}
+
+func (k messageKind) name() string {
 	switch k.service {
 	case wire.ServiceLink:
 		return "control " + string(k.control)

@@ -2,87 +2,116 @@ package sim
 
 import "slices"
 
+// rareKinds are the messages of recovery, filling, draining, joining and closing. Most messages are pushes and values,
+// so a fault that is timed by a count alone would seldom follow one of these.
+var rareKinds = []string{
+	"Resume", "Replay", "Replayed", "Doubt", "Poll", "Standing", "Resolution", "Ballot", "Outcome", "Deposit", "Confirm", "Leave",
+	"Reserve", "Admit", "Placed", "Fill", "Commit", "SetRows", "Import", "Export", "Fault",
+	"log begin", "log head", "log piece", "log end", "log replay", "log filled",
+	"control filled", "control remapped", "control drain", "control lost", "control replaced", "control accused",
+}
+
 // trigger is a fault that is to follow some more messages.
-//
-// Most messages are pushes and values, so a count alone would seldom stop within a recovery. A trigger can first let
-// some kinds of message go by, and then count only the next new kind. A rare kind is then as likely as a common one.
 type trigger struct {
-	// near is the worker whose own fault this is, or nil for the next of the series.
+	messages int
+	// near is the worker whose own fault this is, or nil.
 	near *trainer
+	// An ambush counts only the kinds in aims. Any other trigger with no worker is the next of the series.
+	aims []string
 	// afterRefill has it wait until every partition has its copies again.
 	afterRefill bool
-	// kinds is how many it lets go by, or negative to count every message. The last of seen is then its aim.
-	kinds    int
-	seen     []messageKind
-	messages int
+	// skips is how many kinds of message it lets go by, or negative for none. It then counts only the next new kind, so
+	// that each step of what the last fault set off is as likely as any other.
+	skips int
+	seen  []messageKind
 }
+
+func (t *trigger) inSeries() bool { return t.near == nil && t.aims == nil }
 
 // armNear is called as a worker makes a call, so most faults fall within calls.
 func (f *faults) armNear(t *trainer) {
-	armed := &trigger{near: t, kinds: -1, messages: f.IntN(pick(f.world, 8, 30, 100))}
+	armed := &trigger{near: t, skips: -1, messages: f.IntN(pick(f.world, 8, 30, 100))}
 	if f.replicated() && t.pid == 1 {
 		armed.near = nil
-		if f.oneIn(2) {
-			f.aim(armed, 10)
-		}
+	}
+	f.triggers = append(f.triggers, armed)
+	if f.size.Vacant > 0 && f.allows(growFault) && f.oneIn(2) {
+		f.grow()
+	}
+}
+
+func (f *faults) layAmbush() {
+	const aims = 3
+	armed := &trigger{skips: -1, messages: f.IntN(pick(f.world, 1, 2, 6))}
+	for range aims {
+		armed.aims = append(armed.aims, pick(f.world, rareKinds...))
 	}
 	f.triggers = append(f.triggers, armed)
 }
 
-func (f *faults) aim(armed *trigger, mostKinds int) {
-	armed.kinds = f.IntN(mostKinds)
-	armed.messages = f.IntN(pick(f.world, 1, 1, 3, 10))
-}
-
-// armNext times the next fault of the series. Where the last one left no copy to spare, it must wait for the refill.
+// armNext times the next fault of the series.
 func (f *faults) armNext(afterRefill bool) {
 	if f.series <= 0 {
 		return
 	}
-	armed := &trigger{afterRefill: afterRefill, kinds: -1, messages: f.IntN(20)}
+	armed := &trigger{afterRefill: afterRefill, skips: -1, messages: f.IntN(20)}
 	if !afterRefill {
-		f.aim(armed, 20)
+		armed.skips, armed.messages = f.IntN(20), f.IntN(pick(f.world, 1, 1, 3, 10))
 	}
 	f.triggers = append(f.triggers, armed)
 }
 
 // counts reports whether the message is the one that the trigger waits for.
 func (t *trigger) counts(kind messageKind) bool {
-	if len(t.seen) <= t.kinds && !slices.Contains(t.seen, kind) {
+	if t.aims != nil && !slices.Contains(t.aims, kind.String()) {
+		return false
+	}
+	if len(t.seen) <= t.skips && !slices.Contains(t.seen, kind) {
 		t.seen = append(t.seen, kind)
 	}
-	if t.kinds < 0 || len(t.seen) > t.kinds && kind == t.seen[t.kinds] {
+	if t.skips < 0 || len(t.seen) > t.skips && kind == t.seen[t.skips] {
 		t.messages--
 	}
 	return t.messages < 0
 }
 
 func (f *faults) countDelivery(on *path, kind messageKind) {
+	if f.replicated() && f.copies.latest == nil {
+		return
+	}
 	for i, armed := range f.triggers {
-		if armed.afterRefill && !f.copies.full || !armed.counts(kind) {
-			continue
-		}
-		f.triggers = slices.Delete(f.triggers, i, i+1)
-		if armed.near != nil {
-			f.strikeNear(armed.near)
+		if (!armed.afterRefill || f.copies.full) && armed.counts(kind) {
+			f.triggers = slices.Delete(f.triggers, i, i+1)
+			f.fire(armed, on, kind)
 			return
 		}
-		phase := f.copies.phase()
-		switch struck := f.strikeNext(on.from, on.to); {
-		case struck:
-			f.tally["fault follows "+kind.String()]++
-			f.tally["fault strikes "+phase]++
-			f.armNext(f.oneIn(4))
-		case !armed.afterRefill:
-			f.armNext(true)
-		}
+	}
+}
+
+func (f *faults) fire(armed *trigger, on *path, kind messageKind) {
+	if armed.near != nil {
+		f.strikeNear(armed.near)
 		return
+	}
+	phase := f.copies.phase()
+	struck := f.strikeNext(on.from, on.to)
+	if struck {
+		f.tally["fault follows "+kind.String()]++
+		f.tally["fault strikes "+phase]++
+	}
+	switch {
+	case !armed.inSeries():
+	case struck:
+		f.series--
+		f.armNext(f.oneIn(4))
+	case !armed.afterRefill: // there was no copy to spare
+		f.armNext(true)
 	}
 }
 
 // strikeAtRest has a fault whose message never came strike before the last pulls, which then show what the other copies hold.
 func (f *faults) strikeAtRest() bool {
-	waiting := slices.IndexFunc(f.triggers, func(armed *trigger) bool { return armed.near == nil })
+	waiting := slices.IndexFunc(f.triggers, (*trigger).inSeries)
 	if waiting < 0 || !slices.ContainsFunc(f.workers, (*trainer).lingers) {
 		return false
 	}
@@ -91,6 +120,7 @@ func (f *faults) strikeAtRest() bool {
 		return false
 	}
 	f.tally["fault strikes at rest"]++
+	f.series--
 	f.armNext(f.oneIn(4))
 	return true
 }

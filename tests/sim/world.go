@@ -71,6 +71,7 @@ func Run(seed uint64, options Options) error {
 	}
 	w.log("the same job again, undisturbed")
 	twin := newWorld(seed, Options{Faults: []string{}, Transcript: options.Transcript})
+	twin.voted = false
 	if err := twin.run(); err != nil {
 		return fmt.Errorf("undisturbed, %w", err)
 	}
