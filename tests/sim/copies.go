@@ -66,10 +66,11 @@ func (c *copies) drop(p *process, cause error) {
 		return
 	}
 	p.dropped = true
-	c.require(p.mayBeDropped() || p.condemned || p.suspect || !c.elastic && c.anyDeparted(), "the scheduler drops %v for no reason: %v", p, cause)
-	if p.condemned || p.suspect {
+	// A server that is told to drain stops even if it has nobody to hand over to.
+	if p.condemned || p.suspect || p.draining && len(c.places()) == 0 {
 		p.writeOff()
 	}
+	c.require(p.mayBeDropped() || !c.elastic && c.anyDeparted(), "the scheduler drops %v for no reason: %v", p, cause)
 }
 
 func (c *copies) remap(next *scheduler.Map) {
@@ -176,7 +177,7 @@ func (c *copies) checkAtRest() {
 		}
 	}
 	for _, p := range c.processes {
-		c.require(!p.draining || p.exited || p.dropped || len(places) == 0, "at rest, %v has yet to hand over", p)
+		c.require(!p.draining || p.exited || p.writtenOff || len(places) == 0, "at rest, %v has yet to hand over", p)
 	}
 	for _, p := range places {
 		c.require(p.role != config.Server || len(c.keepers)*c.replicas < len(c.holders) || slices.Contains(c.latest.Servers(), p.id), "at rest, %v holds nothing", p)

@@ -16,7 +16,7 @@ var (
 	seeds     = flag.Uint64("seeds", defaultSeeds(), "how many seeds to run")
 	first     = flag.Uint64("first", 0, "the first of them")
 	replay    = flag.Int64("seed", -1, "run this seed alone, and print its transcript")
-	only      = flag.String("only", "!replicated", "skip jobs that lack one of these traits, as in replicated,!async")
+	only      = flag.String("only", "", "skip jobs that lack one of these traits, as in replicated,!async")
 	faultList = flag.String("faults", "all", "the kinds of fault: all, none, or some of "+strings.Join(FaultKinds, ","))
 	keepGoing = flag.Bool("keep-going", false, "run every seed, and list the failures by kind")
 )
