@@ -178,6 +178,10 @@ EXPORT(write_state, (gw_store store, const gw_key *key, const char *optimizer, i
                      const char *const *planes, const gw_tensor *values, gw_request *request),
        store, key, optimizer, steps, count, (char **)planes, values, request)
 EXPORT(save, (gw_store store, const char *directory, gw_request *request), store, directory, request)
+EXPORT(save_incremental, (gw_store store, const char *directory, gw_request *request), store, directory, request)
+EXPORT(save_async, (gw_store store, const char *directory, int32_t incremental, gw_request *fixed, gw_request *request),
+       store, directory, incremental, fixed, request)
+EXPORT(inspect, (const char *directory, char *text, size_t capacity, size_t *length), directory, text, capacity, length)
 EXPORT(load, (gw_store store, const char *directory, gw_request *request), store, directory, request)
 
 EXPORT(server_open, (const gw_options *options, int32_t events, gw_server *server), options, events, server)

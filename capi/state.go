@@ -80,22 +80,3 @@ func go_write_state(message *C.char, handle C.gw_store, given *C.gw_key, class *
 		return store.WriteState(key, C.GoString(class), uint64(steps), planes)
 	})
 }
-
-func withDirectory(directory *C.char, start func(*worker.Store, string) (*node.Task, error)) func(*worker.Store) (*node.Task, error) {
-	return func(store *worker.Store) (*node.Task, error) {
-		if directory == nil {
-			return nil, null("directory")
-		}
-		return start(store, C.GoString(directory))
-	}
-}
-
-//export go_save
-func go_save(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, withDirectory(directory, (*worker.Store).Save))
-}
-
-//export go_load
-func go_load(message *C.char, handle C.gw_store, directory *C.char, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, withDirectory(directory, (*worker.Store).Load))
-}

@@ -512,19 +512,35 @@ gw_status gw_write_residuals(gw_store store, const gw_key *key,
 /* ---- Checkpoints -------------------------------------------------------- */
 
 /* Every member calls these, and all get the same status. They are barriers, and
- * the store's other calls block until they complete. Only rank 0 opens the
- * folder. They cover values, tables, optimizers with their state, and compression
- * with its residuals. One that reports an earlier request's failure does nothing
- * else.
+ * the store's other calls block until they complete. Rank 0's folder counts, and
+ * only rank 0 needs to reach it. They cover values, tables, optimizers with their
+ * state, and compression with its residuals. One that reports an earlier request's
+ * failure does nothing else. They may outlast the timeout while they make progress.
  *
  * gw_save replaces an earlier checkpoint atomically. One that is cancelled counts
- * as not called, so the other members wait for this one's next. gw_load verifies
+ * as not called, so the other members wait for this one's next.
+ * gw_save_incremental writes only what has changed since this store's last save
+ * to the folder, or everything where that is unknown or no smaller. gw_load verifies
  * everything before it changes anything, creates the keys that are missing, and
  * discards the rounds of its keys that only some members have pushed to. It
  * refuses a checkpoint that seems to have one of the store's keys under another
  * name. */
 gw_status gw_save(gw_store store, const char *directory, gw_request *request);
+gw_status gw_save_incremental(gw_store store, const char *directory,
+                              gw_request *request);
 gw_status gw_load(gw_store store, const char *directory, gw_request *request);
+
+/* A save in two steps, and so with two requests. `fixed` completes once the servers
+ * hold a snapshot, and the store's other calls then go on. `request` completes once
+ * that is on disk. Either may be NULL, to wait for that step. The next save or load
+ * waits for this one, and so does closing the store. */
+gw_status gw_save_async(gw_store store, const char *directory, int32_t incremental,
+                        gw_request *fixed, gw_request *request);
+
+/* Verifies every byte of a checkpoint, with no job, and describes it in the JSON of
+ * docs/checkpoints.md. It blocks meanwhile. */
+gw_status gw_inspect(const char *directory, char *text, size_t capacity,
+                     size_t *length);
 
 /* ---- Collectives -------------------------------------------------------- */
 

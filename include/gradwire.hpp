@@ -26,6 +26,9 @@ namespace gradwire {
 // Calls that concern the whole process.
 
 inline std::string build_info() { return detail::get_text(gw_build_info); }
+inline std::string inspect(const std::string &directory) {
+  return detail::get_text(gw_inspect, detail::c_string(directory, "the directory"));
+}
 inline std::string survey(const Options &options = {}) {
   const gw_options given = options.c();
   return detail::get_text(gw_survey, &given);

@@ -11,7 +11,7 @@ import (
 // Arrival is a member's part in a meeting at the scheduler. Meetings match by name, then by order.
 type Arrival struct {
 	Name string
-	// The rest matters in an elastic group alone. A replacement is awaited only from the Step that it joined at.
+	// Step, Among and Exclusive matter in an elastic group alone. A replacement is awaited only from the Step that it joined at.
 	Step uint32
 	// Among, if not nil, lists the only nodes that are awaited.
 	Among []int
@@ -27,7 +27,8 @@ type Arrival struct {
 // Meeting completes once every member has arrived.
 type Meeting struct {
 	Request
-	// Nodes came, in the members' order, and brought Shares. All of them get the same. Only an elastic group has these.
+	// Nodes came, in the members' order, and brought Shares. All of them get the same. A group that is not elastic
+	// lists only those that brought something.
 	Nodes  []int
 	Shares [][]byte
 

@@ -43,7 +43,7 @@ type Withdrawable interface {
 
 // Request is a customer's call. Operations embed it.
 type Request struct {
-	// Aside, if set before Begin, keeps AfterEarlier from waiting for this request.
+	// Aside, if set within the Do that begins the request, keeps AfterEarlier from waiting for this request.
 	Aside bool
 	// Span is the request in the node's timeline, from Begin to Complete.
 	Span *trace.Span
@@ -243,6 +243,13 @@ func (r *Request) Operation() Operation { return r.operation }
 // SetTimeout moves every request's deadline, pending ones' too. It takes the lock itself.
 func (c *Customer) SetTimeout(timeout time.Duration) {
 	c.Node.Loop.Do(func() { c.timeout = timeout })
+}
+
+// PostponeClose starts the deadline of a close anew, since what it waits for has made progress. It needs the lock.
+func (c *Customer) PostponeClose() {
+	if c.closing != nil {
+		c.closing.begun = c.Node.Now()
+	}
 }
 
 // Timeout is how long a request may wait for live peers. It takes the lock itself.

@@ -63,7 +63,7 @@ func (s *Scheduler) pass(id uint64, name string) {
 		}
 		passed := Message{Kind: Passed, Group: id, Text: name}
 		for _, member := range participants {
-			if g.Elastic {
+			if g.Elastic || len(at[member][0].Share) > 0 {
 				passed.Nodes = append(passed.Nodes, member)
 				passed.Shares = append(passed.Shares, at[member][0].Share)
 			}

@@ -207,8 +207,13 @@ class KVStoreDist {
   Request barrier_async() { return detail::start(gw_barrier, handle()); }
   Request send_barrier_async() { return detail::start(gw_send_barrier, handle()); }
   Request fetch_barrier_async() { return detail::start(gw_fetch_barrier, handle()); }
-  Request save_async(const std::string &directory) {
-    return detail::start(gw_save, handle(), detail::c_string(directory, "the directory"));
+  // The store's other calls block until the snapshot is fixed, and then go on while it is written.
+  Request save_async(const std::string &directory, bool incremental = false) {
+    gw_request fixed = 0;
+    Request written = detail::start(gw_save_async, handle(), detail::c_string(directory, "the directory"),
+                                    int32_t{incremental}, &fixed);
+    gw_release(fixed);
+    return written;
   }
   Request load_async(const std::string &directory) {
     return detail::start(gw_load, handle(), detail::c_string(directory, "the directory"));
@@ -217,7 +222,10 @@ class KVStoreDist {
   void barrier() { barrier_async().wait(); }
   void send_barrier() { send_barrier_async().wait(); }
   void fetch_barrier() { fetch_barrier_async().wait(); }
-  void save(const std::string &directory) { save_async(directory).wait(); }
+  void save(const std::string &directory, bool incremental = false) {
+    detail::start(incremental ? gw_save_incremental : gw_save, handle(), detail::c_string(directory, "the directory"))
+        .wait();
+  }
   void load(const std::string &directory) { load_async(directory).wait(); }
 
   // Optimizers. With no `keys`, a call covers every key, present and future.

@@ -61,8 +61,8 @@ func (c *Compression) Of(holder int) []Feedback {
 	return c.Workers[holder]
 }
 
-// FeedbackPlane is the key and plane by which Save and Reader.Plane know all of a holder's planes, end to end.
-func FeedbackPlane(holder int) (key int, plane string) {
+// feedbackPlane is the key and plane of the entry that has all of a holder's planes, end to end.
+func feedbackPlane(holder int) (key int, plane string) {
 	if holder == Servers {
 		return feedbackKey(holder), "feedback.servers"
 	}
@@ -72,8 +72,8 @@ func FeedbackPlane(holder int) (key int, plane string) {
 // feedbackKey is negative, and is its own inverse.
 func feedbackKey(holder int) int { return Servers - 1 - holder }
 
-// HolderOf undoes FeedbackPlane. It returns false for the index of a key.
-func HolderOf(key int) (holder int, isFeedback bool) { return feedbackKey(key), key < 0 }
+// holderOf undoes feedbackPlane. It returns false for the index of a key.
+func holderOf(key int) (holder int, isFeedback bool) { return feedbackKey(key), key < 0 }
 
 // entries has one flat tensor for each holder, which keeps the header small in a job with many workers.
 func (c *Compression) entries() (entries []entry) {
@@ -83,8 +83,8 @@ func (c *Compression) entries() (entries []entry) {
 			spec, _ := kept.Spec()
 			elements += int64(len(kept.Planes) * spec.Elements())
 		}
-		if key, name := FeedbackPlane(holder); elements > 0 {
-			entries = append(entries, entry{key, name, name, tensor.Spec{DType: tensor.Float32, Shape: []int64{elements}}})
+		if key, name := feedbackPlane(holder); elements > 0 {
+			entries = append(entries, entry{key: key, plane: name, kind: feedbackRole, name: name, spec: tensor.Spec{DType: tensor.Float32, Shape: []int64{elements}}})
 		}
 	}
 	return entries
@@ -117,7 +117,7 @@ func (c *Compression) check(keys []Key) error {
 	}
 	for holder := Servers; holder < len(c.Workers); holder++ {
 		if err := checkHolder(c.Of(holder), holder, dense); err != nil {
-			_, name := FeedbackPlane(holder)
+			_, name := feedbackPlane(holder)
 			return fmt.Errorf("%s: %w", name, err)
 		}
 	}

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"bytes"
 	"strings"
 	"testing"
 
@@ -31,10 +32,13 @@ func TestACompressionSectionThatDoesNotAddUpIsRefused(t *testing.T) {
 		}}}}
 		spoil(compression, &compression.Workers[0][0])
 		keys := []Key{{Named: true, Name: "w", Spec: spec, Planes: []string{Value}}}
-		sections, err := newCatalog(&Contents{Keys: keys, Compression: compression}).encode()
-		if err == nil {
-			_, err = decodeCatalog(sections)
+		var text bytes.Buffer
+		must(t, newCatalog(&Contents{Keys: keys, Compression: compression}).encode(&text))
+		decoded := new(catalog)
+		for line := range bytes.Lines(text.Bytes()) {
+			must(t, decoded.decodeSection(line))
 		}
+		err := decoded.checkAll()
 		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

@@ -3,11 +3,13 @@
 //
 // Invariants:
 //   - A folder holds the earlier checkpoint or the new one, whole, wherever a save fails or is killed.
+//   - A file's place for every plane is fixed before any is written, so many processes can fill it at once.
 //   - Nothing is written that would not open, and Open verifies every byte before its caller sees any.
 //   - A field or section that this release does not know is an error, since skipping it would lose state silently.
 package checkpoint
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -46,6 +48,8 @@ type Key struct {
 	Planes []string
 	// Table is nil for a dense key.
 	Table *Table
+	// Delta is nil if the save has the whole key.
+	Delta *Delta
 }
 
 // Contents is everything in a checkpoint but the planes' bytes.
@@ -73,26 +77,53 @@ func SlotShape(class string, weights []int64) []int64 {
 	return weights
 }
 
-func (k *Key) planeSpec(plane string) tensor.Spec {
-	switch plane {
-	case Value:
-		return k.Spec
-	case Master:
-		return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: k.Spec.Shape}
-	case IDs, Ages:
-		return indexSpec(k.Table.Rows)
-	case CandidateIDs, CandidateCounts, CandidateAges:
-		return indexSpec(k.Table.Candidates)
+// Entries is how many rows, candidates and removed ids a save has of a table, or of a delta.
+func (k *Key) Entries() (rows, candidates, removed int64) {
+	if k.Delta != nil {
+		return k.Delta.Rows, k.Delta.Candidates, k.Delta.Removed
 	}
-	return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: SlotShape(k.StateClass, k.Spec.Shape)}
+	if k.Table != nil {
+		return k.Table.Rows, k.Table.Candidates, 0
+	}
+	return 0, 0, 0
 }
 
-// allPlanes includes those that every table has.
-func (k *Key) allPlanes() []string {
-	if k.Table == nil {
-		return k.Planes
+// PlaneSpec is that of a plane's tensor, which for a delta has only the rows that changed.
+func (k *Key) PlaneSpec(plane string) tensor.Spec {
+	rows, candidates, removed := k.Entries()
+	shape := k.Spec.Shape
+	if k.Delta != nil {
+		shape = []int64{0, 0} // A key of any shape may be unchanged.
 	}
-	return slices.Concat(k.Planes, tablePlanes)
+	if k.Delta != nil && rows > 0 {
+		shape = []int64{rows, k.Spec.Shape[1]}
+	}
+	switch plane {
+	case Value:
+		return tensor.Spec{DType: k.Spec.DType, Shape: shape}
+	case Master:
+		return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: shape}
+	case IDs, Ages:
+		return indexSpec(rows)
+	case CandidateIDs, CandidateCounts, CandidateAges:
+		return indexSpec(candidates)
+	case RemovedIDs:
+		return indexSpec(removed)
+	}
+	return tensor.Spec{DType: k.Spec.DType.Accumulator(), Shape: SlotShape(k.StateClass, shape)}
+}
+
+// allPlanes includes those that every table or delta has.
+func (k *Key) allPlanes() []string {
+	switch {
+	case k.Table != nil && k.Delta != nil:
+		return slices.Concat(k.Planes, tablePlanes, []string{RemovedIDs})
+	case k.Table != nil:
+		return slices.Concat(k.Planes, tablePlanes)
+	case k.Delta != nil:
+		return slices.Concat(k.Planes, []string{IDs})
+	}
+	return k.Planes
 }
 
 // check runs on saving as well as on opening, so that nothing is written that would not open.
@@ -130,7 +161,7 @@ func (k *Key) check() error {
 	if err := k.Table.check(k); err != nil {
 		return err
 	}
-	if err := k.Optimizer.check(); err != nil {
+	if err := cmp.Or(k.Delta.check(k), k.Optimizer.check()); err != nil {
 		return err
 	}
 	if k.Steps > math.MaxInt64 {

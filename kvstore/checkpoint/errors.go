@@ -19,8 +19,18 @@ func unwritable(path string, cause error) error {
 		"cannot save the checkpoint: writing %q: %v; any earlier checkpoint there is unchanged", path, withoutPath(cause))
 }
 
-// interrupted is nil while ctx is live. It keeps a cause that has a status of its own.
+type progressKey struct{}
+
+// WithProgress has Open and a Draft call progressed between any two reads or writes, on their caller's goroutine.
+func WithProgress(ctx context.Context, progressed func()) context.Context {
+	return context.WithValue(ctx, progressKey{}, progressed)
+}
+
+// interrupted reports progress, and is nil while ctx is live. It keeps a cause that has a status of its own.
 func interrupted(ctx context.Context) error {
+	if progressed, found := ctx.Value(progressKey{}).(func()); found {
+		progressed()
+	}
 	switch cause := context.Cause(ctx); {
 	case errors.Is(cause, context.DeadlineExceeded):
 		return status.Errorf(status.Timeout, "the checkpoint ran out of time")

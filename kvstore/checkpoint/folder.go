@@ -2,13 +2,11 @@ package checkpoint
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -16,40 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The data files of a checkpoint.
-const (
-	weightsFile = iota
-	stateFile
-	fileCount
-)
-
 const (
 	manifestName = "gradwire-checkpoint.json"
 	lockName     = ".gradwire-lock"
-	draftSuffix  = "manifest.tmp"
 
 	lockRetry = 20 * time.Millisecond
 )
-
-var (
-	fileSuffixes = [fileCount]string{weightsFile: "weights.safetensors", stateFile: "state.safetensors"}
-	// Each save draws a new stem for its files, so it never writes to a file that a manifest names.
-	stemPattern = regexp.MustCompile(`^gradwire-[0-9a-f]{16}\.`)
-)
-
-func newStem() string {
-	var id [8]byte
-	_, _ = rand.Read(id[:]) // It cannot fail.
-	return fmt.Sprintf("gradwire-%x.", id)
-}
-
-// suffixOf is what follows the stem, and empty if there is no stem.
-func suffixOf(name string) string {
-	if stem := stemPattern.FindString(name); stem != "" {
-		return name[len(stem):]
-	}
-	return ""
-}
 
 // folder is a directory's path, as the user gave it.
 type folder string
@@ -107,44 +77,35 @@ func (f folder) lock(ctx context.Context) (unlock func(), exclusive bool, err er
 		if !errors.Is(err, unix.EWOULDBLOCK) && !errors.Is(err, unix.EINTR) {
 			return unlock, err == nil, nil
 		}
-		select {
-		case <-ctx.Done():
+		if err := interrupted(ctx); err != nil {
 			file.Close()
-			return nil, false, fmt.Errorf("waiting for another save into %q: %w", f, interrupted(ctx))
-		case <-time.After(lockRetry):
+			return nil, false, fmt.Errorf("waiting for another save into %q: %w", f, err)
 		}
+		time.Sleep(lockRetry)
 	}
 }
 
-// currentFiles names the present checkpoint's data files. If there is a manifest that this
-// release cannot read, known is false: then any file might belong to it.
-func (f folder) currentFiles() (names []string, known bool) {
+// current is the present checkpoint's manifest, or nil. If there is one that this release cannot read, any file might belong to it.
+func (f folder) current() (found *manifest, unknown bool) {
 	text, err := f.readManifest()
-	if err != nil {
-		return nil, errors.Is(err, fs.ErrNotExist)
+	if err == nil {
+		found, err = decodeManifest(text)
 	}
-	current, err := decodeManifest(text)
-	if err != nil {
-		return nil, false
-	}
-	for _, record := range current.records() {
-		names = append(names, record.Name)
-	}
-	return names, true
+	return found, err != nil && !errors.Is(err, fs.ErrNotExist)
 }
 
-// sweep removes the files of other saves, and needs the lock. What resists is left for the next.
-func (f folder) sweep(keep []string) {
+// others lists the files of saves, apart from the given ones. Only the holder of the lock may remove them.
+func (f folder) others(keep []string) (names []string) {
 	listing, _ := os.ReadDir(string(f))
 	for _, found := range listing {
-		suffix := suffixOf(found.Name())
-		ours := suffix == draftSuffix || slices.Contains(fileSuffixes[:], suffix)
-		if ours && !slices.Contains(keep, found.Name()) {
-			f.remove(found.Name())
+		if _, role := splitName(found.Name()); role != "" && !slices.Contains(keep, found.Name()) {
+			names = append(names, found.Name())
 		}
 	}
+	return names
 }
 
+// remove leaves what resists for the next save.
 func (f folder) remove(names ...string) {
 	for _, name := range names {
 		_ = unix.Unlink(f.path(name))

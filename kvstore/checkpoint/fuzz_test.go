@@ -19,9 +19,9 @@ func FuzzManifest(f *testing.F) {
 		if err != nil {
 			return
 		}
-		for _, record := range decoded.records() {
-			if record.Name != filepath.Base(record.Name) {
-				t.Fatalf("%q is outside the checkpoint's folder", record.Name)
+		for _, name := range decoded.names() {
+			if name != filepath.Base(name) {
+				t.Fatalf("%q is outside the checkpoint's folder", name)
 			}
 		}
 	})
@@ -30,13 +30,16 @@ func FuzzManifest(f *testing.F) {
 func FuzzSafetensorsHeader(f *testing.F) {
 	entries := []entry{{name: "a", spec: spec(tensor.Float32, 2, 3)}, {name: "b", spec: spec(tensor.Int8, 8)}}
 	const dataBytes = 32
-	seed, err := encodeHeader(entries)
-	must(f, err)
+	seed, _ := encodeHeader(pointersTo(entries))
 	f.Add(seed[lengthBytes:], int64(0))
 	f.Fuzz(func(t *testing.T, text []byte, overstated int64) {
 		file := slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(int64(len(text))+overstated)), text, make([]byte, dataBytes))
 		header, start, err := readHeader(bytes.NewReader(file), int64(len(file)))
-		if err != nil || matchHeader(header, slices.Clone(entries), int64(len(file))-start) != nil {
+		wanted := map[string]*entry{"a": &entries[0], "b": &entries[1]}
+		if err == nil {
+			_, err = matchHeader(header, wanted, int64(len(file))-start)
+		}
+		if err != nil || len(wanted) > 0 {
 			return
 		}
 		a, b := header["a"].Offsets, header["b"].Offsets

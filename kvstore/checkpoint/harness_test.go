@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"math"
 	"math/rand/v2"
 	"os"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -41,7 +43,7 @@ func sample(generation uint64) *Contents {
 func planeBytes(contents *Contents, key int, plane string) []byte {
 	var seed [32]byte
 	copy(seed[:], fmt.Sprint(contents.Keys[0].Steps, key, plane))
-	data := make([]byte, contents.Keys[key].planeSpec(plane).Bytes())
+	data := make([]byte, contents.Keys[key].PlaneSpec(plane).Bytes())
 	_, _ = rand.NewChaCha8(seed).Read(data)
 	return data
 }
@@ -54,34 +56,61 @@ func streamOf(contents *Contents) func(int, string, io.Writer) error {
 }
 
 func save(directory string, contents *Contents) error {
-	return Save(context.Background(), directory, contents, streamOf(contents))
+	return saveWith(context.Background(), directory, contents, streamOf(contents))
 }
 
-// load opens a checkpoint and checks that each plane comes once, with the right bytes.
+// saveWith has stream write each plane, the last first.
+func saveWith(ctx context.Context, directory string, contents *Contents, stream func(int, string, io.Writer) error) error {
+	draft, err := Begin(ctx, directory)
+	if err != nil {
+		return err
+	}
+	defer draft.Close()
+	if err := draft.Lay(contents); err != nil {
+		return err
+	}
+	for _, next := range slices.Backward(draft.entries) {
+		if err := stream(next.key, next.plane, &extentWriter{draft.Extent(next.key, next.plane)}); err != nil {
+			return err
+		}
+	}
+	return draft.Commit()
+}
+
+type extentWriter struct{ at Extent }
+
+func (w *extentWriter) Write(data []byte) (int, error) {
+	err := w.at.Write(data)
+	w.at.Offset += int64(len(data))
+	return len(data), err
+}
+
+// eachPlane lends every plane of the latest save.
+func (r *Reader) eachPlane(take func(key int, plane string, in io.Reader) error) error {
+	for i := range r.Contents.Keys {
+		history := r.History(i)
+		for _, plane := range r.Contents.Keys[i].allPlanes() {
+			if err := take(i, plane, history[len(history)-1].Plane(plane)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// load opens a checkpoint and checks each plane's bytes.
 func load(directory string) (*Contents, error) {
 	reader, err := Open(context.Background(), directory)
 	if err != nil {
 		return nil, err
 	}
 	defer reader.Close()
-	contents, pending := &reader.Contents, map[string]bool{}
-	for i, key := range contents.Keys {
-		for _, plane := range key.allPlanes() {
-			pending[fmt.Sprint(i, plane)] = true
+	return &reader.Contents, reader.eachPlane(func(key int, plane string, in io.Reader) error {
+		if data, err := io.ReadAll(in); err != nil || !bytes.Equal(data, planeBytes(&reader.Contents, key, plane)) {
+			return fmt.Errorf("plane %s of key %d is wrong (%w)", plane, key, err)
 		}
-	}
-	err = reader.Stream(context.Background(), func(key int, plane string, in io.Reader) error {
-		data, err := io.ReadAll(in)
-		if err != nil || !pending[fmt.Sprint(key, plane)] || !bytes.Equal(data, planeBytes(contents, key, plane)) {
-			return fmt.Errorf("plane %s of key %d is wrong or repeated (%w)", plane, key, err)
-		}
-		delete(pending, fmt.Sprint(key, plane))
 		return nil
 	})
-	if err == nil && len(pending) > 0 {
-		err = fmt.Errorf("planes never came: %v", pending)
-	}
-	return contents, err
 }
 
 func must(t testing.TB, err error) {
@@ -144,9 +173,35 @@ func (f folder) write(t testing.TB, name string, data []byte) {
 	must(t, file.Truncate(int64(len(data))))
 }
 
-func (f folder) weightsName() string {
-	names, _ := f.currentFiles()
-	return names[weightsFile]
+// nameOf is the latest save's file of a role.
+func (f folder) nameOf(role string) string {
+	current, _ := f.current()
+	return current.layers()[len(current.layers())-1][role].Name
+}
+
+// replace writes one of the latest save's files, and a manifest that vouches for it.
+func (f folder) replace(t testing.TB, role string, data []byte) {
+	current, _ := f.current()
+	files := current.layers()[len(current.layers())-1]
+	files[role] = fileRecord{files[role].Name, int64(len(data)), checksumText(crc32.Checksum(data, castagnoli))}
+	current.CRC32C = ""
+	var text bytes.Buffer
+	must(t, current.encode(&text))
+	f.write(t, manifestName, text.Bytes())
+	f.write(t, files[role].Name, data)
+}
+
+// wantEditsRefused makes each change of the list of keys in turn, in a way that no checksum catches.
+func (f folder) wantEditsRefused(t *testing.T, edits [][3]string) {
+	t.Helper()
+	original := string(f.read(t, f.nameOf(keysRole)))
+	for _, edit := range edits {
+		if !strings.Contains(original, edit[0]) {
+			t.Fatalf("%s lacks %s", original, edit[0])
+		}
+		f.replace(t, keysRole, []byte(strings.Replace(original, edit[0], edit[1], 1)))
+		wantRefused(t, f, edit[2])
+	}
 }
 
 func unseal(text []byte) []byte { return text[:len(text)-len(seal(nil))] }

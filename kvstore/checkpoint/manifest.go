@@ -6,13 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 )
 
 const (
 	formatName = "gradwire-checkpoint"
 	// formatVersion is the newest that this release reads, and the one that it writes.
-	formatVersion = 1
+	formatVersion = 2
 
+	// maxManifestBytes is for version 1, whose manifest lists the keys.
 	maxManifestBytes = 256 << 20
 
 	// Every version starts and ends like this, so that any release can tell a damaged manifest
@@ -21,21 +23,20 @@ const (
 	manifestTrailer = `,"crc32c":"%s"}` + "\n"
 )
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
-func checksumText(sum uint32) string { return fmt.Sprintf("%08x", sum) }
-
-// manifest is the JSON file that names the current data files and says what is in them.
+// manifest is the JSON file that names the current data files.
 type manifest struct {
 	Format  string `json:"format"`
 	Version int    `json:"version"`
-	Files   struct {
-		Weights fileRecord `json:"weights"`
-		State   fileRecord `json:"state"`
-	} `json:"files"`
-	Sections []json.RawMessage `json:"sections"`
+	// Files is absent if there is a Chain, so that no other tool takes the base for the present weights.
+	Files layerFiles   `json:"files,omitempty"`
+	Chain []layerFiles `json:"chain,omitempty"`
+	// Sections are in version 1 alone. Later they are the lines of each layer's list of keys.
+	Sections []json.RawMessage `json:"sections,omitempty"`
 	CRC32C   string            `json:"crc32c,omitempty"`
 }
+
+// layerFiles are the files of one save, by role.
+type layerFiles map[string]fileRecord
 
 // fileRecord names one data file in the manifest's folder.
 type fileRecord struct {
@@ -44,21 +45,37 @@ type fileRecord struct {
 	CRC32C string `json:"crc32c"`
 }
 
-// records is in the order of fileSuffixes.
-func (m *manifest) records() [fileCount]*fileRecord {
-	return [...]*fileRecord{weightsFile: &m.Files.Weights, stateFile: &m.Files.State}
+func (l layerFiles) bytes() (total int64) {
+	for _, record := range l {
+		total += record.Bytes
+	}
+	return total
 }
 
-func (m *manifest) encode() ([]byte, error) {
+// layers has the base, and then each delta.
+func (m *manifest) layers() []layerFiles {
+	if len(m.Chain) > 0 {
+		return m.Chain
+	}
+	return []layerFiles{m.Files}
+}
+
+// names is empty for a nil manifest.
+func (m *manifest) names() (names []string) {
+	for i := 0; m != nil && i < len(m.layers()); i++ {
+		for _, record := range m.layers()[i] {
+			names = append(names, record.Name)
+		}
+	}
+	return names
+}
+
+func (m *manifest) encode(out io.Writer) error {
 	text, err := json.Marshal(m)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		_, err = out.Write(seal(bytes.TrimSuffix(text, []byte("}"))))
 	}
-	text = seal(bytes.TrimSuffix(text, []byte("}")))
-	if len(text) > maxManifestBytes {
-		return nil, fmt.Errorf("the list of keys takes %d bytes; the limit is %d", len(text), maxManifestBytes)
-	}
-	return text, nil
+	return err
 }
 
 // seal closes an open JSON object with its checksum.
@@ -77,29 +94,36 @@ func checkSeal(text []byte) error {
 	return nil
 }
 
-// decodeManifest checks all but the sections' bodies.
+// decodeManifest checks all but the sections.
 func decodeManifest(text []byte) (*manifest, error) {
 	if err := checkSeal(text); err != nil {
 		return nil, err
 	}
-	if err := checkSupported(text); err != nil {
+	if err := checkVersion(text); err != nil {
 		return nil, err
 	}
-	decoded := &manifest{}
-	if err := decodeStrictly(text, decoded); err != nil {
+	m := &manifest{}
+	if err := decodeStrictly(text, m); err != nil {
 		return nil, err
 	}
-	for kind, record := range decoded.records() {
-		if suffixOf(record.Name) != fileSuffixes[kind] {
-			return nil, fmt.Errorf("it names %q, which is not a checkpoint's %s file", record.Name, fileSuffixes[kind])
+	if m.Files != nil && m.Chain != nil || m.Version == 1 && m.Chain != nil || m.Version > 1 && m.Sections != nil {
+		return nil, fmt.Errorf("its fields are not those of version %d", m.Version)
+	}
+	for _, files := range m.layers() {
+		if _, found := files[keysRole]; found != (m.Version > 1) {
+			return nil, fmt.Errorf("its files are not those of version %d", m.Version)
+		}
+		for role, record := range files {
+			if _, named := splitName(record.Name); named != role || role == draftRole || role == "" {
+				return nil, fmt.Errorf("it names %q, which is not a checkpoint's %s file", record.Name, role)
+			}
 		}
 	}
-	return decoded, nil
+	return m, nil
 }
 
-// checkSupported looks only at the version and the section types. It runs before strict decoding,
-// which would blame some field of a newer release's instead of the release.
-func checkSupported(text []byte) error {
+// checkVersion runs before strict decoding, which would blame some field of a newer release's instead of the release.
+func checkVersion(text []byte) error {
 	var versioned struct{ Version int }
 	if err := json.Unmarshal(text, &versioned); err != nil {
 		return malformed(err)
@@ -110,15 +134,6 @@ func checkSupported(text []byte) error {
 	}
 	if versioned.Version < 1 {
 		return errors.New("it has no valid format version")
-	}
-	var typed struct{ Sections []sectionHead }
-	if err := json.Unmarshal(text, &typed); err != nil {
-		return malformed(err)
-	}
-	for _, section := range typed.Sections {
-		if sectionDecoders[section.Type] == nil {
-			return fmt.Errorf("it has a section of type %q, which this release cannot read; upgrade gradwire", section.Type)
-		}
 	}
 	return nil
 }

@@ -2,11 +2,8 @@ package checkpoint
 
 import (
 	"bytes"
-	"context"
-	"hash/crc32"
 	"io"
 	"os"
-	"regexp"
 	"runtime"
 	"slices"
 	"testing"
@@ -23,12 +20,15 @@ func wantRefused(t *testing.T, directory folder, parts ...string) {
 	wantError(t, err, status.Argument, parts...)
 }
 
-func skipPlane(int, string, io.Reader) error { return nil }
+func skipPlane(_ int, _ string, in io.Reader) error {
+	_, err := io.Copy(io.Discard, in)
+	return err
+}
 
 func TestEveryByteOfEveryFileIsChecked(t *testing.T) {
 	directory := saved(t)
-	names, _ := directory.currentFiles()
-	for _, name := range append(names, manifestName) {
+	current, _ := directory.current()
+	for _, name := range append(current.names(), manifestName) {
 		whole := directory.read(t, name)
 		for i := range whole {
 			flipped := slices.Clone(whole)
@@ -63,22 +63,35 @@ func TestWhatIsNotACheckpoint(t *testing.T) {
 
 func TestManifestsWithAGoodChecksum(t *testing.T) {
 	directory := saved(t)
-	original, weights := directory.read(t, manifestName), directory.weightsName()
+	original, weights := directory.read(t, manifestName), directory.nameOf(weightsRole)
 	for _, test := range [][3]string{
-		{`"version":1`, `"version":2,"shards":[]`, "version 2, and this release reads up to 1"},
-		{`"version":1`, `"version":0`, "no valid format version"},
-		{`"sections":[`, `"tables":1,"sections":[{"type":"table"},`, `section of type "table"`},
-		{`"sections":[`, `"sections":[{"type":"dense"},`, "extra section"},
-		{`"steps":1`, `"steps":1,"residual":true`, `unknown field "residual"`},
-		{`"steps":1`, `"steps":-1`, "malformed"},
-		{`"steps":1`, `"steps":9223372036854775808`, "out of range"},
+		{`"version":2`, `"version":3,"shards":[]`, "version 3, and this release reads up to 2"},
+		{`"version":2`, `"version":0`, "no valid format version"},
+		{`"version":2`, `"version":1`, "not those of version 1"},
+		{`"version":2`, `"version":2,"chain":[]`, "not those of version 2"},
 		{weights, "../" + weights, "not a checkpoint's"},
 		{weights, directory.path(weights), "not a checkpoint's"},
 		{weights, weights + "/../" + weights, "not a checkpoint's"},
+		{weights, weights + `\n`, "not a checkpoint's"},
+	} {
+		directory.write(t, manifestName, original)
+		directory.editManifest(t, test[0], test[1])
+		wantRefused(t, directory, test[2])
+	}
+}
+
+func TestListsOfKeysWithAGoodChecksum(t *testing.T) {
+	saved(t).wantEditsRefused(t, [][3]string{
+		{`{"type":"dense"`, `{"type":"table"`, `section of type "table"`},
+		{`{"type":"dense"`, `{"type":"default_optimizer","optimizer":{"class":"sgd"}}` + "\n" + `{"type":"dense"`, "extra section"},
+		{`"steps":1`, `"steps":1,"delta":{"rows":0}`, "does not follow"},
+		{`"steps":1`, `"steps":1,"residual":true`, `unknown field "residual"`},
+		{`"steps":1`, `"steps":-1`, "malformed"},
+		{`"steps":1`, `"steps":9223372036854775808`, "out of range"},
 		{`"name":"half"`, `"name":"half","number":1`, "exactly one"},
 		{`"name":"empty"`, `"name":"half"`, "appears twice"},
 		{`"tensor":"empty"`, `"tensor":"half"`, "share the tensor"},
-		{`"tensor":"empty"`, `"tensor":"other"`, `lacks the tensor "other"`},
+		{`"tensor":"empty"`, `"tensor":"other"`, `"empty", which no key has`},
 		{`"BF16"`, `"F8_E4M3"`, "dtype"},
 		{`"BF16"`, `"F16"`, "is not float16 (3,)"},
 		{`"BF16"`, `"I16"`, "cannot have optimizer state"},
@@ -88,31 +101,14 @@ func TestManifestsWithAGoodChecksum(t *testing.T) {
 		{`"class":"adam"`, `"class":"lion"`, "lion"},
 		{`"state_class":"adam"`, `"state_class":"lion"`, "lion"},
 		{`,"exp_avg_sq"`, `,"exp_avg"`, "appears twice"},
-		{`,"exp_avg_sq"`, ``, "has 3 tensors, and the manifest lists 2"},
-	} {
-		directory.write(t, manifestName, original)
-		directory.editManifest(t, test[0], test[1])
-		wantRefused(t, directory, test[2])
-	}
-}
-
-// replaceWeights writes a weights file and a manifest that vouches for it, if body can be made to.
-func (f folder) replaceWeights(t testing.TB, name string, body, weights []byte) {
-	text := seal(slices.Clip(body))
-	if decoded, err := decodeManifest(text); err == nil {
-		decoded.Files.Weights = fileRecord{name, int64(len(weights)), checksumText(crc32.Checksum(weights, castagnoli))}
-		decoded.CRC32C = ""
-		text, err = decoded.encode()
-		must(t, err)
-	}
-	f.write(t, manifestName, text)
-	f.write(t, name, weights)
+		{`,"exp_avg_sq"`, ``, `"half/exp_avg_sq", which no key has`},
+	})
 }
 
 func TestHeadersWithAGoodChecksum(t *testing.T) {
 	directory := saved(t)
-	name := directory.weightsName()
-	body, whole := unseal(directory.read(t, manifestName)), directory.read(t, name)
+	name := directory.nameOf(weightsRole)
+	whole := directory.read(t, name)
 	for want, weights := range map[string][]byte{
 		"no safetensors header": whole[:7],
 		"header claims":         append(bytes.Repeat([]byte{0xff}, lengthBytes), whole[lengthBytes:]...),
@@ -121,7 +117,7 @@ func TestHeadersWithAGoodChecksum(t *testing.T) {
 		`"half" has the wrong`:  whole[:len(whole)-1],
 		"after its last tensor": append(slices.Clone(whole), 0),
 	} {
-		directory.replaceWeights(t, name, body, weights)
+		directory.replace(t, weightsRole, weights)
 		wantRefused(t, directory, name, want)
 	}
 }
@@ -131,21 +127,17 @@ func TestAReaderOutlivesItsFilesButNotTheirDamage(t *testing.T) {
 	reader, err := Open(t.Context(), string(directory))
 	must(t, err)
 	defer reader.Close()
-	name := directory.weightsName()
+	name := directory.nameOf(weightsRole)
 	must(t, os.Link(directory.path(name), directory.path("alias")))
 	must(t, save(string(directory), sample(2)))
-	must(t, reader.Stream(t.Context(), skipPlane))
-
-	cancelled, cancel := context.WithCancel(t.Context())
-	cancel()
-	wantError(t, reader.Stream(cancelled, skipPlane), status.Cancelled)
+	must(t, reader.eachPlane(skipPlane))
 
 	data := directory.read(t, "alias")
 	data[len(data)-1]++
 	directory.write(t, "alias", data)
-	wantError(t, reader.Stream(t.Context(), skipPlane), status.Argument, name, "corrupt")
+	wantError(t, reader.eachPlane(skipPlane), status.Argument, name, "corrupt")
 	directory.write(t, "alias", data[:len(data)-1])
-	wantError(t, reader.Stream(t.Context(), skipPlane), status.Argument, name, "truncated")
+	wantError(t, reader.eachPlane(skipPlane), status.Argument, name, "truncated")
 }
 
 func TestMemoryDoesNotGrowWithTheData(t *testing.T) {
@@ -153,7 +145,7 @@ func TestMemoryDoesNotGrowWithTheData(t *testing.T) {
 	contents := &Contents{Keys: []Key{plain("large", spec(tensor.Uint8, 48, 1<<20))}}
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	must(t, Save(t.Context(), directory, contents, func(_ int, _ string, out io.Writer) (err error) {
+	must(t, saveWith(t.Context(), directory, contents, func(_ int, _ string, out io.Writer) (err error) {
 		for i := 0; i < 48 && err == nil; i++ {
 			_, err = out.Write(block)
 		}
@@ -162,7 +154,7 @@ func TestMemoryDoesNotGrowWithTheData(t *testing.T) {
 	reader, err := Open(t.Context(), directory)
 	must(t, err)
 	defer reader.Close()
-	must(t, reader.Stream(t.Context(), skipPlane))
+	must(t, reader.eachPlane(skipPlane))
 	runtime.ReadMemStats(&after)
 	if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 10<<20 {
 		t.Errorf("%d bytes were allocated", allocated)
@@ -172,22 +164,19 @@ func TestMemoryDoesNotGrowWithTheData(t *testing.T) {
 // FuzzOpen repairs the checksums, which would otherwise stop every mutation at the door.
 func FuzzOpen(f *testing.F) {
 	directory := saved(f)
-	name := directory.weightsName()
-	f.Add(unseal(directory.read(f, manifestName)), directory.read(f, name))
-	names, _ := directory.currentFiles()
-	stateName := regexp.MustCompile(`gradwire-[0-9a-f]{16}\.state\.safetensors`)
-	f.Fuzz(func(t *testing.T, body, weights []byte) {
-		// Each fuzzing process has its own folder, with its own stem.
-		directory.replaceWeights(t, name, stateName.ReplaceAll(body, []byte(names[stateFile])), weights)
+	f.Add(directory.read(f, directory.nameOf(keysRole)), directory.read(f, directory.nameOf(weightsRole)))
+	f.Fuzz(func(t *testing.T, keys, weights []byte) {
+		directory.replace(t, keysRole, keys)
+		directory.replace(t, weightsRole, weights)
 		reader, err := Open(t.Context(), string(directory))
 		if err != nil {
 			wantError(t, err, status.Argument, string(directory))
 			return
 		}
 		defer reader.Close()
-		must(t, reader.Stream(t.Context(), func(key int, plane string, in io.Reader) error {
+		must(t, reader.eachPlane(func(key int, plane string, in io.Reader) error {
 			count, err := io.Copy(io.Discard, in)
-			if want := reader.Contents.Keys[key].planeSpec(plane); count != int64(want.Bytes()) {
+			if want := reader.Contents.Keys[key].PlaneSpec(plane); count != int64(want.Bytes()) {
 				t.Errorf("%d bytes came for %v", count, want)
 			}
 			return err

@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -22,6 +21,9 @@ const (
 	metadataName   = "__metadata__"
 )
 
+// headerRoom is where a writer begins another file. Only a test changes it.
+var headerRoom = maxHeaderBytes
+
 var dtypeNames = map[tensor.DType]string{
 	tensor.Float32: "F32", tensor.Float64: "F64", tensor.Float16: "F16", tensor.BFloat16: "BF16",
 	tensor.Int8: "I8", tensor.Uint8: "U8", tensor.Int16: "I16", tensor.Int32: "I32", tensor.Int64: "I64",
@@ -30,16 +32,6 @@ var dtypeNames = map[tensor.DType]string{
 
 // shapeOf is never nil, which JSON would write as null.
 func shapeOf(spec tensor.Spec) []int64 { return append([]int64{}, spec.Shape...) }
-
-// entry is one plane of one key, as a tensor in a file.
-type entry struct {
-	key   int
-	plane string
-	name  string
-	spec  tensor.Spec
-}
-
-func (e *entry) bytes() int64 { return int64(e.spec.Bytes()) }
 
 type headerRecord struct {
 	DType   string   `json:"dtype"`
@@ -93,47 +85,25 @@ func claim(natural string, taken map[string]bool) string {
 	return name
 }
 
-// entries lists what each file holds. Wider types come first, which aligns every tensor for
-// readers that map the file. State names cannot collide, as no plane's name has a slash, and nor has feedback's.
-func (c *catalog) entries() (files [fileCount][]entry) {
-	for i := range c.Keys {
-		for _, plane := range c.Keys[i].allPlanes() {
-			kind, name := stateFile, c.tensorNames[i]+"/"+plane
-			switch plane {
-			case Value:
-				kind, name = weightsFile, c.tensorNames[i]
-			case IDs:
-				kind, name = weightsFile, c.idsNames[i]
-			}
-			files[kind] = append(files[kind], entry{i, plane, name, c.Keys[i].planeSpec(plane)})
-		}
-	}
-	files[stateFile] = append(files[stateFile], c.Compression.entries()...)
-	for _, entries := range files {
-		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(b.spec.DType.Size(), a.spec.DType.Size()) })
-	}
-	return files
-}
-
-// encodeHeader returns all that comes before the first tensor.
-func encodeHeader(entries []entry) ([]byte, error) {
+// encodeHeader returns all that comes before the first tensor, for a file of as many of the entries as a header can name.
+func encodeHeader(entries []*entry) (header []byte, count int) {
 	// Some model loaders insist on this metadata.
-	header := map[string]any{metadataName: map[string]string{"format": "pt"}}
-	var offset int64
-	for _, entry := range entries {
-		end := offset + entry.bytes()
-		header[entry.name] = headerRecord{dtypeNames[entry.spec.DType], shapeOf(entry.spec), [2]int64{offset, end}}
-		offset = end
+	header = append(make([]byte, lengthBytes), `{"`+metadataName+`":{"format":"pt"}`...)
+	for offset := int64(0); count < len(entries); count++ {
+		next := entries[count]
+		// Neither can fail.
+		name, _ := json.Marshal(next.name)
+		record, _ := json.Marshal(headerRecord{dtypeNames[next.spec.DType], shapeOf(next.spec), [2]int64{offset, offset + next.bytes()}})
+		if count > 0 && len(header)-lengthBytes+len(name)+len(record)+len(",:}") > headerRoom {
+			break
+		}
+		header = append(append(append(append(header, ','), name...), ':'), record...)
+		offset += next.bytes()
 	}
-	text, err := json.Marshal(header)
-	if err != nil {
-		return nil, err
-	}
-	text = append(text, bytes.Repeat([]byte(" "), -len(text)&(lengthBytes-1))...)
-	if len(text) > maxHeaderBytes {
-		return nil, fmt.Errorf("the keys' names take %d bytes; safetensors allows %d", len(text), maxHeaderBytes)
-	}
-	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), nil
+	header = append(header, '}')
+	header = append(header, bytes.Repeat([]byte(" "), -len(header)&(lengthBytes-1))...)
+	binary.LittleEndian.PutUint64(header, uint64(len(header)-lengthBytes))
+	return header, count
 }
 
 // readHeader returns the header's records, and the offset of the first tensor.
@@ -158,34 +128,35 @@ func readHeader(file io.ReaderAt, fileBytes int64) (map[string]headerRecord, int
 	return header, lengthBytes + int64(length), nil
 }
 
-// matchHeader checks that exactly these entries fill dataBytes, and sorts them into file order.
-func matchHeader(header map[string]headerRecord, entries []entry, dataBytes int64) error {
-	for _, entry := range entries {
-		record, found := header[entry.name]
-		if !found {
-			return fmt.Errorf("it lacks the tensor %q", entry.name)
-		}
-		if record.DType != dtypeNames[entry.spec.DType] || !slices.Equal(record.Shape, entry.spec.Shape) {
-			return fmt.Errorf("its tensor %q is not %v, as the manifest says", entry.name, entry.spec)
-		}
+// matchHeader takes the header's tensors out of wanted, checks that they fill dataBytes, and returns them in file order.
+func matchHeader(header map[string]headerRecord, wanted map[string]*entry, dataBytes int64) ([]*entry, error) {
+	type placed struct {
+		*entry
+		offsets [2]int64
 	}
-	if len(header) != len(entries) {
-		return fmt.Errorf("it has %d tensors, and the manifest lists %d", len(header), len(entries))
-	}
-	slices.SortStableFunc(entries, func(a, b entry) int {
-		first, second := header[a.name].Offsets, header[b.name].Offsets
-		return slices.Compare(first[:], second[:])
-	})
-	var offset int64
-	for _, entry := range entries {
-		end := offset + entry.bytes()
-		if end > dataBytes || header[entry.name].Offsets != [2]int64{offset, end} {
-			return fmt.Errorf("its tensor %q has the wrong offsets", entry.name)
+	all := make([]placed, 0, len(header))
+	for name, record := range header {
+		found := wanted[name]
+		if found == nil {
+			return nil, fmt.Errorf("it has the tensor %q, which no key has", name)
 		}
-		offset = end
+		if record.DType != dtypeNames[found.spec.DType] || !slices.Equal(record.Shape, found.spec.Shape) {
+			return nil, fmt.Errorf("its tensor %q is not %v, as its key says", name, found.spec)
+		}
+		delete(wanted, name)
+		all = append(all, placed{found, record.Offsets})
+	}
+	slices.SortFunc(all, func(a, b placed) int { return slices.Compare(a.offsets[:], b.offsets[:]) })
+	entries, offset := make([]*entry, len(all)), int64(0)
+	for i, next := range all {
+		end := offset + next.bytes()
+		if end > dataBytes || next.offsets != [2]int64{offset, end} {
+			return nil, fmt.Errorf("its tensor %q has the wrong offsets", next.name)
+		}
+		entries[i], offset = next.entry, end
 	}
 	if offset != dataBytes {
-		return errors.New("it has bytes after its last tensor")
+		return nil, errors.New("it has bytes after its last tensor")
 	}
-	return nil
+	return entries, nil
 }

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"io"
+	"slices"
 )
 
-// The types of section. A manifest has at most one of each.
+// The types of section. Only those that list keys may repeat.
 const (
 	denseType            = "dense"
 	tablesType           = "tables"
@@ -44,6 +46,7 @@ type keyRecord struct {
 	StateClass string     `json:"state_class,omitempty"`
 	Steps      uint64     `json:"steps"`
 	Planes     []string   `json:"planes"`
+	Delta      *Delta     `json:"delta,omitempty"`
 }
 
 // catalog is what the sections say: the contents, and their names in the weights file.
@@ -58,68 +61,67 @@ func newCatalog(contents *Contents) *catalog {
 	return &catalog{*contents, names, nameIDs(contents.Keys, names)}
 }
 
-func (c *catalog) encode() ([]json.RawMessage, error) {
-	dense, tables := denseSection{sectionHead{denseType}, []keyRecord{}}, tablesSection{sectionHead{tablesType}, nil}
-	for i := range c.Keys {
-		record := recordOf(&c.Keys[i], c.tensorNames[i])
-		if saved := c.Keys[i].Table; saved != nil {
-			tables.Keys = append(tables.Keys, tableRecord{record, c.idsNames[i], saved.Options, saved.Candidates})
+// sectionKeys bounds a line of the list of keys.
+const sectionKeys = 1024
+
+// encode writes a section on each line. Keys of one type share a section while they follow each other.
+func (c *catalog) encode(out io.Writer) (err error) {
+	lines := json.NewEncoder(out)
+	for next := 0; err == nil && next < len(c.Keys); {
+		dense, tables := denseSection{sectionHead{denseType}, nil}, tablesSection{sectionHead{tablesType}, nil}
+		isDense := c.Keys[next].Table == nil
+		for end := min(next+sectionKeys, len(c.Keys)); next < end && (c.Keys[next].Table == nil) == isDense; next++ {
+			record := recordOf(&c.Keys[next], c.tensorNames[next])
+			if saved := c.Keys[next].Table; saved != nil {
+				tables.Keys = append(tables.Keys, tableRecord{record, c.idsNames[next], saved.Options, saved.Candidates})
+			} else {
+				dense.Keys = append(dense.Keys, record)
+			}
+		}
+		if isDense {
+			err = lines.Encode(dense)
 		} else {
-			dense.Keys = append(dense.Keys, record)
+			err = lines.Encode(tables)
 		}
 	}
-	sections := []any{dense}
-	// A release that knows nothing of tables can open whatever has none.
-	if tables.Keys != nil {
-		sections = append(sections, tables)
+	if err == nil && c.Default != nil {
+		err = lines.Encode(defaultOptimizerSection{sectionHead{defaultOptimizerType}, c.Default})
 	}
-	if c.Default != nil {
-		sections = append(sections, defaultOptimizerSection{sectionHead{defaultOptimizerType}, c.Default})
+	if err == nil && c.Compression != nil {
+		err = lines.Encode(compressionSection{sectionHead{compressionType}, *c.Compression})
 	}
-	if c.Compression != nil {
-		sections = append(sections, compressionSection{sectionHead{compressionType}, *c.Compression})
-	}
-	encoded := make([]json.RawMessage, len(sections))
-	for i, section := range sections {
-		var err error
-		if encoded[i], err = json.Marshal(section); err != nil {
-			return nil, err
-		}
-	}
-	return encoded, nil
+	return err
 }
 
-// decodeCatalog takes the sections of a manifest that decodeManifest accepted.
-func decodeCatalog(sections []json.RawMessage) (*catalog, error) {
-	decoded, seen := &catalog{}, map[string]bool{}
-	for _, section := range sections {
-		var head sectionHead
-		if err := json.Unmarshal(section, &head); err != nil {
-			return nil, malformed(err)
-		}
-		decode := sectionDecoders[head.Type]
-		if decode == nil || seen[head.Type] {
-			return nil, fmt.Errorf("it has an extra section of type %q", head.Type)
-		}
-		seen[head.Type] = true
-		if err := decode(decoded, section); err != nil {
-			return nil, err
-		}
+func (c *catalog) decodeSection(section json.RawMessage) error {
+	var head sectionHead
+	if err := json.Unmarshal(section, &head); err != nil {
+		return malformed(err)
 	}
-	if err := decoded.check(); err != nil {
-		return nil, err
+	switch decode := sectionDecoders[head.Type]; {
+	case decode == nil:
+		return fmt.Errorf("it has a section of type %q, which this release cannot read; upgrade gradwire", head.Type)
+	case head.Type == defaultOptimizerType && c.Default != nil, head.Type == compressionType && c.Compression != nil:
+		return fmt.Errorf("it has an extra section of type %q", head.Type)
+	default:
+		return decode(c, section)
 	}
-	return decoded, decoded.checkNames()
 }
 
-// checkNames covers the state file too, whose names are made from these.
-func (c *catalog) checkNames() error {
+// checkAll follows the last section. It covers the names in the state file too, which are made from the others.
+func (c *catalog) checkAll() error {
+	if err := c.check(); err != nil {
+		return err
+	}
 	taken := make(map[string]bool, len(c.Keys))
-	for _, entry := range c.entries()[weightsFile] {
-		if taken[entry.name] {
-			return fmt.Errorf("two keys share the tensor %q", entry.name)
+	for i, name := range slices.Concat(c.tensorNames, c.idsNames) {
+		if i >= len(c.Keys) && c.Keys[i-len(c.Keys)].Table == nil {
+			continue
 		}
-		taken[entry.name] = true
+		if taken[name] {
+			return fmt.Errorf("two keys share the tensor %q", name)
+		}
+		taken[name] = true
 	}
 	return nil
 }
@@ -132,7 +134,7 @@ func (c *catalog) add(record *keyRecord, saved *Table, idsName string) error {
 	}
 	key = Key{
 		Named: key.Named, Name: key.Name, Number: key.Number, Spec: spec, Table: saved,
-		Optimizer: record.Optimizer, StateClass: record.StateClass, Steps: record.Steps, Planes: record.Planes,
+		Optimizer: record.Optimizer, StateClass: record.StateClass, Steps: record.Steps, Planes: record.Planes, Delta: record.Delta,
 	}
 	c.Keys = append(c.Keys, key)
 	c.tensorNames = append(c.tensorNames, record.Tensor)
@@ -163,6 +165,6 @@ func (c *catalog) decodeDefaultOptimizer(text []byte) error {
 func recordOf(key *Key, tensorName string) keyRecord {
 	return keyRecord{
 		KeyName: NameOf(key.Named, key.Name, key.Number), Tensor: tensorName, Form: FormOf(key.Spec),
-		Optimizer: key.Optimizer, StateClass: key.StateClass, Steps: key.Steps, Planes: key.Planes,
+		Optimizer: key.Optimizer, StateClass: key.StateClass, Steps: key.Steps, Planes: key.Planes, Delta: key.Delta,
 	}
 }

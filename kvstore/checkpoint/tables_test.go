@@ -2,9 +2,7 @@ package checkpoint
 
 import (
 	"bytes"
-	"context"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -34,15 +32,14 @@ func TestTablesAreOrdinaryTensors(t *testing.T) {
 	directory, contents := folder(t.TempDir()), withTables()
 	must(t, save(string(directory), contents))
 	wantHolds(t, directory, contents)
-	names, _ := directory.currentFiles()
-	for kind, shapes := range [fileCount]map[string][]int64{
-		weightsFile: {"items/ids": {2, 5, 3}, "items": {5, 3}, "items/ids#1": {5}, "users/ids": {6}, "unused": {0, 1}},
-		stateFile: {
+	for kind, shapes := range map[string]map[string][]int64{
+		weightsRole: {"items/ids": {2, 5, 3}, "items": {5, 3}, "items/ids#1": {5}, "users/ids": {6}, "unused": {0, 1}},
+		stateRole: {
 			"items/ids/master": {2, 5, 3}, "items/ids/sum": {2, 5}, "items/exp_avg": {5, 3}, "items/ages": {5},
 			"items/candidate_counts": {4}, "users/sum": {6},
 		},
 	} {
-		data := directory.read(t, names[kind])
+		data := directory.read(t, directory.nameOf(kind))
 		header, _, err := readHeader(bytes.NewReader(data), int64(len(data)))
 		must(t, err)
 		for name, want := range shapes {
@@ -53,34 +50,10 @@ func TestTablesAreOrdinaryTensors(t *testing.T) {
 	}
 }
 
-func TestPlanesCanBeReadSideBySide(t *testing.T) {
-	directory, contents := t.TempDir(), withTables()
-	must(t, save(directory, contents))
-	reader, err := Open(context.Background(), directory)
-	must(t, err)
-	defer reader.Close()
-	for _, name := range contents.Keys[1].allPlanes() {
-		want, plane := planeBytes(contents, 1, name), reader.Plane(1, name)
-		got := make([]byte, len(want))
-		must(t, plane.Next(got[:8]))
-		must(t, plane.Next(got[8:]))
-		if !bytes.Equal(got, want) {
-			t.Errorf("plane %s is %x, want %x", name, got, want)
-		}
-	}
-}
-
-func TestOnlyACheckpointWithTablesHasTheirSection(t *testing.T) {
-	if text := saved(t).read(t, manifestName); strings.Contains(string(text), tablesType) {
-		t.Errorf("earlier releases cannot open %s", text)
-	}
-}
-
 func TestTableRecordsAreChecked(t *testing.T) {
 	directory := folder(t.TempDir())
 	must(t, save(string(directory), withTables()))
-	original := directory.read(t, manifestName)
-	for _, test := range [][3]string{
+	directory.wantEditsRefused(t, [][3]string{
 		{`"dim":3`, `"dim":4`, "its table's rows are"},
 		{`"dim":3`, `"dim":0`, "dim"},
 		{`"dim":3`, `"dim":3,"decay":1`, `unknown field "decay"`},
@@ -90,9 +63,5 @@ func TestTableRecordsAreChecked(t *testing.T) {
 		{`"ids_tensor":"users/ids"`, `"ids_tensor":"items"`, "share the tensor"},
 		{`"name":"users"`, `"name":"items/ids"`, "appears twice"},
 		{`"master","sum"`, `"master","ages"`, "has no state called"},
-	} {
-		directory.write(t, manifestName, original)
-		directory.editManifest(t, test[0], test[1])
-		wantRefused(t, directory, test[2])
-	}
+	})
 }

@@ -50,6 +50,10 @@ func populate(field reflect.Value) {
 	case reflect.Slice:
 		field.Set(reflect.MakeSlice(field.Type(), 1, 1))
 		populate(field.Index(0))
+	case reflect.Array:
+		for i := range field.Len() {
+			populate(field.Index(i))
+		}
 	case reflect.Bool:
 		field.SetBool(true)
 	case reflect.String:

@@ -117,6 +117,8 @@ func IsWrite(request Message) bool {
 	switch request.(type) {
 	case *Reset, *Import, *SetResidual, *DropResiduals, *UndoResiduals, *ImportTable, *ImportEnd, *Initialize, *SetRows, *DeleteRows:
 		return true
+	case *HoldSnapshot, *ReleaseSnapshot:
+		return true
 	}
 	return false
 }

@@ -22,14 +22,10 @@ const (
 	StatePlanes = FirstSlotPlane + optim.MaxSlots
 )
 
-// ResidualPlane is what compressing a dense key's sums has left over. The rest are the int64 planes of a table.
+// ResidualPlane is what compressing a dense key's sums has left over. IDPlane has the ids of the rows in a delta.
 const (
 	ResidualPlane = StatePlanes + iota
 	IDPlane
-	AgePlane
-	CandidateIDPlane
-	CandidateCountPlane
-	CandidateAgePlane
 )
 
 // IsSlot reports whether the plane is optimizer state.
@@ -164,24 +160,7 @@ type UndoResiduals struct{}
 
 func (*UndoResiduals) code(*codec) {}
 
-// ExportPages bounds the memory that one ExportTable takes at either end.
-const ExportPages = 16
-
-// ExportTable asks for a plane of a table from Cursor on, where the slots are those of Class.
-// The reply is up to ExportPages Pages.
-type ExportTable struct {
-	Plane  Plane
-	Class  string
-	Cursor int
-}
-
-func (m *ExportTable) code(c *codec) {
-	number(c, &m.Plane)
-	c.text(&m.Class)
-	number(c, &m.Cursor)
-}
-
-// Page is some of a table's entries, and the Cursor that follows them. It is empty after the last entry.
+// Page is a piece of a snapshot. Or it is some of a table's rows, and the Cursor that follows them. It is empty after the last entry.
 // More says that another Page follows in reply to the same request.
 type Page struct {
 	Cursor int

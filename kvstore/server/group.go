@@ -186,7 +186,7 @@ func (g *group) receiveFromMember(sender int, address protocol.Address, message 
 		g.fail(message.Cause)
 	default:
 		if h := g.shards[idOf(address.Key, address.Partition)]; h != nil {
-			return h.step(shard.Event{Member: sender, Ticket: address.Ticket, Body: message})
+			return h.receive(sender, address.Ticket, message)
 		}
 		// An Inquire may overtake a key's Create. A Drop may overtake a member's last words, or a lost creator's.
 		switch message.(type) {

@@ -29,6 +29,17 @@ type hosted struct {
 	settling   fifo.Queue[func()]
 }
 
+func (h *hosted) receive(member int, ticket uint64, message protocol.Message) error {
+	switch message := message.(type) {
+	case *protocol.DescribeSnapshot:
+		h.describeSnapshot(member, ticket, message)
+		return nil
+	case *protocol.ReadSnapshot:
+		return h.readSnapshot(member, ticket, message)
+	}
+	return h.step(shard.Event{Member: member, Ticket: ticket, Body: message})
+}
+
 // step gives the shard one event, and performs the effects. An answer is left in the server's effects.
 func (h *hosted) step(event shard.Event) error {
 	g := h.group

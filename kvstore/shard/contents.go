@@ -107,6 +107,9 @@ func (c *contents) Layout() *protocol.Layout { return c.layout }
 // Bytes is the size of the stored values.
 func (c *contents) Bytes() int { return c.storage.Bytes() }
 
+// View is the snapshot that the part holds for a save under the given mark, or nil.
+func (c *contents) View(mark uint64) storage.View { return c.storage.View(mark) }
+
 // updateChunk takes the gradient, and ends the span.
 func (c *contents) updateChunk(chunk int, gradient *buffer.Buffer, given *rule, how storage.Rule, span *trace.Span) (err error) {
 	span.Chunk(c.part.First + chunk).Bytes(len(gradient.Data))

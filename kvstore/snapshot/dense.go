@@ -8,21 +8,25 @@ import (
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
+// planeBytes is what a plane has for so many of a dense key's elements.
+func planeBytes(key *protocol.Layout, plane protocol.Plane, class string, elements int) int {
+	if plane.IsSlot() && optim.RowWise(class) {
+		elements /= key.Width()
+	}
+	return elements * plane.DType(key.Spec.DType).Size()
+}
+
 // eachBatch goes through a dense key's plane in order. chunks has the memory of each chunk from first on, and data is all of it.
 func (s *Stream) eachBatch(key *protocol.Layout, plane protocol.Plane, class string, visit func(first int, chunks [][]byte, data []byte) error) error {
-	size, covers := plane.DType(key.Spec.DType).Size(), 1
-	if plane.IsSlot() && optim.RowWise(class) {
-		covers = key.Width()
-	}
 	perBatch := batchBytes / wire.MaxPayloadBytes
 	for first := 0; first < key.Grid.Chunks; first += perBatch {
 		chunks := make([][]byte, min(perBatch, key.Grid.Chunks-first))
 		start, _ := key.Grid.Span(first)
 		_, end := key.Grid.Span(first + len(chunks) - 1)
-		data := s.resize((end - start) / covers * size)
+		data := s.resize(planeBytes(key, plane, class, end-start))
 		rest := data
 		for i := range chunks {
-			chunks[i] = rest[:key.Grid.Length(first+i)/covers*size]
+			chunks[i] = rest[:planeBytes(key, plane, class, key.Grid.Length(first+i))]
 			rest = rest[len(chunks[i]):]
 		}
 		if err := visit(first, chunks, data); err != nil {

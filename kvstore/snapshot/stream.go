@@ -1,11 +1,11 @@
-// Package snapshot streams all that the servers hold of a key out of them and back in, one plane at a time.
+// Package snapshot moves all that the servers hold of a key out of them and back in, in bounded memory at both ends.
 //
-// Memory stays bounded at both ends, since each batch is answered before the next is asked for. A plane is in the order
-// of its key, whatever the layout, so any servers can take it back. The caller keeps pushes away meanwhile.
+// A Saver has every server write its snapshot to a checkpoint, while pushes go on. A Stream reads or writes live state,
+// one plane at a time, and its caller keeps pushes away. A plane is in the order of its key, whatever the layout, so any
+// servers can take it back.
 package snapshot
 
 import (
-	"io"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/wire"
@@ -87,14 +87,6 @@ func (s *Stream) Describe(key *protocol.Layout) (total protocol.State, err error
 		err = wire.Malformed("key %s was described as another kind of key", key.Name)
 	}
 	return total, err
-}
-
-// Read writes a named plane of any key to out. class is that of its optimizer state.
-func (s *Stream) Read(key *protocol.Layout, name, class string, out io.Writer) error {
-	if key.Table != nil {
-		return s.readTable(key, name, class, out)
-	}
-	return s.ReadPlane(key, PlaneNamed(name, class), class, out)
 }
 
 // PlaneName is that of a plane of a State in checkpoints. It is empty for a plane that the class does not have.

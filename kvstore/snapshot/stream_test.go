@@ -9,7 +9,6 @@ import (
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/wire"
-	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage"
@@ -61,7 +60,7 @@ func TestAPlaneMovesBetweenLayoutsInBoundedBatches(t *testing.T) {
 		stream := Stream{Servers: servers}
 		var value, absent bytes.Buffer
 		err := cmp.Or(stream.WritePlane(key, protocol.ValuePlane, "", bytes.NewReader(data)),
-			stream.Read(key, checkpoint.Value, "", &value), stream.ReadPlane(key, protocol.FirstSlotPlane, "adam", &absent))
+			stream.ReadPlane(key, protocol.ValuePlane, "", &value), stream.ReadPlane(key, protocol.FirstSlotPlane, "adam", &absent))
 		data = value.Bytes()
 		if err != nil || !bytes.Equal(data, original) || !bytes.Equal(absent.Bytes(), make([]byte, len(original))) || servers.largest > batchBytes {
 			t.Fatalf("on loops %v, in batches of up to %d bytes, the planes differ: %v", loops, servers.largest, err)

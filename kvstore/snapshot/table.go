@@ -7,126 +7,127 @@ import (
 
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
-	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
-
-var tablePlanes = map[string]protocol.Plane{
-	checkpoint.IDs: protocol.IDPlane, checkpoint.Ages: protocol.AgePlane, checkpoint.CandidateIDs: protocol.CandidateIDPlane,
-	checkpoint.CandidateCounts: protocol.CandidateCountPlane, checkpoint.CandidateAges: protocol.CandidateAgePlane,
-}
-
-// readTable scans one part after another. Nothing pushes meanwhile, so every plane comes in the same order.
-func (s *Stream) readTable(key *protocol.Layout, name, class string, out io.Writer) error {
-	plane, found := tablePlanes[name]
-	if !found {
-		plane = PlaneNamed(name, class)
-	}
-	for part := range key.Parts {
-		next := protocol.ExportTable{Plane: plane, Class: class}
-		for ended := false; !ended; {
-			s.resize(0)
-			err := Ask(s.Servers, key, []Request{{part, new(next)}}, func(_ int, page *protocol.Page) error {
-				next.Cursor = page.Cursor
-				ended = len(page.Data) == 0
-				s.batch = append(s.batch, page.Data...)
-				return nil
-			})
-			if err == nil {
-				_, err = out.Write(s.batch)
-			}
-			if err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
 
 // column is a saved plane that has the same number of bytes for each entry.
 type column struct {
-	plane *checkpoint.Plane
+	plane io.Reader
 	bytes int
 	batch []byte
 }
 
 func (c *column) at(entry int) []byte { return c.batch[entry*c.bytes:][:c.bytes] }
 
-// WriteTable replaces all that the servers hold of a table, with the checkpoint's key at index.
-func (s *Stream) WriteTable(key *protocol.Layout, reader *checkpoint.Reader, index int) error {
-	saved, rowBytes := &reader.Contents.Keys[index], 4*key.Width()
-	read := func(plane string, bytes int) *column { return &column{plane: reader.Plane(index, plane), bytes: bytes} }
-	rows := []*column{read(checkpoint.IDs, 8), read(checkpoint.Ages, 8), read(checkpoint.Value, rowBytes)}
-	state, slotBytes := protocol.State{Class: saved.StateClass, Steps: saved.Steps}, rowBytes
-	if optim.RowWise(saved.StateClass) {
-		slotBytes = 4
+// WriteTable replaces all that the servers hold of a table, by playing its history in a checkpoint.
+func WriteTable(servers *Pipeline, key *protocol.Layout, history []checkpoint.Version) error {
+	latest := history[len(history)-1]
+	state := protocol.State{Class: latest.StateClass, Steps: latest.Steps}
+	for _, slot := range latest.Planes[1:] {
+		state.Planes = append(state.Planes, PlaneNamed(slot, latest.StateClass))
 	}
-	for _, slot := range optim.SlotNames(saved.StateClass) {
-		if slices.Contains(saved.Planes, slot) {
-			rows = append(rows, read(slot, slotBytes))
-			state.Planes = append(state.Planes, PlaneNamed(slot, saved.StateClass))
+	begin := slices.Concat(ToEveryPart(key, &protocol.Reset{State: state}), ToEveryPart(key, &protocol.Initialize{Table: &latest.Table.Options}))
+	if err := servers.Tell(key, begin); err != nil {
+		return err
+	}
+	for i, version := range history {
+		t := tableImport{servers: servers, key: key, from: version, byPart: make([]protocol.ImportTable, len(key.Parts))}
+		for _, later := range history[i+1:] {
+			t.older += later.Delta.Rounds
+		}
+		rows, candidates, removed := version.Entries()
+		// An id that was removed may have come back.
+		err := t.importList(table.Removed, int(removed))
+		if err == nil {
+			err = t.importList(table.Rows, int(rows))
+		}
+		if err == nil {
+			err = t.importList(table.Candidates, int(candidates))
+		}
+		if err != nil {
+			return err
 		}
 	}
-	candidates := []*column{read(checkpoint.CandidateIDs, 8), read(checkpoint.CandidateAges, 8), read(checkpoint.CandidateCounts, 8)}
-
-	begin := slices.Concat(ToEveryPart(key, &protocol.Reset{State: state}), ToEveryPart(key, &protocol.Initialize{Table: &saved.Table.Options}))
-	if err := s.Servers.Tell(key, begin); err != nil {
-		return err
-	}
-	if err := s.importEntries(key, false, int(saved.Table.Rows), rows); err != nil {
-		return err
-	}
-	if err := s.importEntries(key, true, int(saved.Table.Candidates), candidates); err != nil {
-		return err
-	}
-	return Ask[*protocol.Done](s.Servers, key, ToEveryPart(key, new(protocol.ImportEnd)), nil)
+	return servers.Tell(key, ToEveryPart(key, new(protocol.ImportEnd)))
 }
 
-// importEntries sends rows or candidates to their parts. The first two columns are their ids and ages.
-func (s *Stream) importEntries(key *protocol.Layout, candidates bool, count int, columns []*column) error {
-	bodyBytes := 0
-	for _, c := range columns[2:] {
-		bodyBytes += c.bytes
+// tableImport sends one save's entries of a table to their parts.
+type tableImport struct {
+	servers *Pipeline
+	key     *protocol.Layout
+	from    checkpoint.Version
+	older   int64 // rounds that later saves add to each age
+	byPart  []protocol.ImportTable
+}
+
+func (t *tableImport) importList(list table.List, count int) error {
+	if count == 0 {
+		return nil
 	}
-	byPart := make([]protocol.ImportTable, len(key.Parts))
+	var columns []*column
+	bytes := 0
+	for _, plane := range planesOf(t.from.Key, list) {
+		columns = append(columns, &column{plane: t.from.Plane(plane), bytes: entryBytes(t.from.Key, plane)})
+		bytes += columns[len(columns)-1].bytes
+	}
 	for count > 0 {
-		entries := min(count, batchBytes/2/(protocol.ImportHeadBytes+bodyBytes))
+		entries := min(count, batchBytes/4/bytes)
 		count -= entries
-		if err := deal(key, columns, entries, byPart); err != nil {
-			return err
+		for _, c := range columns {
+			c.batch = slices.Grow(c.batch[:0], entries*c.bytes)[:entries*c.bytes]
+			if _, err := io.ReadFull(c.plane, c.batch); err != nil {
+				return err
+			}
 		}
-		// This takes its turn behind the batch before, which the servers stored while this one was read.
-		if _, err := s.Describe(key); err != nil {
-			return err
+		var requests []Request
+		if t.from.Delta != nil {
+			requests = t.deletions(columns[0], entries)
 		}
-		if err := s.Servers.Tell(key, cut(byPart, candidates, bodyBytes)); err != nil {
+		if list != table.Removed {
+			t.deal(columns, entries)
+			requests = append(requests, cut(t.byPart, list == table.Candidates, bytes-protocol.ImportHeadBytes)...)
+		}
+		if err := t.servers.Tell(t.key, requests); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// deal reads the next entries, and gives each to its part.
-func deal(key *protocol.Layout, columns []*column, entries int, byPart []protocol.ImportTable) error {
-	for _, c := range columns {
-		c.batch = slices.Grow(c.batch[:0], entries*c.bytes)[:entries*c.bytes]
-		if err := c.plane.Next(c.batch); err != nil {
-			return err
+func (t *tableImport) partOf(id []byte) int {
+	return t.key.PartOfRow(int64(binary.LittleEndian.Uint64(id)))
+}
+
+// deletions drops what earlier saves have of some ids.
+func (t *tableImport) deletions(ids *column, entries int) (requests []Request) {
+	byPart := make([][]byte, len(t.key.Parts))
+	for entry := range entries {
+		part := t.partOf(ids.at(entry))
+		byPart[part] = append(byPart[part], ids.at(entry)...)
+	}
+	for part, all := range byPart {
+		for data := range slices.Chunk(all, protocol.IDFormat.Bytes(protocol.IDFormat.PerFrame())) {
+			requests = append(requests, Request{part, &protocol.DeleteRows{Data: data}})
 		}
 	}
-	for part := range byPart {
-		byPart[part].Heads = byPart[part].Heads[:0]
-		byPart[part].Data = byPart[part].Data[:0]
+	return requests
+}
+
+// deal gives each entry to its part. The first two columns are the ids and the ages.
+func (t *tableImport) deal(columns []*column, entries int) {
+	for part := range t.byPart {
+		t.byPart[part].Heads = t.byPart[part].Heads[:0]
+		t.byPart[part].Data = t.byPart[part].Data[:0]
 	}
 	for entry := range entries {
-		id, age := columns[0].at(entry), columns[1].at(entry)
-		to := &byPart[key.PartOfRow(int64(binary.LittleEndian.Uint64(id)))]
-		to.Heads = append(append(to.Heads, id...), age...)
+		id, age := columns[0].at(entry), binary.LittleEndian.Uint64(columns[1].at(entry))
+		to := &t.byPart[t.partOf(id)]
+		to.Heads = binary.LittleEndian.AppendUint64(append(to.Heads, id...), age+uint64(t.older))
 		for _, c := range columns[2:] {
 			to.Data = append(to.Data, c.at(entry)...)
 		}
 	}
-	return nil
 }
 
 // cut makes requests that each fit a frame.

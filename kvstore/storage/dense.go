@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 )
 
 // Dense is a run of a dense key's chunks. Its methods count chunks from the first that it holds.
@@ -24,6 +25,9 @@ type Dense struct {
 	rows   rowAccess
 
 	snapshots []*denseSnapshot // that are open
+	// journal has the rows that were written in place. Any other change of a value or of state makes it forget.
+	journal pieces.Journal
+	heldView
 }
 
 // NewDense makes a part that has yet to be filled.
@@ -59,6 +63,7 @@ func (d *Dense) Bytes() int { return d.bytes }
 
 // Free implements Part.
 func (d *Dense) Free() {
+	d.release(d.mark)
 	for i := range d.chunks {
 		d.chunks[i].free()
 		d.changed(i)
@@ -187,6 +192,7 @@ func (d *Dense) combine(index int, gradient *buffer.Buffer, rule Rule) error {
 func (d *Dense) install(index int, weights *buffer.Buffer, keepsMaster bool) error {
 	c := &d.chunks[index]
 	defer d.changed(index)
+	d.journal.Forget()
 	if !d.dtype.IsHalf() {
 		swap(&c.value, weights)
 		return nil
@@ -211,7 +217,12 @@ func (d *Dense) Serve(request protocol.Message, reply Reply) error {
 	switch request := request.(type) {
 	case *protocol.Describe:
 		reply(d.describe(), nil)
+	case *protocol.HoldSnapshot:
+		d.holdView(request)
+	case *protocol.ReleaseSnapshot:
+		d.release(request.Mark)
 	case *protocol.Reset:
+		d.journal.Forget()
 		d.eachChunk(func(c *chunk) {
 			c.adopt("")
 			swap(&c.master, nil)
@@ -306,6 +317,7 @@ func (d *Dense) importPlane(index int, request *protocol.Import) error {
 	if err != nil {
 		return err
 	}
+	d.journal.Forget()
 	swap(c.plane(request.Plane), data)
 	swap(&c.encoded, nil)
 	d.changed(index)

@@ -215,6 +215,11 @@ func (d *Dense) continueRowRun(rule Rule) error {
 
 // readyForRows gives a chunk every plane, as a dense update would, whether or not its rows are touched.
 func (d *Dense) readyForRows(index int, rule Rule) (err error) {
+	defer func(before chunk) {
+		if c := &d.chunks[index]; c.class != before.class || c.master != before.master || c.state != before.state {
+			d.journal.Forget()
+		}
+	}(d.chunks[index])
 	c := d.begin(index, optim.ClassOf(rule.Optimizer))
 	defer d.changed(index)
 	if rule.replaces() {

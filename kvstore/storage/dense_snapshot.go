@@ -26,7 +26,8 @@ type denseSnapshot struct {
 	dense  *Dense // nil once that is freed
 	chunks []chunkImage
 	packer pieces.Packer
-	meta   wire.Fields // nil until the head is sent
+	keeper pieces.Keeper // the packer, unless this is a View's
+	meta   wire.Fields   // nil until the head is sent
 
 	// stale lists the chunks of which the part has replaced a buffer. They go before the sweep.
 	stale      fifo.Queue[int]
@@ -46,6 +47,7 @@ type chunkImage struct {
 func newDenseSnapshot(d *Dense) *denseSnapshot {
 	d.endRowRun()
 	s := &denseSnapshot{dense: d, chunks: make([]chunkImage, len(d.chunks)), packer: pieces.Packer{Pool: d.pool}}
+	s.keeper = &s.packer
 	for index := range d.chunks {
 		s.chunks[index].chunk = d.chunks[index]
 		for _, held := range s.chunks[index].buffers() {
@@ -72,7 +74,7 @@ func (s *denseSnapshot) preserveRow(index int, plane protocol.Plane, row int) {
 	if image.packed[plane].Set(row) {
 		data := (*image.plane(plane)).Data
 		rowBytes := len(data) / rows
-		s.packer.Add(int(plane), index*s.dense.rows.chunkRows+row, data[row*rowBytes:][:rowBytes])
+		s.keeper.Add(int(plane), index*s.dense.rows.chunkRows+row, data[row*rowBytes:][:rowBytes])
 	}
 }
 
@@ -205,6 +207,7 @@ func (s *denseSnapshot) Close() {
 
 // preserveRows comes before rows are written in place.
 func (d *Dense) preserveRows(ids []int64) {
+	pieces.Record(&d.journal, int64(d.part.First*d.rows.chunkRows), ids...)
 	for _, s := range d.snapshots {
 		for _, id := range ids {
 			index, row := d.locate(id)

@@ -60,6 +60,8 @@ type Part interface {
 	Bytes() int
 	// Snapshot fixes the present state, and copies no data. Any number may be open.
 	Snapshot() Snapshot
+	// View is the one that a HoldSnapshot with the given mark made, or nil.
+	View(mark uint64) View
 	// Restore is for a part that has just been made, from the same layout as the snapshot's.
 	Restore() Restorer
 	Free()

@@ -286,9 +286,13 @@ func (s *subject) observe() []string {
 	if s.dense != nil {
 		return append(seen, s.observeChunks()...)
 	}
-	for _, plane := range append(state.Planes, protocol.IDPlane, protocol.AgePlane, protocol.CandidateIDPlane, protocol.CandidateCountPlane, protocol.CandidateAgePlane) {
-		seen = append(seen, s.serve(&protocol.ExportTable{Plane: plane, Class: state.Class})...)
+	s.serve(&protocol.HoldSnapshot{Mark: 1})
+	for list := range table.Removed {
+		for _, column := range s.readView(1, list, false, func() {}) {
+			seen = append(seen, fmt.Sprint("a column ", len(column), crc32.ChecksumIEEE(column)))
+		}
 	}
+	s.serve(&protocol.ReleaseSnapshot{Mark: 1})
 	return append(seen, s.serve(&protocol.ScanRows{Cursor: 100, Count: 200})...)
 }
 

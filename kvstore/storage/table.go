@@ -17,11 +17,12 @@ type Table struct {
 	pool *buffer.Pool
 	form protocol.Form
 	rows *table.Table
+	heldView
 }
 
 // NewTable makes an empty part.
 func NewTable(pool *buffer.Pool, layout *protocol.Layout) *Table {
-	return &Table{pool, layout.Form, table.New(*layout.Table, len(layout.Parts))}
+	return &Table{pool: pool, form: layout.Form, rows: table.New(*layout.Table, len(layout.Parts))}
 }
 
 // CheckIDs implements Part. A table holds any id.
@@ -34,7 +35,10 @@ func (t *Table) ReadRows(ids []int64, into []byte) { t.rows.Read(ids, tensor.Vie
 func (t *Table) Bytes() int { return int(t.rows.Stats().Rows) * 4 * t.form.Width() }
 
 // Free implements Part.
-func (t *Table) Free() { t.rows.Free() }
+func (t *Table) Free() {
+	t.release(t.mark)
+	t.rows.Free()
+}
 
 func (t *Table) stateFor(rule Rule) (state table.State) {
 	for slot := 0; rule.Optimizer != nil && slot < optim.MaxSlots; slot++ {
@@ -111,8 +115,10 @@ func (t *Table) Serve(request protocol.Message, reply Reply) error {
 		return err
 	case *protocol.ScanRows:
 		return t.scanRows(request, reply)
-	case *protocol.ExportTable:
-		return t.export(request, reply)
+	case *protocol.HoldSnapshot:
+		t.holdView(request)
+	case *protocol.ReleaseSnapshot:
+		t.release(request.Mark)
 	case *protocol.Reset:
 		return t.reset(&request.State)
 	case *protocol.ImportTable:

@@ -4,76 +4,9 @@ import (
 	"encoding/binary"
 
 	"github.com/gradwire/gradwire/core/base/tensor"
-	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
-
-// A pager appends at most a payload of one plane, from a cursor, and returns the next cursor.
-type pager func(page []byte, cursor int) ([]byte, int)
-
-func (t *Table) export(request *protocol.ExportTable, reply Reply) error {
-	next := t.pagerOf(request.Plane, request.Class)
-	if next == nil {
-		return errUnknown(request)
-	}
-	page := protocol.Page{Cursor: request.Cursor, More: true}
-	for count := 1; page.More; count++ {
-		memory, err := t.pool.Get(wire.MaxPayloadBytes)
-		if err != nil {
-			return err
-		}
-		page.Data, page.Cursor = next(memory.Data[:0], page.Cursor)
-		page.More = len(page.Data) > 0 && count < protocol.ExportPages
-		reply(new(page), memory)
-	}
-	return nil
-}
-
-// pagerOf is nil for a plane that no table has.
-func (t *Table) pagerOf(plane protocol.Plane, class string) pager {
-	rows := t.rows
-	switch plane {
-	case protocol.ValuePlane:
-		return floatPager(rows, t.form.Width(), rows.Weights)
-	case protocol.IDPlane:
-		return numberPager(rows.Scan, rows.ID)
-	case protocol.AgePlane:
-		return numberPager(rows.Scan, rows.Age)
-	case protocol.CandidateIDPlane:
-		return numberPager(rows.ScanCandidates, func(c table.Candidate) int64 { return c.ID })
-	case protocol.CandidateCountPlane:
-		return numberPager(rows.ScanCandidates, func(c table.Candidate) int64 { return c.Count })
-	case protocol.CandidateAgePlane:
-		return numberPager(rows.ScanCandidates, func(c table.Candidate) int64 { return c.Age })
-	}
-	slot, width := int(plane-protocol.FirstSlotPlane), classWidth(class, t.form.Width())
-	if held := rows.State(); !plane.IsSlot() || held.Class != class || held.Widths[slot] != width {
-		return nil
-	}
-	return floatPager(rows, width, func(row int32) []float32 { return rows.Slot(slot, row) })
-}
-
-func floatPager(rows *table.Table, width int, floats func(row int32) []float32) pager {
-	return newPager(rows.Scan, 4*width, func(page []byte, row int32) []byte { return append(page, tensor.BytesOf(floats(row))...) })
-}
-
-func numberPager[T any](scan func(int, []T) (int, int), number func(T) int64) pager {
-	return newPager(scan, 8, func(page []byte, found T) []byte {
-		return binary.LittleEndian.AppendUint64(page, uint64(number(found)))
-	})
-}
-
-func newPager[T any](scan func(int, []T) (int, int), entryBytes int, appendEntry func([]byte, T) []byte) pager {
-	entries := make([]T, wire.MaxPayloadBytes/entryBytes)
-	return func(page []byte, cursor int) ([]byte, int) {
-		filled, next := scan(cursor, entries)
-		for _, found := range entries[:filled] {
-			page = appendEntry(page, found)
-		}
-		return page, next
-	}
-}
 
 // reset frees the old rows first, so that a load never holds two tables' memory.
 func (t *Table) reset(saved *protocol.State) error {

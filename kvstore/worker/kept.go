@@ -99,7 +99,9 @@ func (s *Store) keepRequest(to *channel, ticket uint64, message protocol.Message
 		s.discard(request)
 		return
 	}
-	if _, declares := message.(*protocol.Declare); !declares {
+	switch message.(type) {
+	case *protocol.Declare, *protocol.ReadSnapshot: // These wait for other workers, or for a disk.
+	default:
 		request.uncommitted = r.uncommitted.join()
 	}
 	r.requests[ticket] = request

@@ -47,7 +47,7 @@ func (l *loader) load(directory string) (outcome error) {
 	var reader *checkpoint.Reader
 	var listing wire.Fields
 	if l.leads() {
-		if reader, outcome = checkpoint.Open(l.ctx, directory); outcome == nil {
+		if reader, outcome = checkpoint.Open(checkpoint.WithProgress(l.ctx, l.keepAlive), directory); outcome == nil {
 			defer reader.Close()
 			listing, outcome = l.list(reader)
 		}
@@ -58,7 +58,7 @@ func (l *loader) load(directory string) (outcome error) {
 	}
 	l.changed = true
 	err = l.restore(listed, reader)
-	if l.store.Elastic && (err == nil || l.leads()) {
+	if err == nil || l.store.Elastic && l.leads() {
 		_, err = l.share(l.leader, err, nil) // This tells the others whether the leader lived to finish.
 	}
 	if err != nil {
@@ -182,6 +182,7 @@ func (l *loader) list(reader *checkpoint.Reader) (wire.Fields, error) {
 			form = known.Form // The store's limits stay in force.
 		}
 		listing, err = appendOptimizer(form.Append(listing.Text(key.String())), saved.Optimizer)
+		l.keepAlive()
 	}
 	if err == nil {
 		err = l.store.checkRenamed(reader.Contents.Keys)
@@ -206,10 +207,27 @@ func readListedKey(listed *wire.Reader) (listedKey, error) {
 	return listedKey{key, form, settings}, cmp.Or(keyErr, formErr, err)
 }
 
+// initsAtOnce keeps each request short of its deadline, however many keys there are.
+const initsAtOnce = 4096
+
 // adopt creates the keys that are missing, as zeros or empty tables, and takes over every key's optimizer.
 func (l *loader) adopt(listed *wire.Reader) error {
-	s, count := l.store, listed.Int(math.MaxInt32)
+	count := listed.Int(math.MaxInt32)
 	forFutureKeys, err := readOptimizer(listed)
+	for ; err == nil && count > 0; count -= initsAtOnce {
+		err = l.adoptKeys(listed, min(count, initsAtOnce))
+	}
+	if err != nil {
+		return err
+	}
+	return l.locked(func() error {
+		l.store.defaultSettings = forFutureKeys
+		return nil
+	})
+}
+
+func (l *loader) adoptKeys(listed *wire.Reader, count int) (err error) {
+	s := l.store
 	var all []listedKey
 	var dense []Key
 	var values []tensor.Tensor
@@ -233,7 +251,6 @@ func (l *loader) adopt(listed *wire.Reader) error {
 			s.keys[all[i].key].setOptimizer(all[i].settings)
 			s.keys[all[i].key].loaded = true
 		}
-		s.defaultSettings = forFutureKeys
 		return request, err
 	})
 }
@@ -274,54 +291,62 @@ func (l *loader) adoptCompression(saved *checkpoint.Compression) error {
 }
 
 // install sends the servers their part of the checkpoint.
-func (l *loader) install(reader *checkpoint.Reader) error {
+func (l *loader) install(reader *checkpoint.Reader) (err error) {
+	servers := &snapshot.Pipeline{Servers: progressing{l.lockstep}}
+	stream := &snapshot.Stream{Servers: servers}
 	saved := reader.Contents.Keys
 	layoutOf := func(index int) *protocol.Layout { return l.store.keys[keyOf(&saved[index])].layout }
-	for i := range saved {
-		// What only some workers have pushed was computed from the weights that the load replaces.
-		// The load's last barrier brings every member the news.
-		key := layoutOf(i)
-		err := l.discardRounds(key)
-		if err == nil && key.Table != nil {
-			err = l.stream.WriteTable(key, reader, i)
-		} else if err == nil {
-			err = l.Tell(key, snapshot.ToEveryPart(key, &protocol.Reset{State: protocol.State{Class: saved[i].StateClass, Steps: saved[i].Steps}}))
+	// What only some workers have pushed was computed from the weights that the load replaces.
+	// The load's last barrier brings every member the news.
+	for i := 0; err == nil && i < len(saved); i++ {
+		err = l.discardRounds(servers, layoutOf(i))
+	}
+	err = cmp.Or(err, servers.Flush())
+	for i := 0; err == nil && i < len(saved); i++ {
+		key, class := layoutOf(i), saved[i].StateClass
+		if key.Table != nil {
+			err = snapshot.WriteTable(servers, key, reader.History(i))
+			continue
 		}
-		if err != nil {
-			return err
+		err = servers.Tell(key, snapshot.ToEveryPart(key, &protocol.Reset{State: protocol.State{Class: class, Steps: saved[i].Steps}}))
+		for _, plane := range saved[i].Planes {
+			if err == nil {
+				err = stream.WritePlane(key, snapshot.PlaneNamed(plane, class), class, reader.Dense(i, plane))
+			}
 		}
 	}
-	if err := l.installResiduals(reader); err != nil {
-		return err
+	if err == nil {
+		err = l.installResiduals(stream, reader)
 	}
-	// This comes last, since its checksums also vouch for the tables and residuals.
-	return reader.Stream(l.ctx, func(index int, plane string, in io.Reader) error {
-		if saved[index].Table != nil {
-			return nil
-		}
-		class := saved[index].StateClass
-		return l.stream.WritePlane(layoutOf(index), snapshot.PlaneNamed(plane, class), class, in)
-	})
+	return cmp.Or(err, servers.Flush())
 }
 
-// discardRounds waits for a replicated store's answer, or a replay could close a round after its values had been replaced.
-func (l *loader) discardRounds(key *protocol.Layout) error {
+// progressing counts each request as progress.
+type progressing struct{ *lockstep }
+
+func (p progressing) Start(calls []snapshot.Call, take func(int, protocol.Message) error) (func() error, error) {
+	p.keepAlive()
+	return p.lockstep.Start(calls, take)
+}
+
+// discardRounds has a replicated store answer, or a replay could close a round after its values had been replaced.
+func (l *loader) discardRounds(answering snapshot.Servers, key *protocol.Layout) error {
 	requests := snapshot.ToEveryPart(key, &protocol.Discard{Step: l.store.step})
 	if l.store.Replicated() {
-		return l.Ask(key, requests, nil)
+		return answering.Tell(key, requests)
 	}
+	l.keepAlive()
 	return l.Tell(key, requests)
 }
 
 // installResiduals replaces the servers' residuals of every key.
-func (l *loader) installResiduals(reader *checkpoint.Reader) (err error) {
-	for _, key := range l.store.keys {
-		if err == nil && key.Table == nil {
-			err = l.Tell(key.layout, snapshot.ToEveryPart(key.layout, new(protocol.DropResiduals)))
+func (l *loader) installResiduals(stream *snapshot.Stream, reader *checkpoint.Reader) (err error) {
+	for _, key := range l.store.keysInOrder() {
+		if layout := l.store.keys[key].layout; err == nil && layout.Table == nil {
+			err = stream.Servers.Tell(layout, snapshot.ToEveryPart(layout, new(protocol.DropResiduals)))
 		}
 	}
-	saved := reader.Contents.Compression
-	plane := reader.Plane(checkpoint.FeedbackPlane(checkpoint.Servers))
+	saved, plane := reader.Contents.Compression, reader.Feedback(checkpoint.Servers)
 	for i := 0; err == nil && saved != nil && i < len(saved.Servers); i++ {
 		key, _ := feedbackKey(&saved.Servers[i])
 		known := l.store.keys[key]
@@ -333,7 +358,7 @@ func (l *loader) installResiduals(reader *checkpoint.Reader) (err error) {
 		if len(saved.Servers[i].Planes) > 0 {
 			in = plane
 		}
-		err = l.stream.WriteResiduals(known.layout, byChunk, in)
+		err = stream.WriteResiduals(known.layout, byChunk, in)
 	}
 	return err
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -21,10 +22,21 @@ type lockstep struct {
 	// leader is the member that opens the folder. In an elastic store, participants are the nodes that have not departed.
 	leader       int
 	participants []int
+	// step is the store's when the procedure began.
+	step uint32
+	// The leader lets no more than patience pass after the others last heard from it.
+	heard    time.Time
+	patience time.Duration
 }
 
 // lockstepName is what a time-out prints.
 const lockstepName = "gradwire: save or load, which every worker must call"
+
+// backgroundName keeps the meetings of a save in the background apart from those of the next procedure.
+const backgroundName = "gradwire: save_async"
+
+// longestSilence is short of the time after which a wait is warned of.
+const longestSilence = 10 * time.Second
 
 var errLeaderLost = errors.New("the worker that led it has departed")
 
@@ -32,10 +44,13 @@ var errLeaderLost = errors.New("the worker that led it has departed")
 //
 // A save that is cancelled counts as not called on that member, so the others wait for its next.
 func together(p *procedure, work func(*lockstep) error) error {
+	if err := p.awaitSave(); err != nil {
+		return err
+	}
 	observing := false
 	p.store.Node.Loop.Do(func() { observing = p.store.observing() })
 	for !observing {
-		l := &lockstep{procedure: p}
+		l := &lockstep{procedure: p, step: p.store.step, patience: min(p.store.Timeout()/8, longestSilence)}
 		err := l.attempt(func() error { return work(l) })
 		if status.CodeOf(err) != status.Cancelled || p.ctx.Err() != nil || p.locked(func() error { return nil }) != nil {
 			return err
@@ -53,6 +68,7 @@ func (l *lockstep) attempt(work func() error) error {
 		return err
 	}
 	for {
+		l.heard = l.store.Node.Now()
 		if err := work(); !errors.Is(err, errLeaderLost) {
 			return err
 		}
@@ -131,7 +147,13 @@ func (l *lockstep) poll(failed, cancelled bool) (lastFailed int, anyCancelled bo
 func (l *lockstep) exchange(own []byte) ([][]byte, error) {
 	var meeting *node.Meeting
 	err := l.do(func() (*node.Request, error) {
-		meeting = l.store.Meet(l.verb, node.Arrival{Name: lockstepName, Step: l.store.step, Among: l.participants, Share: own})
+		arrival := node.Arrival{Name: lockstepName, Step: l.step, Among: l.participants, Share: own}
+		if l.background {
+			arrival.Name = backgroundName
+			l.store.PostponeClose()
+		}
+		meeting = l.store.Meet(l.verb, arrival)
+		meeting.Aside = l.background
 		return &meeting.Request, nil
 	})
 	if err != nil {
@@ -141,17 +163,27 @@ func (l *lockstep) exchange(own []byte) ([][]byte, error) {
 	return meeting.Shares, nil
 }
 
-// share gives every member root's outcome, and its message if it succeeded.
+// shareBytes keeps a message to the scheduler small.
+const shareBytes = 1 << 20
+
+// share gives every member root's outcome, and its message if it succeeded. That comes in pieces, of which the first may be
+// the empty ones of keepAlive.
 func (l *lockstep) share(root int, outcome error, message wire.Fields) (*wire.Reader, error) {
-	var data []byte
+	var unsent, whole []byte
 	if l.store.Rank == root {
-		data = append(wire.Fields(nil).Text(l.verb).Failure(outcome), message...)
+		unsent = append(wire.Fields(nil).Text(l.verb).Failure(outcome), message...)
 	}
-	data, err := l.spread(root, data)
-	if err != nil {
-		return nil, err
+	for more := true; more; {
+		bytes := min(len(unsent), shareBytes)
+		piece, err := l.spread(root, append(wire.Fields(nil).Bool(bytes < len(unsent)), unsent[:bytes]...))
+		if err != nil {
+			return nil, err
+		}
+		reader := wire.Read(piece)
+		more = reader.Bool()
+		unsent, whole = unsent[bytes:], append(whole, reader.Rest()...)
 	}
-	reader := wire.Read(data)
+	reader := wire.Read(whole)
 	if verb := reader.Text(); verb != l.verb {
 		failure := status.Errorf(status.Mismatch, "rank %d called %s, but rank %d called %s", l.store.Members[root], verb, l.store.Members[l.store.Rank], l.verb)
 		l.store.Abort(failure.Error())
@@ -160,8 +192,21 @@ func (l *lockstep) share(root int, outcome error, message wire.Fields) (*wire.Re
 	return &reader, reader.Failure()
 }
 
+// keepAlive is for the leader to call whenever it has made progress, while the others wait in share. So their deadline
+// bounds a stall, and not the whole procedure.
+func (l *lockstep) keepAlive() {
+	if l.store.Node.Now().Sub(l.heard) >= l.patience {
+		_, _ = l.spread(l.leader, wire.Fields(nil).Bool(true)) // A failure is the store's, which the next request finds.
+	}
+}
+
 func (l *lockstep) spread(root int, data []byte) ([]byte, error) {
-	if l.store.Elastic {
+	defer func() { l.heard = l.store.Node.Now() }()
+	if l.store.Rank != root {
+		data = nil
+	}
+	// Collectives go in the order of their calls, so only a meeting can run beside the program's.
+	if l.store.Elastic || l.background {
 		shares, err := l.exchange(data)
 		if at := slices.Index(l.participants, l.store.Members[root]); err == nil && at >= 0 {
 			return shares[at], nil

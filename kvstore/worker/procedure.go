@@ -19,6 +19,8 @@ type procedure struct {
 	ctx    context.Context
 	verb   string
 	stream snapshot.Stream
+	// background is set for one that runs beside the store's other calls, and that a close waits for.
+	background bool
 }
 
 func (s *Store) newProcedure(ctx context.Context, verb string) *procedure {
@@ -30,7 +32,9 @@ func (s *Store) newProcedure(ctx context.Context, verb string) *procedure {
 // locked runs work under the lock, if the store takes requests.
 func (p *procedure) locked(work func() error) (err error) {
 	p.store.Node.Loop.Do(func() {
-		err = p.store.Usable()
+		if !p.background || p.store.abandoned || p.store.Failure() != nil {
+			err = cmp.Or(p.store.Usable(), p.store.Failure())
+		}
 		if err == nil {
 			err = work()
 		}
@@ -74,6 +78,32 @@ func (p *procedure) Tell(key *protocol.Layout, requests []snapshot.Request) erro
 		}
 		return nil
 	})
+}
+
+// Start implements snapshot.Starter.
+func (p *procedure) Start(calls []snapshot.Call, take func(int, protocol.Message) error) (wait func() error, err error) {
+	q := new(query)
+	err = p.locked(func() error {
+		q.begin(p.store, p.verb+" of key "+calls[0].Key.Name, take)
+		q.Aside = true
+		for _, next := range calls {
+			q.askPart(&p.store.placed[next.Key.ID].channels[next.Part], next.Message)
+		}
+		return nil
+	})
+	return func() error {
+		q.Wait(loop.Forever)
+		return q.Result()
+	}, err
+}
+
+// NodeOf implements snapshot.Starter.
+func (p *procedure) NodeOf(key *protocol.Layout, part int) (id int) {
+	_ = p.locked(func() error { // A store that has failed refuses the requests too.
+		id = p.store.placed[key.ID].channels[part].peer.ID
+		return nil
+	})
+	return id
 }
 
 // exclusion keeps the store's other calls waiting while a procedure has the whole store.

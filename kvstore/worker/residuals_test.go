@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -131,8 +133,8 @@ func flush(t *testing.T, stores []*worker.Store, count int) []float32 {
 
 func savedPlanes(t *testing.T, reader *checkpoint.Reader, holder, count int) []float32 {
 	values := make([]float32, count)
-	if plane := reader.Plane(checkpoint.FeedbackPlane(holder)); plane != nil {
-		check(t, plane.Next(tensor.BytesOf(values)))
+	if _, err := io.ReadFull(reader.Feedback(holder), tensor.BytesOf(values)); !errors.Is(err, io.EOF) {
+		check(t, err)
 	}
 	return values
 }
@@ -231,7 +233,7 @@ func TestASaveThatFailsAmidResidualsEndsForEveryWorker(t *testing.T) {
 		check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 4 * count * 5 / 4, Max: limit.Max}))
 		defer func() { check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit)) }()
 		each(t, stores, func(_ int, store *worker.Store) error {
-			return failsWith(finished(store.Save(directory)), status.Resource, "state.safetensors")
+			return failsWith(finished(store.Save(directory)), status.Resource, "feedback.safetensors")
 		})
 	}()
 	if _, err := os.Stat(filepath.Join(directory, "gradwire-checkpoint.json")); err == nil {

@@ -3,83 +3,225 @@ package worker
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/checkpoint"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/snapshot"
 )
 
-// Save writes a checkpoint. Every member calls it, and the leader alone opens the directory.
-func (s *Store) Save(directory string) (*node.Task, error) {
+// Save writes a checkpoint. Every member calls it, and the leader's directory counts.
+func (s *Store) Save(directory string) (*node.Task, error) { return s.save(directory, false) }
+
+// SaveIncremental writes only what has changed, if the directory's checkpoint is one of this store's latest.
+func (s *Store) SaveIncremental(directory string) (*node.Task, error) { return s.save(directory, true) }
+
+func (s *Store) save(directory string, incremental bool) (*node.Task, error) {
 	return s.runExclusive(verbSave, func(p *procedure) error {
 		return together(p, func(members *lockstep) error {
-			return (&saver{residualTransfer{lockstep: members}, directory}).save()
+			saving := newSaver(members, directory, incremental)
+			if goesOn, err := saving.pause(false); !goesOn {
+				return err
+			}
+			saving.leaveProcedure(p.ctx)
+			return saving.finish()
 		})
 	})
 }
 
-// saver is one member's part in a save.
+// saver is one member's part in a save. Only the leader has a draft.
 type saver struct {
-	residuals residualTransfer
-	directory string
+	residuals   residualTransfer
+	directory   string
+	incremental bool
+
+	snapshot.Saver
+	mark uint64 // of the snapshot
+	// cancel ends the leader's work on the draft. Until detach is called, so does cancelling the procedure.
+	cancel context.CancelCauseFunc
+	detach func() bool
 }
 
-// save has the others wait, so that nothing changes while the leader reads.
-func (s *saver) save() (outcome error) {
+func newSaver(members *lockstep, directory string, incremental bool) *saver {
+	return &saver{residuals: residualTransfer{lockstep: members}, directory: directory, incremental: incremental}
+}
+
+// pause is the part of a save during which every member waits. If the leader's call is brief, the save goes on after that.
+func (s *saver) pause(brief bool) (goesOn bool, err error) {
+	members := s.residuals.lockstep
+	err = s.lead(func() error {
+		err := s.fix()
+		if err == nil && !brief {
+			err = s.writeWhilePaused()
+		}
+		if err != nil || !brief {
+			s.close(err)
+		}
+		return err
+	})
+	var shared *wire.Reader
+	if err == nil {
+		shared, err = members.share(members.leader, nil, wire.Fields(nil).Int(int(s.mark)).Bool(brief))
+	}
+	if err != nil {
+		s.close(err)
+		return false, err
+	}
+	s.mark = uint64(shared.Int(math.MaxInt))
+	return shared.Bool(), nil
+}
+
+// lead runs work on the leader. The others wait for its outcome, so that nothing changes meanwhile.
+func (s *saver) lead(work func() error) (outcome error) {
 	members := s.residuals.lockstep
 	if !members.store.Elastic {
-		return s.residuals.gather(s.write)
+		return s.residuals.gather(work)
 	}
 	// An elastic checkpoint has no workers' residuals, since any worker may be lost with its own.
 	s.residuals.byRank = [][]checkpoint.Feedback{{}}
 	if members.leads() {
-		outcome = s.write()
+		outcome = work()
 	}
 	_, err := members.share(members.leader, outcome, nil)
 	return err
 }
 
-func savedOptimizer(settings *optim.Settings) *checkpoint.Optimizer {
-	if settings == nil {
-		return nil
+// fix does all that needs the store to stand still. Residuals have no snapshot, so it writes those.
+func (s *saver) fix() error {
+	p := s.residuals.procedure
+	if err := savers.check(p.store, s.directory); err != nil {
+		return err
 	}
-	return &checkpoint.Optimizer{Class: settings.Class(), Settings: settings.Values()}
+	if err := s.describe(); err != nil {
+		return err
+	}
+	if err := s.begin(); err != nil {
+		return err
+	}
+	savers.saved(p.store, s.directory)
+	err := s.Draft.WriteFeedback(s.Contents.Compression, func(holder int, out io.Writer) error {
+		if holder == checkpoint.Servers {
+			return s.writeServerResiduals(s.Contents.Compression.Servers, out)
+		}
+		return s.residuals.write(holder, out)
+	})
+	if err != nil {
+		return err
+	}
+	return s.hold()
+}
+
+func (s *saver) begin() (err error) {
+	p := s.residuals.procedure
+	ctx, cancel := context.WithCancelCause(context.Background())
+	s.cancel, s.detach = cancel, context.AfterFunc(p.ctx, func() { cancel(nil) })
+	// Writing may take as long as it needs, but the wait for another job's save into the folder must end.
+	timeout := p.store.Node.Config.Timeout
+	waiting := time.AfterFunc(timeout, func() {
+		cancel(status.Errorf(status.Timeout, "save timed out after %v; use another folder, or raise the timeout (GRADWIRE_TIMEOUT)", timeout))
+	})
+	defer waiting.Stop()
+	s.Servers = p
+	s.Draft, err = checkpoint.Begin(checkpoint.WithProgress(ctx, func() { s.residuals.keepAlive() }), s.directory)
+	return err
+}
+
+func (s *saver) hold() error {
+	s.mark = s.Draft.Mark()
+	return s.Hold(s.incremental)
+}
+
+// writeWhilePaused takes a new snapshot if servers have lost the last, which finds the store as it was.
+func (s *saver) writeWhilePaused() error {
+	const mostSnapshots = 16
+	for taken := 1; ; taken++ {
+		if err := s.Write(); !errors.Is(err, snapshot.ErrLost) || taken == mostSnapshots {
+			return err
+		}
+		s.Draft.Restart()
+		if err := s.hold(); err != nil {
+			return err
+		}
+	}
+}
+
+// close may be called on any member, and again.
+func (s *saver) close(outcome error) {
+	if s.Draft != nil {
+		s.Draft.Close()
+		s.Draft = nil
+		if outcome != nil {
+			s.release()
+		}
+	}
+	if s.cancel != nil {
+		s.detach()
+		s.cancel(nil)
+	}
+}
+
+// release frees the snapshot of a save that has failed.
+func (s *saver) release() {
+	p, request := s.residuals.procedure, &protocol.ReleaseSnapshot{Mark: s.mark}
+	_ = p.locked(func() error { // A store that has failed has no snapshot.
+		for _, key := range p.store.userKeys {
+			for part := 0; s.mark != 0 && key.usable() && part < len(key.channels); part++ {
+				key.channels[part].post(request)
+			}
+		}
+		return nil
+	})
 }
 
 // keysInOrder needs no lock in a save or load: each key has its layout, and no call can add one.
 func (s *Store) keysInOrder() []Key {
-	return slices.SortedFunc(maps.Keys(s.keys), func(a, b Key) int { return cmp.Compare(s.keys[a].layout.ID, s.keys[b].layout.ID) })
+	type numbered struct {
+		id  uint32
+		key Key
+	}
+	all := make([]numbered, 0, len(s.keys))
+	for key, known := range s.keys {
+		all = append(all, numbered{known.layout.ID, key})
+	}
+	slices.SortFunc(all, func(a, b numbered) int { return cmp.Compare(a.id, b.id) })
+	keys := make([]Key, len(all))
+	for i := range all {
+		keys[i] = all[i].key
+	}
+	return keys
 }
 
-func (s *saver) describe(keys []Key) (*checkpoint.Contents, error) {
-	p := s.residuals.procedure
-	contents := &checkpoint.Contents{Default: savedOptimizer(p.store.defaultSettings)}
-	for _, key := range keys {
-		known := p.store.keys[key]
-		state, err := p.stream.Describe(known.layout)
-		if err != nil {
-			return nil, err
+// describe notes what only workers know of the store.
+func (s *saver) describe() (err error) {
+	store := s.residuals.store
+	optimizers := map[*optim.Settings]*checkpoint.Optimizer{nil: nil}
+	saved := func(settings *optim.Settings) *checkpoint.Optimizer {
+		if _, found := optimizers[settings]; !found {
+			optimizers[settings] = &checkpoint.Optimizer{Class: settings.Class(), Settings: settings.Values()}
 		}
-		saved := checkpoint.Key{
-			Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.Spec, Optimizer: savedOptimizer(known.settings),
-			StateClass: state.Class, Steps: state.Steps, Planes: snapshot.PlaneNames(state),
-		}
-		if known.Table != nil {
-			saved.Table = &checkpoint.Table{Options: *state.Table, Rows: state.Stats.Rows, Candidates: state.Stats.Candidates}
-			saved.Spec = saved.Table.Spec()
-		}
-		contents.Keys = append(contents.Keys, saved)
+		return optimizers[settings]
 	}
-	var err error
-	contents.Compression, err = s.describeCompression()
-	return contents, err
+	s.Contents = &checkpoint.Contents{Default: saved(store.defaultSettings), Keys: make([]checkpoint.Key, 0, len(store.keys))}
+	for _, key := range store.keysInOrder() {
+		if known := store.keys[key]; key.Reduced == "" {
+			s.Keys = append(s.Keys, known.layout)
+			s.Contents.Keys = append(s.Contents.Keys, checkpoint.Key{
+				Named: key.Named, Name: key.Name, Number: key.Number, Spec: known.Spec, Optimizer: saved(known.settings),
+			})
+		}
+		s.residuals.keepAlive()
+	}
+	s.Contents.Compression, err = s.describeCompression()
+	return err
 }
 
 // describeCompression is nil if there is no codec, and none has left anything behind.
@@ -116,41 +258,6 @@ func (s *saver) describeCompression() (*checkpoint.Compression, error) {
 		}
 	}
 	return saved, nil
-}
-
-func (s *saver) write() error {
-	p := s.residuals.procedure
-	if err := savers.check(p.store, s.directory); err != nil {
-		return err
-	}
-	keys := slices.DeleteFunc(p.store.keysInOrder(), func(key Key) bool { return key.Reduced != "" })
-	contents, err := s.describe(keys)
-	if err != nil {
-		return err
-	}
-	// Writing may take as long as it needs, but the wait for another job's save into the folder must end.
-	ctx, cancel := context.WithCancelCause(p.ctx)
-	defer cancel(nil)
-	timeout := p.store.Node.Config.Timeout
-	waiting := time.AfterFunc(timeout, func() {
-		cancel(status.Errorf(status.Timeout, "save timed out after %v; use another folder, or raise the timeout (GRADWIRE_TIMEOUT)", timeout))
-	})
-	defer waiting.Stop()
-	err = checkpoint.Save(ctx, s.directory, contents, func(index int, plane string, out io.Writer) error {
-		waiting.Stop()
-		switch holder, isFeedback := checkpoint.HolderOf(index); {
-		case !isFeedback:
-			return p.stream.Read(p.store.keys[keys[index]].layout, plane, contents.Keys[index].StateClass, out)
-		case holder == checkpoint.Servers:
-			return s.writeServerResiduals(contents.Compression.Servers, out)
-		default:
-			return s.residuals.write(holder, out)
-		}
-	})
-	if err == nil {
-		savers.saved(p.store, s.directory)
-	}
-	return err
 }
 
 func (s *saver) writeServerResiduals(all []checkpoint.Feedback, out io.Writer) (err error) {

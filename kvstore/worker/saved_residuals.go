@@ -112,11 +112,15 @@ func (r *residualTransfer) write(rank int, out io.Writer) (err error) {
 func (r *residualTransfer) describeCarried() (all []checkpoint.Feedback, err error) {
 	all = []checkpoint.Feedback{}
 	err = r.locked(func() error {
-		for _, key := range r.store.keysInOrder() {
-			known := r.store.keys[key]
-			if known.carried.chunks == nil {
-				continue
+		var carrying []Key
+		for key, known := range r.store.keys {
+			if known.carried.chunks != nil {
+				carrying = append(carrying, key)
 			}
+		}
+		slices.SortFunc(carrying, func(a, b Key) int { return cmp.Compare(r.store.keys[a].layout.ID, r.store.keys[b].layout.ID) })
+		for _, key := range carrying {
+			known := r.store.keys[key]
 			kept := describeFeedback(key, known, func(chunk int) (string, float64) {
 				return known.carried.chunks[chunk].Codec, known.carried.chunks[chunk].Rate
 			})
@@ -232,7 +236,7 @@ func (r *residualTransfer) scatter(saved *checkpoint.Compression, reader *checkp
 	for rank := 0; err == nil && rank < len(byRank); rank++ {
 		var in io.Reader
 		if reader != nil {
-			in = reader.Plane(checkpoint.FeedbackPlane(rank))
+			in = reader.Feedback(rank)
 		}
 		err = r.deliverPlanes(byRank[rank], rank%len(r.store.Members), in)
 	}

@@ -60,7 +60,8 @@ type Store struct {
 	lastCodec       *compress.Settings // that an answer named
 	queries         map[uint64]*query  // by ticket
 	tickets         uint64
-	exclusion       *exclusion      // of the latest procedure that has the whole store, until it ends
+	exclusion       *exclusion // of the latest procedure that has the whole store, until it ends
+	saving          *backgroundSave
 	holding         []*keyProcedure // that hold calls up, oldest first
 	// restoring has the residuals that wait for their key's next push.
 	restoring map[Key]*keySnapshot
@@ -263,12 +264,14 @@ func (c attachment) Flush(done func()) {
 		c.holding[0].release()
 	}
 	c.writing.after(func() {
-		if !c.Replicated() {
-			done()
-			return
-		}
-		c.recovery.closing.done = done
-		c.handOver()
+		c.afterSave(func() {
+			if !c.Replicated() {
+				done()
+				return
+			}
+			c.recovery.closing.done = done
+			c.handOver()
+		})
 	})
 	for _, id := range slices.Sorted(maps.Keys(c.placed)) {
 		c.placed[id].resume()

@@ -165,7 +165,38 @@ static PyObject *checkpoint(PyObject *args, __typeof__(gw_save) start) {
 }
 
 FUNCTION(gw_save) { return checkpoint(args, gw_save); }
+FUNCTION(gw_save_incremental) { return checkpoint(args, gw_save_incremental); }
 FUNCTION(gw_load) { return checkpoint(args, gw_load); }
+
+/* It waits until the snapshot is fixed. The handle is for the rest. */
+FUNCTION(gw_save_async) {
+  Call fixed = {0};
+  Handle *handle;
+  gw_store store;
+  gw_request written = 0;
+  const char *directory;
+  int incremental;
+  if (!PyArg_ParseTuple(args, "KypO!", &store, &directory, &incremental, handle_type, &handle)) return NULL;
+  PyObject *result = RUN(&fixed, gw_save_async(store, directory, incremental, &fixed.request, &written));
+  if (result != NULL) {
+    handle->value = written;
+  } else if (written != 0) {
+    gw_release(written);
+  }
+  return result;
+}
+
+static gw_status fill_inspection(const void *directory, char *text, size_t capacity, size_t *length) {
+  return gw_inspect(directory, text, capacity, length);
+}
+
+/* Text that does not fit costs a second pass over the checkpoint. */
+enum { INSPECTION_BYTES = 16 << 20 };
+
+FUNCTION(gw_inspect) {
+  const char *directory;
+  return PyArg_ParseTuple(args, "y", &directory) ? read_text(fill_inspection, directory, INSPECTION_BYTES) : NULL;
+}
 
 /* ---- Numbers ---- */
 
@@ -252,6 +283,7 @@ PyMethodDef store_functions[] = {
     ENTRY(gw_build_info),       ENTRY(gw_survey),        ENTRY(gw_store_open),     ENTRY(gw_store_close),
     ENTRY(gw_store_abort),      ENTRY(gw_store_leave),   ENTRY(gw_join),           ENTRY(gw_barrier),
     ENTRY(gw_send_barrier),     ENTRY(gw_fetch_barrier), ENTRY(gw_save),           ENTRY(gw_load),
+    ENTRY(gw_save_incremental), ENTRY(gw_save_async),    ENTRY(gw_inspect),
     ENTRY(gw_rank),             ENTRY(gw_num_workers),   ENTRY(gw_num_servers),    ENTRY(gw_customer_id),
     ENTRY(gw_num_dead_nodes),   ENTRY(gw_set_timeout),   ENTRY(gw_get_timeout),    ENTRY(gw_role),
     ENTRY(gw_run_server),       ENTRY(gw_run_scheduler), ENTRY(gw_shutdown),       ENTRY(gw_quiesce),

@@ -408,9 +408,23 @@ class Store:
         """
         codec_settings.write_residuals(self._customer, key, data)
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
-        """Atomically writes values, settings, optimizer state and residuals. Every worker calls it; rank 0 writes."""
-        self._checkpoint(abi.library().gw_save, directory)
+    def save(self, directory: str | os.PathLike[str], *, incremental: bool = False) -> None:
+        """Atomically writes values, settings, optimizer state and residuals. Every worker calls it.
+
+        With `incremental` it writes only what has changed since this store's last save there.
+        """
+        library = abi.library()
+        self._checkpoint(library.gw_save_incremental if incremental else library.gw_save, directory)
+
+    def save_async(self, directory: str | os.PathLike[str], *, incremental: bool = False) -> Handle[None]:
+        """Like save, but it returns once the servers hold a snapshot. Training goes on while they write it."""
+
+        def start(store: int, path: bytes) -> None:
+            self._tracker.launch(request, abi.library().gw_save_async, (store, path, incremental))
+
+        request = Request(self._tracker, None, aside=True)
+        self._checkpoint(start, directory)
+        return Handle(self, request, None)
 
     def load(self, directory: str | os.PathLike[str]) -> None:
         """Verifies a checkpoint, then restores it and creates missing keys. Every worker calls it."""

@@ -5,8 +5,8 @@ import (
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
-
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 )
 
 const (
@@ -32,6 +32,8 @@ type directory struct {
 	count       int
 	used        int // the slots below this are live or vacant
 	firstVacant int32
+	// journal sees every write of a slot, since each follows add or touch.
+	journal pieces.Journal
 }
 
 func newDirectory(ordered bool) directory {
@@ -106,6 +108,7 @@ func (d *directory) add(id, round int64) int32 {
 		d.firstVacant = int32(d.records.at(slot).id)
 	}
 	d.records.preserve(slot)
+	pieces.Record(&d.journal, 0, slot)
 	*d.records.at(slot) = record{id, round}
 	d.index.insert(cell{tagOf(id), uint32(slot) + 1})
 	if d.recency.kept() {
@@ -118,6 +121,7 @@ func (d *directory) add(id, round int64) int32 {
 func (d *directory) remove(slot int32) {
 	d.records.preserve(slot)
 	held := d.records.at(slot)
+	d.journal.Remove(int(slot), held.id, d.used)
 	d.index.remove(cell{tagOf(held.id), uint32(slot) + 1})
 	if d.recency.kept() {
 		d.recency.unlink(slot)
@@ -129,6 +133,7 @@ func (d *directory) remove(slot int32) {
 // touch marks slots as pushed in this round, apart from those that are none.
 func (d *directory) touch(slots []int32, round int64) {
 	d.records.preserveAll(slots)
+	pieces.Record(&d.journal, 0, slots...)
 	for _, slot := range slots {
 		if slot != none {
 			d.records.at(slot).pushed = round

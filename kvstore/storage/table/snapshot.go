@@ -48,7 +48,7 @@ func (t *Table) directoryOf(array int) *directory {
 
 // image is what a snapshot has yet to take of one array.
 type image struct {
-	packer *pieces.Packer
+	keeper pieces.Keeper
 	number int
 	array  array
 	// orphan is set once the table has let go of the array, which then lasts as long as some image needs it.
@@ -64,7 +64,7 @@ type orphan struct{ images int }
 func (m *image) take(slot int32) {
 	if int(slot) < m.slots && m.taken.Set(int(slot)) {
 		m.left--
-		m.packer.Add(m.number, int(slot), m.array.slot(slot))
+		m.keeper.Add(m.number, int(slot), m.array.slot(slot))
 	}
 }
 
@@ -91,7 +91,7 @@ func (t *Table) Snapshot(pool *buffer.Pool) *Snapshot {
 	s := &Snapshot{head: t.appendHead(nil), blanks: t.blanks(), packer: pieces.Packer{Pool: pool}}
 	for number, held := range t.arrays() {
 		if slots := t.directoryOf(number).used; slots*held.slotBytes() > 0 {
-			m := &image{packer: &s.packer, number: number, array: held, slots: slots, left: slots, taken: pieces.NewMarks(slots)}
+			m := &image{keeper: &s.packer, number: number, array: held, slots: slots, left: slots, taken: pieces.NewMarks(slots)}
 			held.watch(m)
 			s.images = append(s.images, m)
 			s.bytes += slots * held.slotBytes()

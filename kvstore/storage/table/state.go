@@ -99,5 +99,6 @@ func (t *Table) replaceState(wanted State, continued bool) error {
 		}
 	}
 	t.state = wanted
+	t.rows.journal.Forget()
 	return nil
 }

@@ -28,13 +28,14 @@ _FEWEST_TO_SWEEP = 16
 class Request:
     """A request that outlives the call that started it. Any thread may use it.
 
-    While the tracker holds it back, its handle is 0.
+    While the tracker holds it back, its handle is 0. No other call waits for one that is `aside`.
     """
 
-    __slots__ = ("_tracker", "error", "handle", "loan", "settled", "uploads")
+    __slots__ = ("_tracker", "aside", "error", "handle", "loan", "settled", "uploads")
 
-    def __init__(self, tracker: RequestTracker, loan: Loan | None) -> None:
+    def __init__(self, tracker: RequestTracker, loan: Loan | None, aside: bool = False) -> None:
         self._tracker = tracker
+        self.aside = aside
         self.handle = abi.library().Handle()
         self.loan = loan
         # Once settled, the outputs are in place, the handle is released and `error` is final.
@@ -205,7 +206,7 @@ class RequestTracker:
     def await_earlier(self) -> None:
         """Waits for every earlier call where Ctrl-C can end the wait. It reports and cancels nothing."""
         for request in list(self._running):
-            while not request.advance(SLICE_SECONDS):
+            while not request.aside and not request.advance(SLICE_SECONDS):
                 pass
 
     def settle(self, request: Request, error: errors.Error | None) -> None:

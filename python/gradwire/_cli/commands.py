@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import gradwire as gw
 from gradwire import bench, roles
-from gradwire._cli import doctor, linking, top
+from gradwire._cli import doctor, inspecting, linking, top
 from gradwire.launch import Job, cluster, dmlc, hostfile, joining, limits, run_job
 from gradwire.launch.remote import Ssh
 
@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_host_options(command("doctor", _doctor, "check that a job can run on this host, or on those of a hostfile"))
     _add_bench_options(command("bench", _bench, "measure gradwire, in a local job or in the job that started this"))
     _add_top_options(command("top", _top, "show a running job: its throughput, its slowest rank, and what is waiting"))
+    inspect = command("inspect", _inspect, "verify a checkpoint, and list its keys, shapes, rows and optimizers")
+    inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that was saved to")
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
     _add_config_options(command("config", _config, "print the flags that build a C or C++ program against gradwire"))
     return parser
 
@@ -236,6 +239,10 @@ def _add_top_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print each survey as a line of JSON")
     parser.add_argument("--interval", type=_interval, default=1.0, metavar="SECONDS", help="default: 1")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for the scheduler's answer (default: 5)")
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    return inspecting.run(arguments.checkpoint, arguments.json)
 
 
 def _top(arguments: argparse.Namespace) -> int:

@@ -165,7 +165,11 @@ def _refuse_to_overwrite_others(store: Store, others: set[object], directory: st
 def _saved_names(directory: str | os.PathLike[str]) -> set[object] | None:
     """None if the manifest cannot be read, which Store.load will explain."""
     try:
-        sections = json.loads(Path(directory, "gradwire-checkpoint.json").read_bytes())["sections"]
+        manifest = json.loads(Path(directory, "gradwire-checkpoint.json").read_bytes())
+        sections = manifest.get("sections")
+        if sections is None:
+            latest = manifest.get("files") or manifest["chain"][-1]
+            sections = map(json.loads, Path(directory, latest["keys"]["name"]).read_bytes().splitlines())
         return {key.get("name", key.get("number")) for section in sections for key in section.get("keys") or []}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None

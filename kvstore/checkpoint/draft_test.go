@@ -24,6 +24,8 @@ import (
 // filesAtRest counts the lock, the manifest and the data files.
 const filesAtRest = 2 + fileCount
 
+const fileCount = 3
+
 func wantTidy(t *testing.T, directory folder) {
 	t.Helper()
 	if names := directory.list(t); len(names) != filesAtRest {
@@ -109,9 +111,9 @@ func TestAFailedStreamKeepsTheEarlierCheckpoint(t *testing.T) {
 		status.Cancelled: func(cancel func(), _ io.Writer) error { cancel(); return nil },
 	} {
 		ctx, cancel := context.WithCancel(t.Context())
-		err := Save(ctx, string(directory), contents, func(key int, plane string, out io.Writer) error {
+		err := saveWith(ctx, string(directory), contents, func(key int, plane string, out io.Writer) error {
 			must(t, streamOf(contents)(key, plane, out))
-			if plane == "exp_avg_sq" {
+			if plane == Value && key == 0 {
 				return last(cancel, out)
 			}
 			return nil
@@ -144,15 +146,11 @@ func TestAFullDiskKeepsTheEarlierCheckpoint(t *testing.T) {
 	}{
 		{large, bufferBytes, "weights.safetensors"},
 		{large, 3 * bufferBytes, "state.safetensors"},
-		{sample(2), 500, draftSuffix},
+		{sample(2), 400, "keys.jsonl"},
+		{&Contents{}, 200, "manifest.tmp"},
 	} {
 		must(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: test.limit, Max: original.Max}))
-		err := Save(t.Context(), string(directory), test.contents, func(key int, plane string, out io.Writer) error {
-			if streamOf(test.contents)(key, plane, out) != nil {
-				return errors.New("the caller's own words")
-			}
-			return nil
-		})
+		err := save(string(directory), test.contents)
 		must(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &original))
 		wantError(t, err, status.Resource, test.file, "too large")
 		wantHolds(t, directory, sample(1))
@@ -164,8 +162,8 @@ func TestAFullDiskKeepsTheEarlierCheckpoint(t *testing.T) {
 func TestOnlyLeftoversAreRemoved(t *testing.T) {
 	directory := saved(t)
 	stem := newStem()
-	others := []string{"model.safetensors", "manifest.json", "gradwire-best.weights.safetensors", stem + "weights.safetensors.bak"}
-	for _, name := range append([]string{stem + draftSuffix, stem + "state.safetensors"}, others...) {
+	others := []string{"model.safetensors", "manifest.json", "gradwire-best.weights.safetensors", stem.name(weightsRole) + ".bak"}
+	for _, name := range append([]string{stem.name(draftRole), stem.name("state-2"), stem.name(keysRole)}, others...) {
 		directory.write(t, name, []byte(name))
 	}
 	must(t, save(string(directory), sample(2)))
@@ -177,9 +175,9 @@ func TestOnlyLeftoversAreRemoved(t *testing.T) {
 
 func TestAFailedSaveKeepsTheFilesOfANewerFormat(t *testing.T) {
 	directory := saved(t)
-	directory.editManifest(t, `"version":1`, `"version":2`)
+	directory.editManifest(t, `"version":2`, `"version":3`)
 	before := directory.list(t)
-	err := Save(t.Context(), string(directory), sample(2), func(int, string, io.Writer) error { return io.ErrClosedPipe })
+	err := saveWith(t.Context(), string(directory), sample(2), func(int, string, io.Writer) error { return io.ErrClosedPipe })
 	if after := directory.list(t); !errors.Is(err, io.ErrClosedPipe) || !slices.Equal(before, after) {
 		t.Errorf("got %v, and %q became %q", err, before, after)
 	}
@@ -218,7 +216,7 @@ func TestWaitingForAnotherSaverEnds(t *testing.T) {
 	defer unlock()
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
-	wantError(t, Save(ctx, string(directory), sample(2), streamOf(sample(2))), status.Timeout, "another save")
+	wantError(t, saveWith(ctx, string(directory), sample(2), streamOf(sample(2))), status.Timeout, "another save")
 }
 
 // The child saves for ever, and prints a byte after its first save.
