@@ -44,6 +44,7 @@ SECTIONS = {
     "scale": "start-up, barrier and all-reduce times, and what a node holds and sends, from 8 members to 1,024",
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
+    "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 

@@ -74,13 +74,13 @@ func (m embedding) train(store *worker.Store, first, end int) (err error) {
 	return cmp.Or(err, began(store.Barrier()).wait())
 }
 
-// snapshot is all that a user can see of an embedding.
-type snapshot struct {
+// appearance is all that a user can see of an embedding.
+type appearance struct {
 	rows []float32
 	info worker.TableInfo
 }
 
-func (m embedding) look(t *testing.T, store *worker.Store) (seen snapshot) {
+func (m embedding) look(t *testing.T, store *worker.Store) (seen appearance) {
 	t.Helper()
 	ids := make([]int64, m.span)
 	for number := range ids {
@@ -95,7 +95,7 @@ func (m embedding) look(t *testing.T, store *worker.Store) (seen snapshot) {
 	return seen
 }
 
-func (m embedding) wantLooks(t *testing.T, store *worker.Store, want snapshot) {
+func (m embedding) wantLooks(t *testing.T, store *worker.Store, want appearance) {
 	t.Helper()
 	got := m.look(t, store)
 	if got.info.Evicted = want.info.Evicted; got.info != want.info || !slices.Equal(got.rows, want.rows) {
@@ -147,7 +147,7 @@ func TestResumingTablesEqualsAnUnbrokenRun(t *testing.T) {
 	trainAll(t, unbroken, model, 0, 5)
 	directory := saveAll(t, unbroken)
 	trainAll(t, unbroken, model, 5, 7)
-	var wants []snapshot
+	var wants []appearance
 	for _, m := range model {
 		wants = append(wants, m.look(t, unbroken[0]))
 	}
@@ -204,7 +204,7 @@ func TestATableOfManyBatchesIsSavedWithEachRowBesideItsID(t *testing.T) {
 	}
 	others := startJob(t, layout{1, 3, "tcp"}).open()
 	loadAll(t, others, directory)
-	m.wantLooks(t, others[0], snapshot{rows, m.look(t, stores[0]).info})
+	m.wantLooks(t, others[0], appearance{rows, m.look(t, stores[0]).info})
 }
 
 func TestLoadRefusesAnotherKindOfTableAndChangesNothing(t *testing.T) {

@@ -193,7 +193,7 @@ def test_a_renamed_key_is_refused_and_a_new_one_is_not(local, tmp_path, table):
         with pytest.raises(gw.MismatchError, match=r"lacks key .other., but has key .first."):
             renamed.load(tmp_path / "first")
         renamed.save(tmp_path / "unchanged")
-    assert b"first" not in (tmp_path / "unchanged" / "gradwire-checkpoint.json").read_bytes()
+    assert b"first" not in next((tmp_path / "unchanged").glob("*.keys.jsonl")).read_bytes()
     local.init("new head", np.full(4, 2.0))
     local.load(tmp_path / "first")
     local.load(tmp_path / "second")

@@ -69,7 +69,7 @@ def test_damage_to_any_file(run_threads, tmp_path):
         kv.save(good)
         training.step()
         names = sorted(path.name for path in good.glob("gradwire-*"))
-        assert len(names) == 3
+        assert len(names) == 4
         for name in names:
             for damage, complaint in DAMAGE:
                 if kv.rank == 0:
@@ -192,4 +192,4 @@ def test_a_kill_while_saving(new_job, local, tmp_path):
     assert len(list(folder.glob("*.weights.safetensors"))) == 2
     assert_holds_the_first_step(folder)
     local.save(folder)
-    assert len(list(folder.glob("gradwire-*"))) == 3
+    assert len(list(folder.glob("gradwire-*"))) == 4

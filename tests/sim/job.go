@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/replica"
+	"github.com/gradwire/gradwire/kvstore/snapshot"
 	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
@@ -144,6 +145,8 @@ func (w *world) planSizes() {
 	replica.DefaultLimits = replica.Limits{BacklogBytes: pick(w, 32<<10, 128<<20) / w.scale, CopiedBytes: pick(w, 16<<10, 64<<20) / w.scale, MinWindowBytes: 1}
 	w.linkWindowBytes = pick(w, 32<<10, 2*wire.MaxPayloadBytes) / w.scale
 	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20) / w.scale
+	snapshot.ReadBytes = 32 << 10 / w.scale
+	snapshot.DirectBytes = 16 << 10 / w.scale
 	pieces.DataBytes = 16 << 10 / w.scale
 }
 
@@ -151,6 +154,9 @@ func (w *world) planSizes() {
 func (w *world) planStep(step int) (calls []call) {
 	bounded := w.staleness != config.Unset
 	ragged := !bounded && w.oneIn(3)
+	if w.saves && step == len(w.steps)/2-1 {
+		calls = append(calls, call{verb: save}) // for the next to build on
+	}
 	if w.saves && step == len(w.steps)/2 {
 		calls = append(calls, call{verb: save})
 		if !w.elastic { // where the same worker leads both

@@ -266,7 +266,7 @@ func (t *trainer) checkpoint(c call) {
 			panic(err)
 		}
 	}
-	begin := t.store.Save
+	begin := t.store.SaveIncremental
 	if c.verb == load {
 		begin = t.store.Load
 	}
