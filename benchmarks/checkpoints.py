@@ -26,28 +26,37 @@ def run(settings: Settings) -> Report:
     rows = [["", "full save", "blocking", "pause", "stall", "of blocking", "1% changed", "of full"]]
     records: list[dict[str, Any]] = []
     for kind in ("table", "dense"):
-        command = jobs.launched_module(settings.workers, __name__, kind, str(height), servers=SERVERS)
-        with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
-            with jobs.start({kind: command}, settings.workers) as started:
-                job = started[kind]
-                taken = [(job.seconds("save", folder), *map(max, *job.ask("overlap", folder), [0, 0])) for _ in range(turns)]
-                job.ask("save", folder)
-                full = size_of(folder)
-                job.ask("change", folder)
-                delta = size_of(folder) - full
-                if not all(job.ask("check", folder)):
-                    raise jobs.BenchmarkError(f"the {kind} key did not load as it was saved")
-        blocking, pause, stall = map(statistics.median, zip(*taken, strict=True))
+        blocking, pause, stall, full, delta = measure(kind, height, turns, settings.workers)
         shares = {"pause": ((pause + stall) / blocking, 0.2), "incremental bytes": (delta / full, 0.05)}
         judged = []
-        for measure, (share, target) in shares.items():
+        for name, (share, target) in shares.items():
             met = settings.judge(share < target)
             judged.append(f"{share:.1%} ({format_target(f'under {target:.0%}', met)})")
-            records.append({"name": kind, "measure": measure, "value": share, "unit": "", "target": target, "met": met})
+            records.append({"name": kind, "measure": name, "value": share, "unit": "", "target": target, "met": met})
         times = [f"{seconds * 1000:.1f} ms" for seconds in (blocking, pause, stall)]
         rows.append([kind, f"{full / MIB:.0f} MiB", *times, judged[0], f"{delta / MIB:.1f} MiB", judged[1]])
-    legend = "The pause is the call of save_async. The stall is what the slowest step during the save took over a usual one."
-    return Report(f"{height:,} rows of {DIM} under Adagrad, on {SERVERS} servers.\n{format_table(rows)}\n{legend}", records)
+    legend = (
+        "The pause is the call of save_async. The stall is what the slowest step during the save took over a usual one."
+    )
+    return Report(
+        f"{height:,} rows of {DIM} under Adagrad, on {SERVERS} servers.\n{format_table(rows)}\n{legend}", records
+    )
+
+
+def measure(kind: str, height: int, turns: int, workers: int) -> tuple[float, ...]:
+    """The seconds of a blocking save, a pause and a stall, and the bytes of a full save and a delta."""
+    command = jobs.launched_module(workers, __name__, kind, str(height), servers=SERVERS)
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder, jobs.start({kind: command}, workers) as started:
+        job, taken = started[kind], []
+        for _ in range(turns):
+            blocking = job.seconds("save", folder)
+            taken.append((blocking, *map(max, zip(*job.ask("overlap", folder), strict=True))))
+        job.ask("save", folder)
+        full = size_of(folder)
+        job.ask("change", folder)
+        if not all(job.ask("check", folder)):
+            raise jobs.BenchmarkError(f"the {kind} key did not load as it was saved")
+        return *map(statistics.median, zip(*taken, strict=True)), full, size_of(folder) - full
 
 
 def size_of(folder: str) -> int:

@@ -79,6 +79,9 @@ void optimizers_and_checkpoints(const std::string &folder) {
   kv.pushpull("a", value);
   CHECK(value[0] == 8);
   kv.save(folder + "/checkpoint");
+  kv.save(folder + "/checkpoint", true);
+  kv.save_async(folder + "/checkpoint", true).wait();
+  CHECK(gradwire::inspect(folder + "/checkpoint").find("\"deltas\":2") != std::string::npos);
   kv.set_learning_rate(3, "a");
   kv.pushpull("a", Floats{1}, value);
   CHECK(value[0] == 5);

@@ -27,7 +27,7 @@ def push(kv, key, ids):
     kv.row_sparse_push(key, ids, np.ones((len(ids), DIM), np.float32))
 
 
-def test_a_save_in_the_background_holds_the_step_at_which_it_began(run_threads, local, tmp_path):
+def test_a_save_in_the_background_holds_the_step_at_which_it_began(run_threads, tmp_path):
     def work(create):
         kv = create()
         kv.init("w", np.zeros(1 << 20, np.float32))
@@ -41,6 +41,7 @@ def test_a_save_in_the_background_holds_the_step_at_which_it_began(run_threads, 
         kv.close()
 
     run_threads(work, servers=2)
+    local = gw.create("local")
     for name, want in {"1": -2, "2": -3, "never awaited": -6}.items():
         local.load(tmp_path / name)
         assert_array_equal(local.pull("w"), np.float32(want))
@@ -53,7 +54,7 @@ def test_a_save_that_cannot_begin_raises_at_once(local, tmp_path):
     local.barrier()
 
 
-def test_an_incremental_save_writes_what_changed(run_threads, local, tmp_path):
+def test_an_incremental_save_writes_what_changed(run_threads, tmp_path):
     folder, changed, deleted = tmp_path / "checkpoint", np.arange(0, ROWS, 100), np.arange(1, 50)
 
     def work(create):
@@ -74,6 +75,7 @@ def test_an_incremental_save_writes_what_changed(run_threads, local, tmp_path):
         return size_of(folder) / whole - 1
 
     assert all(0 < growth < 0.05 for growth in run_threads(work, servers=2))
+    local = gw.create("local")
     local.load(folder)
     want = np.full((ROWS, DIM), -1, np.float32)
     want[changed] = -2

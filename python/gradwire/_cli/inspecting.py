@@ -28,7 +28,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield f"Default optimizer: {_optimizer(summary['default_optimizer'])}"
     if summary["compression"]:
-        yield "Compression: " + ", ".join(f"{name}={value}" for name, value in summary["compression"].items())
+        yield "Default codec: " + ", ".join(f"{name}={value}" for name, value in summary["compression"].items())
     yield (
         f"Verified: format {summary['version']}, {_count(len(summary['keys']), 'key')}, "
         f"{_count(summary['deltas'], 'delta')}, {summary['bytes']:,} bytes in {summary['files']} files"

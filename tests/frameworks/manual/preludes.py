@@ -122,7 +122,11 @@ def _(left):
     assert 0 < np.count_nonzero(gradient) < 11_000 and 0 < np.count_nonzero(other) < 11_000
 
 
-@prelude("docs/checkpoints.md#checkpoints")
+@prelude(
+    "docs/checkpoints.md#checkpoints",
+    "docs/checkpoints.md#saving-while-training-goes-on",
+    "docs/checkpoints.md#incremental-saves",
+)
 def _(left):
     kv = gw.create("dist_sync")
     kv.init("w", np.arange(3.0))
