@@ -16,7 +16,7 @@ const usualSeeds = 40
 
 var (
 	seeds     = flag.Int("seeds", usualSeeds, "how many runs to simulate")
-	firstSeed = flag.Uint64("seed", 0, "the seed of the first run")
+	firstSeed = flag.Uint64("first", 0, "the seed of the first run")
 )
 
 func TestSeeds(t *testing.T) {

@@ -56,9 +56,13 @@ func run(chosen []mutant) error {
 		return err
 	}
 	defer os.RemoveAll(folder)
-	simulator, err := build(chosen, folder)
-	if err != nil {
-		return err
+	simulators := map[string]string{}
+	for _, m := range chosen {
+		if home := m.simulator(); simulators[home] == "" {
+			if simulators[home], err = build(home, chosen, folder); err != nil {
+				return err
+			}
+		}
 	}
 	failures := make([]error, len(chosen))
 	turns := make(chan struct{}, runtime.GOMAXPROCS(0))
@@ -67,7 +71,7 @@ func run(chosen []mutant) error {
 		turns <- struct{}{}
 		all.Go(func() {
 			defer func() { <-turns }()
-			if caught, err := m.try(simulator, number); err != nil {
+			if caught, err := m.try(simulators[m.simulator()], number); err != nil {
 				failures[number] = fmt.Errorf("FAIL    %s: %w", m.bug, err)
 			} else {
 				fmt.Printf("caught  %s\n        %.200s\n", m.bug, caught)
@@ -76,6 +80,14 @@ func run(chosen []mutant) error {
 	}
 	all.Wait()
 	return errors.Join(failures...)
+}
+
+// simulator is the package whose seeds must catch the bug. The scheduler's voters have their own.
+func (m mutant) simulator() string {
+	if home := filepath.Dir(m.file); home == "core/scheduler/quorum" {
+		return home
+	}
+	return "tests/sim"
 }
 
 // try returns the simulator's complaint.
@@ -100,7 +112,7 @@ func (m mutant) try(simulator string, number int) (string, error) {
 }
 
 // build returns the path of the simulator's test program.
-func build(chosen []mutant, folder string) (string, error) {
+func build(home string, chosen []mutant, folder string) (string, error) {
 	sources, err := plant(chosen)
 	if err != nil {
 		return "", err
@@ -112,12 +124,12 @@ func build(chosen []mutant, folder string) (string, error) {
 			return "", err
 		}
 	}
-	overlay, simulator := filepath.Join(folder, "overlay.json"), filepath.Join(folder, "sim.test")
+	overlay, simulator := filepath.Join(folder, "overlay.json"), filepath.Join(folder, filepath.Base(home)+".test")
 	encoded, err := json.Marshal(map[string]any{"Replace": replacements})
 	if err = errors.Join(err, os.WriteFile(overlay, encoded, 0o600)); err != nil {
 		return "", err
 	}
-	output, err := exec.Command("go", "test", "-c", "-o", simulator, "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "./tests/sim").CombinedOutput()
+	output, err := exec.Command("go", "test", "-c", "-o", simulator, "-overlay", overlay, "-vet=off", "-ldflags=-s -w", "./"+home).CombinedOutput()
 	if err != nil {
 		return "", fmt.Errorf("the planted bugs do not build: %w\n%s", err, output)
 	}
