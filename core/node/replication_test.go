@@ -282,8 +282,8 @@ func TestAHungWorkerIsDroppedAndLearnsWhy(t *testing.T) {
 }
 
 func TestTheDefaultStepTimeoutLeavesTimeToGoOn(t *testing.T) {
-	for timeout, want := range map[time.Duration]time.Duration{1800: 1620, 10: 8, 2: 1} {
-		if got := (&Customer{Node: new(Node), timeout: timeout * time.Second}).stepTimeout(); got != want*time.Second {
+	for timeout, want := range map[int]float64{1800: 1620, 10: 8, 2: 1} {
+		if got := (&Customer{Node: new(Node), timeout: time.Duration(timeout) * time.Second}).stepTimeout(); got.Seconds() != want {
 			t.Errorf("for a timeout of %d s it is %v", timeout, got)
 		}
 	}
