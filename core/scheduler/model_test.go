@@ -213,7 +213,8 @@ func (m *model) checkChange(index int, earlier, next Partition, version uint32) 
 // staying are the nodes that should end up with copies.
 func (m *model) staying() []int {
 	return slices.DeleteFunc(m.nodes(), func(node int) bool {
-		return m.scheduler.nodes[node].draining || node < m.size.Workers && m.size.Servers > 0
+		record := m.scheduler.nodes[node]
+		return record.draining || node < m.size.Workers && (m.size.Servers > 0 || m.scheduler.isReplacement(node) && !record.everOpened)
 	})
 }
 
