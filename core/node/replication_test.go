@@ -56,6 +56,7 @@ type cluster struct {
 }
 
 func startCluster(t *testing.T, settings config.Config, elastic bool) *cluster {
+	t.Parallel()
 	settings.Rendezvous, settings.Token = config.Rendezvous{File: filepath.Join(t.TempDir(), "job")}, "the tests' own token"
 	settings.Transport, settings.Connections, settings.Threads = config.TCP, 1, 2
 	settings.Timeout, settings.PeerTimeout, settings.LogLevel = patience, patience, slog.LevelError
@@ -261,6 +262,15 @@ func TestWorkersThatServeGrowAndShrink(t *testing.T) {
 	c.settledOn(0, 4)
 	must(t, c.meet(first))
 	c.finish(0, 4)
+}
+
+func TestTheWorkerThatStartedTheSchedulerMayLeaveFirst(t *testing.T) {
+	c := startCluster(t, config.Config{NumWorkers: 3, Replicas: 2}, true)
+	c.finish(0)
+	must(t, c.meet(c.workers[1], c.workers[2]))
+	c.finish(1)
+	must(t, c.meet(c.workers[2]))
+	c.finish(2)
 }
 
 func TestAHungWorkerIsDroppedAndLearnsWhy(t *testing.T) {

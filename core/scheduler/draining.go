@@ -13,7 +13,7 @@ func (s *Scheduler) drain(node int) {
 			"keeps one copy of them; GRADWIRE_REPLICAS=2 would let it", s.roster.Name(node)))
 	case node >= s.roster.Workers:
 		record.draining = true
-	case record.state == finished && node != s.host && !s.windingDown():
+	case record.state == finished && s.Replicated() && !s.windingDown():
 		record.draining = true
 	}
 	s.settle()

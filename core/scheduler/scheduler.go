@@ -46,7 +46,7 @@ type Scheduler struct {
 	Encryption string
 
 	roster Roster
-	// host is the node that embeds this scheduler, and so leaves last, or negative.
+	// host is the node that embeds this scheduler, or negative. It leaves last, unless it drains.
 	host int
 
 	applicants applicants
@@ -214,7 +214,7 @@ func (s *Scheduler) settle() {
 		return
 	}
 	for node := range workers {
-		if workers[node].state == finished && node != s.host && !s.needed(node) {
+		if workers[node].state == finished && (node != s.host || workers[node].draining) && !s.needed(node) {
 			// It is about to stop, so it needs none of the news that is held.
 			s.reply(workers[node].session, Message{Kind: Released})
 			workers[node].state = gone
