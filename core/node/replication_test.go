@@ -218,6 +218,19 @@ func scrape(t *testing.T, address string) string {
 	return string(page)
 }
 
+func TestAGroupThatHasNotUsedTheServersOutlivesThem(t *testing.T) {
+	c := startCluster(t, config.Config{NumWorkers: 2, NumServers: 3}, true) // only its store makes it replicated
+	groups := c.openGroups()
+	must(t, c.meet(groups...))
+	c.servers[0].Done.Cancel()
+	c.settledOn(3, 4)
+	c.servers[1].Drain()
+	must(t, c.wait(c.servers[1].Done))
+	must(t, c.meet(groups...))
+	groups[0].Node.Loop.Do(groups[0].NeedReducers)
+	wantError(t, c.meet(groups[0]), status.PeerLost, "server 0")
+}
+
 func TestACutBetweenServersDropsOneAndFailsNothing(t *testing.T) {
 	c := startCluster(t, config.Config{NumWorkers: 2, NumServers: 3, Replicas: 2}, false)
 	reporter := c.servers[0]
