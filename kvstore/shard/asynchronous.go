@@ -275,15 +275,27 @@ func (a *asynchronous) restore() {
 	}
 }
 
+// allowance is how many pushes a reader lets others be behind it.
+//
+// A replacement's head on each key is taken at some moment of the others' steps, so on one key it may be ahead of its head
+// on another: by the push that was in progress, and by as many as the others could make before all loops had heard of it.
+// Without that much more, it could wait on one key for a member that waits for it on the next.
+func (a *asynchronous) allowance(reader *member) int {
+	if a.group.Incarnations[reader.position] > 0 {
+		return 2*a.group.Staleness + 2
+	}
+	return a.group.Staleness
+}
+
 // lags reports whether a member has yet to apply what the reader's oldest pull needs for its next piece:
-// all of the reader's own earlier pushes, and all but Staleness as many from each other member that is still there.
+// all of the reader's own earlier pushes, and all but its allowance as many from each other member that is still there.
 func (a *asynchronous) lags(reader *member, member int) bool {
 	other, pushes := &a.members[member].progress, int(reader.oldestPull().bound.Turn)
 	if member != reader.position {
 		if a.group.Staleness < 0 || a.group.Departures[member] != nil || !a.group.Membership.Present(member) {
 			return false
 		}
-		pushes += reader.progress.head - other.head - a.group.Staleness
+		pushes += reader.progress.head - other.head - a.allowance(reader)
 	}
 	_, last := reader.needs(a.part.Chunks)
 	return pushes > 0 && other.applied <= (pushes-1)*a.part.Chunks+last

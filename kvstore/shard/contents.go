@@ -126,9 +126,3 @@ func (c *contents) updateRows(sum *storage.RowSum, how storage.Rule, span *trace
 	defer span.Bytes(sum.Bytes()).End(nil)
 	return c.storage.UpdateRows(sum, how)
 }
-
-// refusesAlone reports whether an update of rows that fails here is merely refused. Otherwise memory has run out,
-// and the other parts have gone ahead.
-func (c *contents) refusesAlone() bool {
-	return len(c.layout.Parts) == 1 || c.table != nil && c.layout.Table.Budgeted() && !c.layout.MayRefuse()
-}

@@ -132,7 +132,7 @@ func (c *Copy) transact(t *protocol.Transaction, payload []*buffer.Buffer) (refu
 			break
 		}
 		err = c.updateRows(sum, how, c.beginSpan("update rows", t.Origin))
-		if err != nil && c.refusesAlone() {
+		if storage.Refused(err) { // Every copy finds that alike, unlike a lack of memory.
 			refusal, err = refusalOf(t.Server, c.layout, t.Origin.Async, err), nil
 		}
 	default:
@@ -199,6 +199,9 @@ func (c *Copy) write(w *protocol.Write) (refusal, err error) {
 		}
 		memory.Release()
 	})
+	if refusal != nil && !storage.Refused(refusal) {
+		return nil, refusal
+	}
 	c.ledger.wrote(w, refusal)
 	return refusal, err
 }

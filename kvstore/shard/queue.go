@@ -224,7 +224,8 @@ func (q *queue) applyRows(u *rowUpdate) (done bool, refusal error) {
 	span := q.beginSpan("update rows", u.origin)
 	sum.Sum(q.layout.Form, u.pushes)
 	err := q.updateRows(sum, rule, span)
-	if !q.refusesAlone() {
+	if len(q.layout.Parts) > 1 && (q.table == nil || !q.layout.Table.Budgeted()) {
+		// Memory has run out, and the other parts have gone ahead.
 		q.check(err)
 		return true, nil
 	}

@@ -28,7 +28,7 @@ import (
 //	pull M P STEP.TURN [ID...]
 //	deliver                            carries the messages between parts, until there are none
 //
-// The rest are in (*world).run. Answers are drawn at once, unless the member is stalled.
+// The rest are in (*world).run, and in replicated_test.go. Answers are drawn at once, unless the member is stalled.
 
 var update = flag.Bool("update", false, "rewrite the transcripts with the present effects")
 
@@ -43,7 +43,9 @@ type world struct {
 	stalled map[int]bool
 	between []shard.Send
 	offers  []*shard.Offer
+	ticket  uint64
 	out     strings.Builder
+	replicas
 }
 
 func number(text string) int {
@@ -83,16 +85,23 @@ func (w *world) makeKey(words []string) {
 		w.layout.Form = protocol.TableForm(table.Spec{Dim: 1, MaxRows: int64(number(budget))})
 	}
 	for index, part := range w.layout.Parts {
-		w.parts = append(w.parts, shard.New(w.group, w.layout, index))
-		for range part.Chunks {
-			w.step(index, 0, new(protocol.Fill))
+		if options["replicated"] != "" {
+			w.parts = append(w.parts, w.lead(index))
+		} else {
+			w.parts = append(w.parts, shard.New(w.group, w.layout, index))
+		}
+		for chunk := range part.Chunks {
+			w.step(index, 0, &protocol.Fill{Index: chunk})
+		}
+		if w.copies != nil {
+			w.commit(index)
 		}
 	}
 }
 
 func (w *world) step(part, member int, body any) (answered bool) {
 	var effects shard.Effects
-	if err := w.parts[part].Step(shard.Event{Member: member, Ticket: 1, Now: 1, Body: body}, &effects); err != nil {
+	if err := w.parts[part].Step(shard.Event{Member: member, Ticket: w.ticket, Now: 1, Body: body}, &effects); err != nil {
 		fmt.Fprintf(&w.out, "  error: %v\n", err)
 	}
 	if effects.Memory != nil {
@@ -106,13 +115,17 @@ func (w *world) step(part, member int, body any) (answered bool) {
 			w.between = append(w.between, send)
 		}
 		name := strings.TrimPrefix(fmt.Sprintf("%T", send.Message), "*protocol.")
-		fmt.Fprintf(&w.out, "  part %d tells %s %d: %s%s\n", part, to, send.To, name, fmt.Sprintf("%+v", send.Message)[1:])
+		fields := strings.Replace(fmt.Sprintf("%+v", send.Message)[1:], " Committed:{Step:0 Turn:0}", "", 1)
+		fmt.Fprintf(&w.out, "  part %d tells %s %d: %s%s\n", part, to, send.To, name, fields)
 		send.Memory.Release()
 	}
 	for _, offer := range effects.Offers {
 		fmt.Fprintf(&w.out, "  part %d offers element %d: gradient %v, weights %v\n",
 			part, offer.Offset, tensor.View[float32](offer.Gradient.Data), tensor.View[float32](offer.Weights.Data))
 		w.offers = append(w.offers, offer)
+	}
+	for _, record := range effects.Records {
+		w.propose(part, record)
 	}
 	if effects.Failure != nil {
 		fmt.Fprintf(&w.out, "  part %d fails: %v\n", part, effects.Failure)
@@ -198,12 +211,12 @@ func (w *world) run(verb string, words []string) {
 		copy(offer.Gradient.Data, floats(words[1]))
 		w.step(w.layout.PartOfChunk(offer.Offset), 0, shard.Updated{Offer: offer})
 	default:
-		w.t.Fatalf("unknown command %q", verb)
+		w.runReplicated(verb, words)
 	}
 }
 
 func replay(t *testing.T, transcript string) string {
-	w := &world{t: t, sent: map[[2]int]int{}, stalled: map[int]bool{}}
+	w := &world{t: t, ticket: 1, sent: map[[2]int]int{}, stalled: map[int]bool{}}
 	defer w.pool.Close()
 	for line := range strings.Lines(transcript) {
 		if strings.HasPrefix(line, "  ") {
@@ -217,6 +230,9 @@ func replay(t *testing.T, transcript string) string {
 	for _, part := range w.parts {
 		part.Free()
 	}
+	for part := range w.copies {
+		w.freeCopy(part)
+	}
 	w.pool.Trim()
 	w.pool.Trim()
 	if w.pool.MappedBytes() > 0 {
@@ -226,6 +242,9 @@ func replay(t *testing.T, transcript string) string {
 }
 
 func TestTranscripts(t *testing.T) {
+	// A layout that is read from a snapshot has its grid made again.
+	defer func(elements int) { placement.MinChunkElements = elements }(placement.MinChunkElements)
+	placement.MinChunkElements = 1
 	paths, _ := filepath.Glob("testdata/*.txt")
 	if len(paths) == 0 {
 		t.Fatal("there are no transcripts")

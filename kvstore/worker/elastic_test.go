@@ -138,3 +138,21 @@ func TestAReplacementDoesNotPushIntoASave(t *testing.T) {
 		t.Fatal("the checkpoint has a push that its count of steps lacks")
 	}
 }
+
+// It is level with the survivor on each key, but begins with the key that the survivor has just pushed.
+func TestAReplacementThatJoinsMidStepDoesNotDeadlockOnStaleness(t *testing.T) {
+	j, of := startJob(t, layout{2, 1, "auto"}), floats(3)
+	stores := j.open(elastic, asynchronous(0))
+	initEverywhere(t, stores, 0, of)
+	initEverywhere(t, stores, 1, of)
+	stores[1].Node.Done.Cancel()
+	check(t, pushPull(stores[0], 0, zeros(of)).wait())
+	stores[1] = j.reopen(1, asynchronous(0))
+	check(t, cmp.Or(began(stores[1].Init(keys(0, 1), list(zeros(of), zeros(of)))).wait(), finished(stores[1].Join())))
+	each(t, stores, func(rank int, store *worker.Store) (err error) {
+		for call := 1 - rank; err == nil && call < 10; call++ {
+			err = pushPull(store, call%2, zeros(of)).wait()
+		}
+		return cmp.Or(err, closeStore(store))
+	})
+}

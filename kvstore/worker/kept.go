@@ -33,11 +33,13 @@ type kept struct {
 type keptMessage struct {
 	fields []byte
 	data   *buffer.Buffer // or nil
+	// borrowed is the caller's memory, in place of data. An init has that until its key is committed.
+	borrowed []byte
 }
 
 // message points into the kept data. A pull is asked again by itself, since it may be answered before its push commits everywhere.
 func (k keptMessage) message() protocol.Message {
-	var data []byte
+	data := k.borrowed
 	if k.data != nil {
 		data = k.data.Data
 	}

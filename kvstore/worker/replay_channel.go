@@ -30,7 +30,7 @@ type resent struct {
 	ticket  uint64
 }
 
-// keep copies the next frame of a push or an init, and has the link borrow the copy in place of the caller's memory.
+// keep takes the next frame of a push or an init. It copies a push, and has the link borrow the copy in place of the caller's memory.
 func (c *channel) keep(a *access, units int, message protocol.Message, frame *wire.Frame, lender transport.Lender) transport.Lender {
 	s := c.key.store
 	if c.sent == 0 {
@@ -41,6 +41,11 @@ func (c *channel) keep(a *access, units int, message protocol.Message, frame *wi
 		c.kept = append(c.kept, c.sending)
 	}
 	c.sending.units += units
+	if !c.sending.hasRound() {
+		fields, data := protocol.Marshal(message)
+		c.sending.messages = append(c.sending.messages, keptMessage{fields: fields, borrowed: data})
+		return lender
+	}
 	if data := s.add(c.sending, message, lender); data != nil && lender != transport.Lender(data) {
 		frame.Payload = data.Data
 		return data.Retain()
