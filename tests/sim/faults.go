@@ -54,16 +54,14 @@ func (f *faults) plan() {
 	f.newServers = f.between(1, 3)
 	f.series = pick(f.world, 1, 1, 2, 2, 3)
 	f.reckless = f.oneIn(8)
-	f.layAmbush()
-	if f.oneIn(2) {
-		f.layAmbush()
-	}
+	f.layAmbush(rareKinds, 3)
+	f.layAmbush(rarestKinds, len(rarestKinds))
 }
 
 // picksOn chooses whether one of the worker's calls arms a fault.
 func (f *faults) picksOn(t *trainer) bool {
 	if f.replicated() {
-		return t.pid == 1 || f.elastic && f.oneIn(6)
+		return t.pid == 1 || f.elastic && f.oneIn(4)
 	}
 	return f.oneIn(f.size.Workers) || f.elastic && f.oneIn(6)
 }
@@ -79,7 +77,11 @@ func (f *faults) strikeNear(near *trainer) bool {
 	if !f.allows(workerFault) || !victim.isSound() {
 		return false
 	}
-	switch choice := f.IntN(8); {
+	choices := 8
+	if f.replicated() {
+		choices = 12 // a worker that closes in the middle of a round has pushes to deposit
+	}
+	switch choice := f.IntN(choices); {
 	case choice < 3:
 		return f.afflict(crashFault, victim)
 	case choice < 5:

@@ -29,10 +29,13 @@ func (p *process) freeze(how ending) {
 	})
 }
 
-// cut parts the process from all others, or from some.
+// cut parts the process from all others, from some, or from one.
 func (p *process) cut(how ending) {
 	whole := p.oneIn(2)
 	far := slices.DeleteFunc(p.others(), func(other *process) bool { return other.afflicted || !whole && p.oneIn(2) })
+	if !whole && len(far) > 1 && p.oneIn(2) {
+		far = []*process{pick(p.world, far...)}
+	}
 	// While the scheduler hears both ends of a broken link, it chooses which of them to drop. A leader hears itself.
 	heard := !slices.Contains(far, p.control.leader())
 	if p.voted {

@@ -56,7 +56,7 @@ func chosenOptions(t *testing.T) Options {
 }
 
 func TestSeeds(t *testing.T) {
-	defer debug.SetGCPercent(debug.SetGCPercent(400)) // almost nothing outlives a seed
+	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // almost nothing outlives a seed
 	options := chosenOptions(t)
 	if *replay >= 0 {
 		options.Only, options.Transcript = nil, os.Stdout
@@ -120,7 +120,7 @@ func checkTally(t *testing.T, options Options, ran int) {
 
 func TestASeedReplaysIdentically(t *testing.T) {
 	seen := map[string]bool{}
-	for seed := *first; seed < *first+*seeds/50+3; seed++ {
+	for seed := *first; seed < *first+min(*seeds/10, 30); seed++ {
 		var runs [3]Options
 		var first, second strings.Builder
 		for i := range runs {

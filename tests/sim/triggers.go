@@ -2,14 +2,17 @@ package sim
 
 import "slices"
 
-// rareKinds are the messages of recovery, filling, draining, joining and closing. Most messages are pushes and values,
-// so a fault that is timed by a count alone would seldom follow one of these.
-var rareKinds = []string{
-	"Resume", "Replay", "Replayed", "Doubt", "Poll", "Standing", "Resolution", "Ballot", "Outcome", "Deposit", "Confirm", "Leave",
-	"Reserve", "Admit", "Placed", "Fill", "Commit", "SetRows", "Import", "Export", "Fault",
-	"log begin", "log head", "log piece", "log end", "log replay", "log filled",
-	"control filled", "control remapped", "control drain", "control lost", "control replaced", "control accused",
-}
+// Most messages are pushes and values, so a fault that is timed by a count alone would seldom follow one of these.
+var (
+	// rareKinds belong to recovery, filling, draining, joining and closing.
+	rareKinds = []string{
+		"Resume", "Replay", "Replayed", "Ballot", "Outcome", "Certified", "Confirm", "Leave", "Reserve", "Admit", "Placed", "Fill", "Commit",
+		"SetRows", "log begin", "log head", "log piece", "log end", "log filled",
+		"control filled", "control remapped", "control drain", "control lost", "control replaced",
+	}
+	// rarestKinds are not sent at all in most jobs.
+	rarestKinds = []string{"Doubt", "Poll", "Standing", "Resolution", "Deposit", "Import", "Export", "Fault", "log replay", "control accused"}
+)
 
 // trigger is a fault that is to follow some more messages.
 type trigger struct {
@@ -40,11 +43,10 @@ func (f *faults) armNear(t *trainer) {
 	}
 }
 
-func (f *faults) layAmbush() {
-	const aims = 3
+func (f *faults) layAmbush(among []string, aims int) {
 	armed := &trigger{skips: -1, messages: f.IntN(pick(f.world, 1, 2, 6))}
 	for range aims {
-		armed.aims = append(armed.aims, pick(f.world, rareKinds...))
+		armed.aims = append(armed.aims, pick(f.world, among...))
 	}
 	f.triggers = append(f.triggers, armed)
 }
