@@ -12,11 +12,13 @@ const (
 	// omitted leaves out a statement.
 	omitted = "if !BUG { RIGHT }"
 	plain   = "-only=!replicated"
+	// A trait may follow this.
+	replicated = "-only=replicated"
 )
 
 var mutants = []mutant{
 	{"shard: a mean leaves out those who skipped the round", plain,
-		"kvstore/shard/synchronous.go", "skippers+len(pushes)", "either(BUG, len(pushes), RIGHT)"},
+		"kvstore/shard/synchronous.go", "skippers++", omitted},
 	{"shard: a departed worker's half of a push is never freed", plain,
 		"kvstore/shard/member.go", "m.arriving.release()", omitted},
 	{"rounds: a later round overwrites what is being pulled", plain,
@@ -67,4 +69,47 @@ var mutants = []mutant{
 		"core/scheduler/meeting.go", "g.from[member] > earliest.Step", "RIGHT && !BUG"},
 	{"scheduler: a departure does not release a barrier", plain,
 		"core/scheduler/group.go", "s.passAll(id)", omitted},
+
+	{"log: a record commits once it is sent", replicated,
+		"kvstore/replica/primary.go", "min(last, other.acked)", "either(BUG, min(last, other.sent), RIGHT)"},
+	{"log: a backup keeps records that its new primary lacks", replicated + ",copies3",
+		"kvstore/replica/follower.go", "f.cut(position)", omitted},
+	{"log: a learner misses what commits during its fill", replicated,
+		"kvstore/replica/fill.go", "if f.waiting[e.Object]", "RIGHT || BUG"},
+	{"log: a new primary serves before its tail has committed", replicated,
+		"kvstore/replica/primary.go", "reconciled && p.tail.Len() == 0", "(RIGHT || BUG)"},
+	{"snapshot: a learner gets no prepared transaction", replicated + ",elastic",
+		"kvstore/shard/copy.go", "len(prepared.Meta) > 0", "RIGHT && !BUG"},
+	{"snapshot: a learner forgets which pushes are committed", replicated,
+		"kvstore/shard/copy.go", "c.ledger.Ledger = *saved", "RIGHT; if BUG { c.ledger.Marks = nil }"},
+	{"snapshot: a learner forgets its optimizer's steps", replicated + ",opaque",
+		"kvstore/storage/dense_restore.go", "c.steps = binary.LittleEndian.Uint64(words)", omitted},
+	{"recovery: a deterministic sum is then taken in any order", replicated + ",deterministic,dense,opaque,!elastic",
+		"kvstore/shard/synchronous.go", "for lower := range member", "for lower := range either(BUG && y.group.Epoch > 1, 0, member)"},
+	{"recovery: an asynchronous push is applied again", replicated + ",async",
+		"kvstore/shard/asynchronous.go", "chunk >= committed.Chunks", "RIGHT || BUG"},
+	{"recovery: the committed chunks of a round are applied again", replicated + ",!async",
+		"kvstore/shard/synchronous.go", "y.tracker.Resume(committed.Next, committed.Sealed)", "y.tracker.Resume(committed.Next, either(BUG, 0, committed.Sealed))"},
+	{"recovery: what one part has decided, another drops", replicated + ",elastic",
+		"kvstore/shard/recovery.go", "resolution.Decisions = append(resolution.Decisions, own.Decided)", omitted},
+	{"recovery: a round overwrites a value that is still on its way", replicated + ",!async",
+		"kvstore/shard/synchronous.go", "if reader.untaken.Len() > 0", "RIGHT && !BUG"},
+	{"recovery: a refusal is not told again", replicated + ",refuses,!async",
+		"kvstore/shard/synchronous.go", "range y.copy.ledger.Failed", "range either(BUG, nil, y.copy.ledger.Failed)"},
+	{"recovery: a server takes frames of an earlier epoch", replicated,
+		"kvstore/server/replicated.go", "address.Epoch != c.epoch.routes.Epoch", "RIGHT && !BUG"},
+	{"worker: a pull is not asked again", replicated,
+		"kvstore/worker/replay_channel.go", "c.askAgain(*c.pulls.At(i))", omitted},
+	{"worker: a close deposits nothing", replicated + ",elastic,!async",
+		"kvstore/worker/recovery.go", "s.eachChannel((*channel).deposit)", omitted},
+	{"worker: committed pushes are never forgotten", replicated,
+		"kvstore/worker/kept.go", "s.recovery.keptBytes -= len(held.data.Data)", omitted},
+	{"map: a learner counts as filled by an earlier report", replicated,
+		"core/scheduler/placement.go", "l.Node == report.node && l.Since == report.since", "RIGHT || BUG"},
+	{"map: copies share a host", replicated,
+		"core/scheduler/plan.go", "cost += p.sites[site].closeness(&p.sites[other])", omitted},
+	{"map: a server leaves before it has handed over", replicated,
+		"core/scheduler/draining.go", "waits = true", omitted},
+	{"voters: a new leader forgets what it owes each session", replicated + ",voters",
+		"core/scheduler/quorum/state.go", "range from.outbox", "range either(BUG, nil, from.outbox)"},
 }
