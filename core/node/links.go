@@ -68,6 +68,10 @@ func (s *Site) linkBroken(peer *loop.Peer, cause error) {
 	case peer.ID == n.ID:
 		loss = status.Errorf(status.Resource, "the link between two threads of %s failed: %v", s.Describe(n.ID), cause)
 	}
+	if violation, coded := errors.AsType[*status.Error](cause); coded && violation.Code == status.Internal {
+		// The verdict may name only the other end's account, which is that the link was closed.
+		n.Log.Warn("closed a link", "to", s.Describe(peer.ID), "cause", cause)
+	}
 	if peer.ID == n.ID {
 		n.stop(loss)
 		return

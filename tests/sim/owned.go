@@ -41,8 +41,8 @@ func (t *trainer) useOwnRows(c call) {
 		if c.verb == setRows || c.verb == deleteRows {
 			t.tally["rows are set or deleted"]++
 		}
-		// A close cancels a write that a pull may have been waiting behind.
-		for i := 0; c.verb == pull && !t.closedEarly && i < len(values); i++ {
+		// A close cancels a set_rows or a delete_rows, and lets the calls behind it go.
+		for i := 0; c.verb == pull && !t.leaving && i < len(values); i++ {
 			if id := ids[i/columns]; values[i] != model[id%ownedRows] {
 				t.fail("row %d of %v is %v for %v, which left %v there", id, c.key, values[i], t, model[id%ownedRows])
 			}

@@ -38,6 +38,17 @@ var expected = []string{
 	"push is skipped", "barrier passes", "pull is checked", "mean is of the survivors", "node ends with its memory free",
 	"lost worker's last push is applied whole", "lost worker's last push is dropped whole",
 	"full table refuses a push", "refused round is applied nowhere", "rows are set or deleted",
+
+	"job outlives a server", "job outlives several servers", "job outlives a worker that serves", "job outlives a worker and a server",
+	"job outlives the scheduler's leader", "scheduler has a new leader", "whole host is lost", "server wakes after its verdict",
+	"server joins", "server hands over", "job grows by a worker", "node hears of maps late", "call fails for the loss of every copy",
+	"save or load outlives an epoch", "lost worker's open round is dropped by a recovery", "worker keeps pushes for replay",
+	"final weights equal the undisturbed run's", "copies are whole again at rest",
+	"fault strikes before a verdict", "fault strikes during a fill", "fault strikes during a drain", "fault strikes at rest",
+	"fault follows Resume", "fault follows Replay", "fault follows Replayed", "fault follows Ballot", "fault follows Outcome",
+	"fault follows Doubt", "fault follows Poll", "fault follows Standing", "fault follows Resolution", "fault follows Deposit",
+	"fault follows log begin", "fault follows log append", "fault follows log commit", "fault follows log head", "fault follows log piece",
+	"fault follows log replay", "fault follows log filled", "fault follows control filled", "fault follows control remapped",
 }
 
 func chosenOptions(t *testing.T) Options {

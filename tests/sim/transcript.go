@@ -76,7 +76,7 @@ func describeFields(fields reflect.Value) string {
 }
 
 func describeValue(value reflect.Value) string {
-	if value.Kind() == reflect.Pointer && value.IsNil() {
+	if (value.Kind() == reflect.Pointer || value.Kind() == reflect.Interface) && value.IsNil() {
 		return "nil"
 	}
 	switch known := value.Interface().(type) {
@@ -90,7 +90,7 @@ func describeValue(value reflect.Value) string {
 		return fmt.Sprint(known)
 	}
 	switch value.Kind() {
-	case reflect.Pointer:
+	case reflect.Pointer, reflect.Interface:
 		return describeValue(value.Elem())
 	case reflect.Struct:
 		return "{" + strings.TrimSpace(describeFields(value)) + "}"

@@ -106,6 +106,8 @@ var mutants = []mutant{
 		"kvstore/worker/kept.go", "s.recovery.keptBytes -= len(held.data.Data)", omitted},
 	{"map: a learner counts as filled by an earlier report", replicated,
 		"core/scheduler/placement.go", "l.Node == report.node && l.Since == report.since", "RIGHT || BUG"},
+	{"map: nobody is told that every copy is lost", replicated,
+		"core/scheduler/replication.go", "s.failGroup(id, s.orphaned(g, orphan))", omitted},
 	{"map: copies share a host", replicated,
 		"core/scheduler/plan.go", "cost += p.sites[site].closeness(&p.sites[other])", omitted},
 	{"map: a server leaves before it has handed over", replicated,
