@@ -245,7 +245,8 @@ func (w *world) startJob() {
 		w.startServer(rank, false)
 	}
 	host, settings := w.workers[0].process, w.workers[0].node.Config
-	if settings.SchedulerNode() == config.Unset {
+	// A replicated job may go on without the node that began its scheduler, so one that stands in for voters runs apart.
+	if settings.SchedulerNode() == config.Unset || w.replicated() && !w.voted {
 		host = w.newProcess(config.Scheduler, config.Unset)
 	}
 	logic := scheduler.NewScheduler(w.size, settings.SchedulerNode())

@@ -3,7 +3,8 @@ package main
 // mutant puts planted in the place of right. There BUG is true while the bug is on, and RIGHT is the text that it replaced.
 type mutant struct {
 	bug string
-	// jobs has the simulator's flags that skip seeds which could not show it.
+	// jobs has the simulator's flags that skip seeds which could not show it. It is empty for a bug that its own
+	// package's simulator must catch.
 	jobs                 string
 	file, right, planted string
 }

@@ -82,10 +82,10 @@ func run(chosen []mutant) error {
 	return errors.Join(failures...)
 }
 
-// simulator is the package whose seeds must catch the bug. The scheduler's voters have their own.
+// simulator is the package whose seeds must catch the bug.
 func (m mutant) simulator() string {
-	if home := filepath.Dir(m.file); home == "core/scheduler/quorum" {
-		return home
+	if m.jobs == "" {
+		return filepath.Dir(m.file)
 	}
 	return "tests/sim"
 }
