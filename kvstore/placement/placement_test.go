@@ -126,3 +126,18 @@ func TestLargeKeysAndTablesUseEveryLoop(t *testing.T) {
 		t.Fatalf("a table uses %d loops, and one with a budget has %d parts", len(owners), len(budgeted))
 	}
 }
+
+func TestAReplicatedGroupCutsKeysFinelyAndGoesOnFromEarlierLayouts(t *testing.T) {
+	spread, large := SpreadMap(16, 2), floats(1<<22)
+	grid := GridOf(large, false)
+	first := NewBalancer(spread).Place(grid, large.DType)
+	restored := NewBalancer(spread)
+	restored.Charge(grid, large.DType, first)
+	used := map[int]bool{}
+	for _, part := range append(restored.Place(grid, large.DType), first...) {
+		used[part.Partition] = true
+	}
+	if budgeted := restored.PlaceTable(true); len(first) != 8 || len(used) != 16 || len(budgeted) != 2 {
+		t.Errorf("a key has %d parts, two keys use %d partitions, and a table with a budget has %d parts", len(first), len(used), len(budgeted))
+	}
+}

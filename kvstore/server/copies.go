@@ -7,6 +7,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
@@ -186,12 +188,17 @@ func (c *copies) Filled(number int, learner scheduler.Learner) {
 	c.server.site.ReportFilled(c.id, number, learner)
 }
 
-// Fail implements replica.State. A loop with no member to tell stops its node, since primaries would wait for it in vain.
+// Fail implements replica.State. A server that has run out of memory stops, if the job can do without it. So does any
+// node with no member to tell, since primaries would wait for it in vain.
 func (c *copies) Fail(err error) {
-	if c.epoch.group == nil {
-		c.server.site.Node.Stop(err)
+	self := c.server.site.Node
+	lastCopy := func(p scheduler.Partition) bool { return p.Primary.Node == self.ID && len(p.Backups) == 0 }
+	spare := self.Config.Role == config.Server && !slices.ContainsFunc(c.server.site.Map(c.id).Partitions, lastCopy)
+	if c.epoch.group == nil || spare && status.CodeOf(err) == status.Resource {
+		self.Stop(err)
+	} else {
+		c.fail(err)
 	}
-	c.fail(err)
 }
 
 // fail ends the group on this loop, in this epoch and every later one.

@@ -161,8 +161,11 @@ func (c *Copy) decide(decisions []protocol.Decision) (refusal, err error) {
 	}
 	c.ledger.Decided = decisions[at]
 	if decisions[at].Apply {
-		if err := c.ownPrepared(); err != nil {
-			return nil, err
+		// An update writes over its gradients, which a snapshot may have borrowed.
+		for i := range c.prepared.Payload {
+			if err := c.workspace.Pool.Unshare(&c.prepared.Payload[i]); err != nil {
+				return nil, err
+			}
 		}
 		return c.transact(t, c.prepared.Payload)
 	}
@@ -174,22 +177,6 @@ func (c *Copy) decide(decisions []protocol.Decision) (refusal, err error) {
 	}
 	c.ledger.advance(&t.Change, c.part.Chunks, c.part.Chunks, refusal)
 	return refusal, nil
-}
-
-// ownPrepared copies the gradients that a snapshot has borrowed, since an update writes over them.
-func (c *Copy) ownPrepared() error {
-	for i, held := range c.prepared.Payload {
-		if !held.Shared() {
-			continue
-		}
-		own, err := c.workspace.Pool.Copy(held.Data)
-		if err != nil {
-			return err
-		}
-		held.Release()
-		c.prepared.Payload[i] = own
-	}
-	return nil
 }
 
 func (c *Copy) write(w *protocol.Write) (refusal, err error) {

@@ -216,3 +216,20 @@ func TestAWorkerKeepsABoundedNumberOfPushes(t *testing.T) {
 	check(t, cmp.Or(waitAll(calls[0]...), waitAll(calls[1]...)))
 	eventually(t, "the copies are freed", func() bool { return stores[0].ReplayBytes()+stores[1].ReplayBytes() == 0 })
 }
+
+func TestForgottenAllReducesAreFreedThroughAFailover(t *testing.T) {
+	const room = 4
+	worker.SetHiddenKeyRoom(t, room)
+	j, of := startJob(t, layout{2, 2, "auto"}), floats(10_000)
+	stores := j.open(elastic)
+	stopped := stopAfter(t, j.dedicated[0], 20*room*of.Bytes())
+	each(t, stores, func(rank int, store *worker.Store) (err error) {
+		for call := 0; err == nil && call < 20*room; call++ {
+			value := summed(of, call+rank)
+			err = cmp.Or(allReduce(store, fmt.Sprint(call), value).wait(), holds(value, call, call+1))
+		}
+		return err
+	})
+	stopped()
+	eventually(t, "the last server has freed the forgotten keys", func() bool { return storedBytes(j.dedicated[1]) == room*of.Bytes() })
+}

@@ -90,3 +90,46 @@ func TestAHiddenKeyIsDroppedWhenItsLastHolderReleasesIt(t *testing.T) {
 	want(t, d.Forget(1), "drop 0")
 	step(t, d, 0, declare(name), "key 1 to 0 creator=true turn=0")
 }
+
+func TestARestoredDirectoryTakesWhatIsSentAgainOnce(t *testing.T) {
+	const hidden = protocol.ReductionPrefix + "loss"
+	var catalog Catalog
+	var d *Directory
+	// Each epoch goes on from a learner's copy of the catalog.
+	beginEpoch := func(gone int, expected string) {
+		t.Helper()
+		var learner Catalog
+		var effects Effects
+		var err error
+		if d != nil {
+			err = catalog.Apply(d.Record(protocol.Session{Member: 0}, protocol.Session{Member: 1}))
+		}
+		if err = errors.Join(err, learner.Apply(catalog.Encode())); err == nil {
+			d, effects, err = Restore(&learner, placement.SpreadMap(8, 1), new(members), false, func(s protocol.Session) bool { return s.Member == gone })
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		want(t, effects, expected)
+	}
+	beginEpoch(-1, "")
+	step(t, d, 0, declare(hidden), "key 0 to 0 creator=true turn=0")
+	beginEpoch(-1, "")
+	step(t, d, 0, declare(hidden), "key 0 to 0 creator=true turn=0")
+	step(t, d, 1, declare(hidden), "")
+	step(t, d, 0, &protocol.Commit{Name: hidden}, "key 0 to 1 creator=false turn=0")
+	release := &protocol.Release{Name: hidden, Progress: protocol.Progress{Next: protocol.Round{Turn: 7}}}
+	step(t, d, 0, release, "")
+	beginEpoch(-1, "")
+	step(t, d, 0, &protocol.Commit{Name: hidden}, "")
+	step(t, d, 0, release, "")
+	step(t, d, 0, declare(hidden), "key 0 to 0 creator=false turn=7")
+	step(t, d, 0, release, "")
+	beginEpoch(1, "drop 0")
+	step(t, d, 0, declare(hidden), "key 1 to 0 creator=true turn=0")
+	beginEpoch(-1, "drop 0")
+	// The old key's Commit must not pass for that of the new, which has no value yet.
+	step(t, d, 0, &protocol.Commit{Name: hidden}, "")
+	step(t, d, 1, declare(hidden), "")
+	beginEpoch(0, "drop 0; drop 1")
+}
