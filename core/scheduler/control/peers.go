@@ -21,6 +21,8 @@ const (
 	maxPacketBytes = 1 << 30
 	// Once maxPeerQueueBytes wait for a voter, further packets are dropped.
 	maxPeerQueueBytes = 8 << 20
+	// After unsettledTicks without the voters that it wants, a leader warns.
+	unsettledTicks = 40 * quorum.ElectionTicks
 	// trimInterval is how often the voters forget the messages that sessions have acknowledged.
 	trimInterval = 500 * time.Millisecond
 )
@@ -119,6 +121,10 @@ func (s *Service) tick() {
 	_, member := members.Find(s.self)
 	if member || s.voter.Serving() {
 		s.voter.Tick()
+	}
+	if s.voter.Unsettled() == unsettledTicks {
+		s.log.Warn("the scheduler cannot reach the processes that should keep its copies, so the job may not survive the loss "+
+			"of this one; let its hosts reach each other on all ports, over GRADWIRE_INTERFACE if that is set", "members", members.Members)
 	}
 	for id, to := range s.peers.outbound {
 		if _, other := members.Find(id); (!member || !other) && s.callerAddress(id) == "" {

@@ -25,6 +25,7 @@ type office struct {
 	serving      bool
 	lastSession  ID // that it has proposed
 	ticks        int
+	settledAt    int // the last tick at which it was
 
 	chosen []candidate
 	// reviewed is set while chosen is up to date, and settled if the members are also exactly those.
@@ -43,6 +44,9 @@ func newOffice(number uint64) *office {
 
 func (o *office) tick() {
 	o.ticks++
+	if o.settled {
+		o.settledAt = o.ticks
+	}
 	if !o.settled || o.ticks%ElectionTicks == 0 {
 		o.reviewed = false
 	}
@@ -63,6 +67,14 @@ func (o *office) isChosen(id ID) bool {
 // Indispensable reports whether this voter leads, and no process could take over from it.
 func (v *Voter) Indispensable() bool {
 	return v.Serving() && !slices.ContainsFunc(v.state.ids(), func(id ID) bool { return id != v.self && v.stays(id) })
+}
+
+// Unsettled counts the ticks for which this leader has lacked the voters that it wants.
+func (v *Voter) Unsettled() int {
+	if !v.Serving() || v.state.frozen() {
+		return 0
+	}
+	return v.office.ticks - v.office.settledAt
 }
 
 // stays reports whether a session's process can be a voter.

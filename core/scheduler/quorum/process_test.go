@@ -102,7 +102,7 @@ func (p *process) exit() {
 func (p *process) tickSession() {
 	p.silent++
 	switch {
-	case p.silent*tick > peerTimeout+election1s && p.id != 0:
+	case p.silent*tick > peerTimeout+electionTime && p.id != 0:
 		p.require(p.suspect || p.job.stopped || p.released, "%v finds no leader", p)
 		p.tally["a minority stops"]++
 		p.exit()

@@ -59,7 +59,7 @@ func simulate(seed uint64, tally map[string]int) (w *world, failure any) {
 	w.form()
 	w.job.started = true
 	for range 1 + w.IntN(5) {
-		w.wait(w.IntN(election1s))
+		w.wait(w.IntN(electionTime))
 		faults := []func(){w.killOne, w.killOne, w.killHost, w.retireSome, w.freeze, w.partition, w.partition}
 		faults[w.IntN(len(faults))]()
 		w.heal()
@@ -163,7 +163,7 @@ func (w *world) killOne() {
 	}
 	w.tally["a leader is killed"]++
 	// A refused connection must start the election, and not a time-out.
-	limit := election1s / 2
+	limit := electionTime / 2
 	if w.loss > 0 || w.slowest > tick {
 		limit = peerTimeout
 	}
@@ -198,14 +198,14 @@ func (w *world) retireSome() {
 	}
 }
 
-func (w *world) outage() int { return w.IntN([]int{2 * election1s, 2 * peerTimeout}[w.IntN(2)]) }
+func (w *world) outage() int { return w.IntN([]int{2 * electionTime, 2 * peerTimeout}[w.IntN(2)]) }
 
 func (w *world) freeze() {
 	victim, duration := w.victim(), w.outage()
 	victim.frozenUntil = w.now + duration
 	victim.everFrozen = true
 	victim.suspect = duration > peerTimeout/2
-	w.wait(duration + 2*election1s)
+	w.wait(duration + 2*electionTime)
 }
 
 // partition cuts off a minority of the voters, with any of the other processes. A worker stays with the majority.
@@ -225,16 +225,16 @@ func (w *world) partition() {
 		p.suspect = duration > peerTimeout/2
 	}
 	w.cut = true
-	w.cutAt = w.now
-	w.advanced = map[bool]bool{}
+	w.split()
 	w.wait(duration)
 	w.require(!w.advanced[true], "a minority makes progress")
-	w.require(w.advanced[false] || duration < 4*election1s, "a majority makes no progress")
+	w.require(w.advanced[false] || duration < 4*electionTime, "a majority makes no progress")
 	w.cut = false
+	w.advanced = nil
 	for _, p := range w.processes {
 		p.side = false
 	}
-	w.wait(2 * election1s)
+	w.wait(2 * electionTime)
 }
 
 func (w *world) killMajority() {
@@ -244,9 +244,9 @@ func (w *world) killMajority() {
 	for _, i := range w.Perm(len(members))[:len(members)/2+1] {
 		w.bySession[members[i].ID].exit()
 	}
-	killedAt := w.now
+	w.split()
 	w.require(w.runUntil(2*peerTimeout, func() bool { return len(w.living()) == 0 }), "a minority does not stop")
-	w.require(w.lastProgress <= killedAt+w.slowest, "a minority makes progress")
+	w.require(len(w.advanced) == 0, "the survivors of a majority make progress")
 }
 
 // finish has every process leave as soon as it is released.

@@ -10,9 +10,9 @@ import (
 
 // Times are in milliseconds.
 const (
-	tick        = 50
-	election1s  = ElectionTicks * tick
-	peerTimeout = 6000
+	tick         = 50
+	electionTime = ElectionTicks * tick
+	peerTimeout  = 6000
 )
 
 type event struct {
@@ -44,18 +44,18 @@ type world struct {
 	job       job
 	processes []*process
 	bySession map[ID]*process
-	// cut is set during a partition, which has lasted since cutAt.
-	cut   bool
-	cutAt int
+	cut       bool // during a partition
+	// The latest partition, or loss of a majority, began at splitAt, when no log went beyond frontier.
+	splitAt  int
+	frontier uint64
 
 	// history has the one body of each message to a session, and confirmed how many from it have taken effect.
 	history   map[ID][][]byte
 	confirmed map[ID]uint64
-	// advanced has the sides of the present partition that have added to those.
-	advanced     map[bool]bool
-	lastProgress int
-	states       map[uint64][]byte // by the index of the last entry applied
-	tally        map[string]int
+	// advanced has the sides that have added to those since the split.
+	advanced map[bool]bool
+	states   map[uint64][]byte // by the index of the last entry applied
+	tally    map[string]int
 }
 
 type complaint string
@@ -117,11 +117,21 @@ func (w *world) leader() (found *process) {
 	return found
 }
 
+func (w *world) split() {
+	w.splitAt = w.now
+	w.advanced = map[bool]bool{}
+	for _, p := range w.living() {
+		if p.voter != nil {
+			last, _ := p.voter.log.LastIndex()
+			w.frontier = max(w.frontier, last)
+		}
+	}
+}
+
 // progress is called when a voter does something that none has done before.
 func (w *world) progress(by *process) {
-	w.lastProgress = w.now
-	// What was on its way as the partition began may still complete a majority.
-	if w.cut && w.now > w.cutAt+2*w.slowest {
+	// For a while, a minority may still complete the majority of an entry that the others had stored.
+	if w.advanced != nil && (by.voter.log.applied > w.frontier || w.now > w.splitAt+2*electionTime) {
 		w.advanced[by.side] = true
 		w.require(len(w.advanced) == 1, "both sides of a partition make progress")
 	}
