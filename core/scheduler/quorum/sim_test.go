@@ -30,6 +30,7 @@ func TestSeeds(t *testing.T) {
 	for _, what := range []string{
 		"a barrier is passed", "a leader is deposed", "a leader is killed", "a leader retires", "a host is killed", "a majority is killed",
 		"a log is compacted", "a message goes in parts", "a minority stops", "a process that was away is dropped", "two voters are compared",
+		"a partition interrupts a change of members",
 	} {
 		if tally[what] == 0 && *seeds >= usualSeeds {
 			t.Errorf("it never happened that %s", what)
@@ -60,13 +61,17 @@ func simulate(seed uint64, tally map[string]int) (w *world, failure any) {
 	w.job.started = true
 	for range 1 + w.IntN(5) {
 		w.wait(w.IntN(electionTime))
+		w.require(w.runUntil(peerTimeout, w.settled), "the voters do not stay settled")
 		faults := []func(){w.killOne, w.killOne, w.killHost, w.retireSome, w.freeze, w.partition, w.partition}
 		faults[w.IntN(len(faults))]()
 		w.heal()
 	}
-	if w.IntN(5) == 0 {
+	switch w.IntN(5) {
+	case 0:
 		w.killMajority()
-	} else {
+	case 1, 2:
+		w.storm()
+	default:
 		w.finish()
 	}
 	return w, nil
@@ -227,7 +232,8 @@ func (w *world) partition() {
 	w.cut = true
 	w.split()
 	w.wait(duration)
-	w.require(!w.advanced[true], "a minority makes progress")
+	cutOff := slices.DeleteFunc(w.living(), func(p *process) bool { return !p.side })
+	w.require(!w.advanced[true], "the minority %v of %+v makes progress", cutOff, members)
 	w.require(w.advanced[false] || duration < 4*electionTime, "a majority makes no progress")
 	w.cut = false
 	w.advanced = nil
@@ -239,6 +245,8 @@ func (w *world) partition() {
 
 func (w *world) killMajority() {
 	w.tally["a majority is killed"]++
+	w.wait(electionTime)
+	w.require(w.runUntil(peerTimeout, w.settled), "the voters do not stay settled")
 	w.job.stopped = true
 	members := w.leader().voter.Membership().Members
 	for _, i := range w.Perm(len(members))[:len(members)/2+1] {
@@ -247,6 +255,41 @@ func (w *world) killMajority() {
 	w.split()
 	w.require(w.runUntil(2*peerTimeout, func() bool { return len(w.living()) == 0 }), "a minority does not stop")
 	w.require(len(w.advanced) == 0, "the survivors of a majority make progress")
+}
+
+// storm cuts the job anywhere in the middle of elections and changes of members. It may well not survive that, but
+// its history must stay one.
+func (w *world) storm() {
+	w.job.stopped = true
+	for range 4 {
+		living := w.living()
+		if len(living) == 0 {
+			return
+		}
+		victim := living[w.IntN(len(living))]
+		if leader := w.leader(); leader != nil && w.IntN(2) == 0 {
+			victim = leader
+		}
+		if w.IntN(2) == 0 || victim.id == 0 {
+			victim.exit()
+		} else {
+			victim.retire()
+		}
+		w.wait(w.IntN(2*tick + 10*w.slowest))
+		for _, p := range w.living() {
+			p.suspect = true
+			p.side = w.IntN(2) == 0
+		}
+		if leader := w.leader(); leader != nil && leader.voter.Unsettled()+len(leader.voter.office.awaited) > 0 {
+			w.tally["a partition interrupts a change of members"]++
+		}
+		w.cut = true
+		w.split()
+		w.wait(w.IntN(3 * electionTime))
+		w.cut = false
+		w.advanced = nil
+		w.wait(w.IntN(2 * electionTime))
+	}
 }
 
 // finish has every process leave as soon as it is released.
