@@ -27,6 +27,12 @@ func (v *Voter) heard(message *raftpb.Message) {
 	from := ID(message.GetFrom())
 	v.election.silence[from] = 0
 	delete(v.election.refused, from)
+	// A leader that asks for votes has been deposed. Its followers would otherwise refuse everyone theirs, while
+	// its requests kept them from timing out.
+	asks := message.GetType() == raftpb.MsgPreVote || message.GetType() == raftpb.MsgVote
+	if status := v.raft.BasicStatus(); asks && ID(status.Lead) == from && message.GetTerm() > status.GetTerm() {
+		must(v.raft.ForgetLeader())
+	}
 }
 
 // Refused says that nothing listens at a member's address any more, or another process does.

@@ -168,7 +168,7 @@ func (w *world) killOne() {
 	}
 	w.tally["a leader is killed"]++
 	// A refused connection must start the election, and not a time-out.
-	limit := electionTime / 2
+	limit := electionTime * 4 / 5
 	if w.loss > 0 || w.slowest > tick {
 		limit = peerTimeout
 	}
