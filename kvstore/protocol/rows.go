@@ -5,8 +5,8 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 )
 
-// rowFrameBytes lets a receiver work on one frame of rows while the sender gathers the next.
-const rowFrameBytes = 64 << 10
+// RowFrameBytes lets a receiver work on one frame of rows while the sender gathers the next. Only the simulator changes it.
+var RowFrameBytes = 64 << 10
 
 // RowFormat lays out a payload of rows: ids, then their counts, then their rows. Any of the three may be left out.
 type RowFormat struct {
@@ -54,7 +54,7 @@ func (f RowFormat) Bytes(count int) int {
 }
 
 // PerFrame is how many rows each frame has but the last.
-func (f RowFormat) PerFrame() int { return max(1, rowFrameBytes/f.Bytes(1)) }
+func (f RowFormat) PerFrame() int { return max(1, RowFrameBytes/f.Bytes(1)) }
 
 // Frames is at least 1, so that a call with no rows for a part is still heard there.
 func (f RowFormat) Frames(count int) int { return max(1, (count+f.PerFrame()-1)/f.PerFrame()) }

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/replica"
 	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 	"github.com/gradwire/gradwire/kvstore/worker"
@@ -144,6 +145,7 @@ func (w *world) planSizes() {
 	replica.DefaultLimits = replica.Limits{BacklogBytes: pick(w, 32<<10, 128<<20) / w.scale, CopiedBytes: pick(w, 16<<10, 64<<20) / w.scale, MinWindowBytes: 1}
 	w.linkWindowBytes = pick(w, 32<<10, 2*wire.MaxPayloadBytes) / w.scale
 	worker.ServerShareBytes = pick(w, 64<<10, 256<<10, 64<<20) / w.scale
+	protocol.RowFrameBytes = pick(w, 16, 600, 64<<10) // two ids, two rows, or all
 	pieces.DataBytes = 16 << 10 / w.scale
 }
 

@@ -112,7 +112,7 @@ func (k *key) record(pulled read, ids []int64, values []float32) {
 func (k *key) forgetAbandonedCreations() {
 	for _, w := range k.writes {
 		holds := func(r *read) bool { return r.row[w.column] != 0 }
-		if w.round == creation && w.by.writtenOff && !slices.ContainsFunc(k.reads, func(r *read) bool { return r.by != w.by && holds(r) }) {
+		if w.round == creation && w.by.mayBeDropped() && !slices.ContainsFunc(k.reads, func(r *read) bool { return r.by != w.by && holds(r) }) {
 			k.reads = slices.DeleteFunc(k.reads, holds)
 		}
 	}

@@ -101,6 +101,8 @@ var mutants = []mutant{
 		"kvstore/server/replicated.go", "address.Epoch != c.epoch.routes.Epoch", "RIGHT && !BUG"},
 	{"worker: a pull is not asked again", replicated,
 		"kvstore/worker/replay_channel.go", "c.askAgain(*c.pulls.At(i))", omitted},
+	{"worker: the start of an answer is taken twice", replicated,
+		"kvstore/worker/replay_channel.go", "c.repeated = c.answered", omitted},
 	{"worker: a close deposits nothing", replicated + ",elastic,!async",
 		"kvstore/worker/recovery.go", "s.eachChannel((*channel).deposit)", omitted},
 	{"worker: committed pushes are never forgotten", replicated,
