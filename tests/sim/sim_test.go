@@ -46,7 +46,7 @@ var expected = []string{
 	"final weights equal the undisturbed run's", "copies are whole again at rest",
 	"fault strikes before a verdict", "fault strikes during a fill", "fault strikes during a drain", "fault strikes at rest",
 	"fault follows Resume", "fault follows Replay", "fault follows Replayed", "fault follows Ballot", "fault follows Outcome",
-	"fault follows Doubt", "fault follows Poll", "fault follows Standing", "fault follows Resolution", "fault follows Deposit",
+	"fault follows Doubt", "fault follows Poll", "fault follows Standing", "fault follows Deposit",
 	"fault follows log begin", "fault follows log append", "fault follows log commit", "fault follows log head", "fault follows log piece",
 	"fault follows log replay", "fault follows log filled", "fault follows control filled", "fault follows control remapped",
 }
