@@ -18,6 +18,8 @@ const (
 	// Through shared memory, a result comes soon enough to find the memory that it overwrites still in cache.
 	nearWindowBytes = 512 << 10
 	hostWindowBytes = 2 << 20
+	// A result for this many neighbors goes in one buffer that they all read, and is not staged for each.
+	minReaders = 3
 )
 
 // flow is one step of a schedule, a chunk at a time. A leaf sends its input up. Any other node folds its children's
@@ -34,6 +36,8 @@ type flow struct {
 	children []edge // in the order of folding
 	// Where the result circles, it comes by before and goes on by after. Otherwise they have no route.
 	before, after edge
+	// keeps says that results are passed on from buffers, and not from the output.
+	keeps bool
 	// Chunks that have been folded here, and whose result or credit is here.
 	folded, resolved int
 }
@@ -61,9 +65,15 @@ func (f *flow) open(t *transfer, step *schedule.Step, nodes []int, input, output
 		transfer: t, segment: uint32(step.Segment), input: input, output: output,
 		bytes: bytes, chunks: (bytes + t.chunkBytes - 1) / t.chunkBytes, window: step.Window, children: make([]edge, len(step.Children)),
 	}
+	readers := 0
 	for i, child := range step.Children {
 		f.children[i].open(f, child, nodes, false, t.climbs)
+		if child.Result && f.children[i].route.sharesMemory {
+			readers++
+		}
 	}
+	// Where data climbs, the children's windows bound those buffers.
+	f.keeps = output == nil || t.outputsOverlap || t.climbs && readers >= minReaders
 	f.parent.open(f, step.Parent, nodes, true, t.climbs)
 	if step.Circles {
 		f.before.open(f, schedule.Edge{Node: step.Before, Result: true}, nodes, true, false)
@@ -241,7 +251,7 @@ func (f *flow) takeResult(payload []byte) error {
 	if f.output != nil {
 		buffer.Copy(f.slice(f.output, f.resolved), payload)
 	}
-	if f.parent.result && (f.output == nil || f.transfer.outputsOverlap) {
+	if f.keeps && len(payload) > 0 {
 		var err error
 		if kept, err = f.pool().Copy(payload); err != nil {
 			return err
@@ -252,7 +262,7 @@ func (f *flow) takeResult(payload []byte) error {
 	return nil
 }
 
-// resolve passes the next result down. It takes over kept, which has the result if no output does.
+// resolve passes the next result down. It takes over kept, which has the result if the flow keeps that.
 func (f *flow) resolve(kept *buffer.Buffer) {
 	for i := 0; kept != nil && i < len(f.children); i++ {
 		if child := &f.children[i]; child.result {
@@ -299,7 +309,7 @@ func (f *flow) takeContribution(from *edge, payload []byte) error {
 
 func (f *flow) fold(operands []reduce.Operand) error {
 	t, isRoot := f.transfer, f.parent.route == nil
-	if isRoot && f.output != nil {
+	if isRoot && !f.keeps {
 		t.lane.stage(t.reduction, reduce.Operand{Data: f.slice(f.output, f.folded)}, operands)
 		f.resolve(nil)
 		return nil
@@ -311,6 +321,9 @@ func (f *flow) fold(operands []reduce.Operand) error {
 	}
 	t.lane.stage(t.reduction, reduce.Operand{Data: folded.Data, Partial: f.parent.partial}, operands)
 	if isRoot {
+		if f.output != nil {
+			buffer.Copy(f.slice(f.output, f.folded), folded.Data)
+		}
 		f.resolve(folded)
 	} else {
 		f.parent.outgoing.Push(folded)

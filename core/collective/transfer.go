@@ -49,10 +49,11 @@ type terms struct {
 
 // route is a transfer's traffic with one other node.
 type route struct {
-	transfer *transfer
-	peer     *loop.Peer
-	stream   loop.Stream
-	edges    map[uint64]*edge // by edgeKey
+	transfer     *transfer
+	peer         *loop.Peer
+	sharesMemory bool
+	stream       loop.Stream
+	edges        map[uint64]*edge // by edgeKey
 	// The edges that may have a frame, in turn. Results go first: they are hot in cache, and they are the other node's credit.
 	descending, climbing fifo.Queue[*edge]
 	// pending counts the frames that have yet to arrive or to be sent.
@@ -111,8 +112,10 @@ func (t *transfer) route(node int) *route {
 		way = &route{transfer: t, peer: own.PeerAt(node, own.Index), edges: map[uint64]*edge{}}
 		way.stream.Open(way.peer, way, t.header.Priority)
 		t.routes[node] = way
-		if contacts := local.Roster.Contacts; contacts[node].HostID != contacts[local.ID].HostID {
+		if other := &local.Roster.Contacts[node]; other.HostID != local.Roster.Contacts[local.ID].HostID {
 			t.distant = append(t.distant, way.peer)
+		} else {
+			way.sharesMemory = other.Unix != ""
 		}
 	}
 	return way

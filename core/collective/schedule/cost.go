@@ -265,8 +265,9 @@ func (t *Topology) chunkBytes(call *Call, segments int) int {
 	for len(t.hosts) > 1 && chunk > networkChunkBytes && segmentBytes < 256*chunk {
 		chunk /= 2
 	}
-	// The hops of a medium segment should overlap.
-	for chunk > minChunkBytes && segmentBytes < 4*chunk {
+	// The hops of a medium segment should overlap. In a crowded host other segments fill the gaps, and a frame costs a wake-up.
+	crowded := len(t.hosts) == 1 && len(t.hosts[0]) > 1 && segments >= t.stripes
+	for !crowded && chunk > minChunkBytes && segmentBytes < 4*chunk {
 		chunk /= 2
 	}
 	return min(chunk, maxChunkBytes/call.Widening)
