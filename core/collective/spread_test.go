@@ -35,9 +35,14 @@ func shares(m *member) (parts []float64) {
 	return parts
 }
 
+// repeated is quicker than noise of the whole size.
+func repeated(pattern tensor.Tensor, of tensor.Spec) tensor.Tensor {
+	return tensor.Tensor{Spec: of, Data: bytes.Repeat(pattern.Data, of.Bytes()/len(pattern.Data)+1)[:of.Bytes()]}
+}
+
 func TestLoopsShareAnAllReduceAndChangeNoBit(t *testing.T) {
 	for hosts, of := range map[string]tensor.Spec{"abc": floats(eightLanes), "aab+c": spec(tensor.BFloat16, 2*eightLanes)} {
-		inputs := forEach(3, func(rank int) tensor.Tensor { return noise(of, rank) })
+		inputs := forEach(3, func(rank int) tensor.Tensor { return repeated(noise(spec(of.DType, 10007), rank), of) })
 		var want []byte
 		for _, loops := range []int{1, 2, 8} {
 			t.Run(fmt.Sprint(hosts, loops), func(t *testing.T) {

@@ -2,7 +2,7 @@
 // their deadlines, and learns from the scheduler who has left.
 //
 // A node runs one or more loops, each with a Site. Loop 0 has the customers, their requests and the collectives, and
-// its lock guards the Node. Every loop has a Server for its share of the keys.
+// its lock guards the Node. Every loop has a Server for its share of the keys, and may move a share of a large collective.
 //
 // Invariants:
 //   - Loop 0 may take another loop's lock while it holds its own, though never within a frame's handler.
