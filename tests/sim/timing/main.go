@@ -38,7 +38,7 @@ func thousandWorkers() (setups []Setup) {
 }
 
 func main() {
-	predict := flag.Bool("predict", true, "also model 1,024 workers, which takes about a minute")
+	predict := flag.Bool("predict", true, "also model 1,024 workers, which takes about two minutes")
 	flag.Parse()
 	var runs []Run
 	if err := json.NewDecoder(os.Stdin).Decode(&runs); err != nil {
