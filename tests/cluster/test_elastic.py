@@ -169,7 +169,7 @@ def create_elastic():
     return failure_of(lambda: gw.create("dist_sync", elastic=True))[0]
 
 
-def test_an_elastic_store_needs_dedicated_servers(run_workers):
+def test_an_elastic_store_of_two_workers_needs_dedicated_servers(run_workers):
     for error in run_workers(create_elastic):
         assert isinstance(error, gw.ConfigError) and "dedicated servers" in str(error)
 
@@ -215,8 +215,8 @@ def push_until_failure():
 
 
 @pytest.mark.parametrize(("victim", "name"), [("server1", "server 1"), ("scheduler0", "the scheduler")])
-def test_an_elastic_job_fails_fast_without_a_dedicated_role(new_job, victim, name):
-    job = start(new_job(), push_until_failure)
+def test_an_elastic_job_with_one_copy_fails_fast_without_a_dedicated_role(new_job, victim, name):
+    job = start(new_job(), push_until_failure, GRADWIRE_REPLICAS="1")
     gone = kill(job, victim)
     job.wait(expect=failing_roles(job) | {victim: -signal.SIGKILL})
     for error, when in map(job.result, range(3)):

@@ -55,17 +55,17 @@ def assert_same(found, expected):
 
 
 def die_while_sharing():
-    """Rank 0 dies once the others have chosen it as the source of their buffers."""
+    """Rank 0 dies once the others have chosen it as the source of their buffers. Then it returns, and rank 3 comes."""
     model, optimizer, plateau, scaler = parts = scaled_training()
     job = ElasticJob(model, optimizer, plateau, scaler=scaler)
     if job.replacement:
-        Path("joining").touch()
+        Path(f"joining{job.rank}").touch()
     teams, before, own = {}, {}, {}
     for epoch in range(EPOCHS):
         for step in job.steps((epoch + 1) * STEPS_PER_EPOCH):
-            if step > 3 * STEPS_PER_EPOCH and 0 not in job.present:
+            if step > 3 * STEPS_PER_EPOCH and len(job.present) < 4:
                 Path("short").touch()
-                wait_until(Path("joining").exists, "a replacement")
+                wait_until(lambda: Path("joining0").exists() and Path("joining3").exists(), "two newcomers")
                 time.sleep(0.2)
             teams[step], before[step] = job.present, model[1].running_mean.clone()
             scaler.scale(overflowing_loss(model, step, job.rank)).backward()
@@ -76,17 +76,20 @@ def die_while_sharing():
     return teams, before, own, summary(*parts)
 
 
-def test_survivors_and_a_replacement_have_the_present_buffers_scale_and_plateau(new_job):
+def test_survivors_and_newcomers_have_the_present_buffers_scale_and_plateau(new_job):
     job = new_job()
-    settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in job_settings(job.folder, 3, 1).items()}
-    job.start(die_while_sharing, workers=3, servers=1, env=settings)
+    settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in job_settings(job.folder, 3).items()}
+    settings["GRADWIRE_MAX_WORKERS"] = "4"
+    job.start(die_while_sharing, workers=3, env=settings)
     wait_until(lambda: (job.folder / "short").exists() or job.processes["worker1"].poll(), "steps without rank 0")
-    job.spawn("replacement", job.command(die_while_sharing), settings | {"GRADWIRE_RANK": "0"})
-    teams, before, own, summaries = zip(*map(job.wait(expect={"worker0": 1}).result, range(3)), strict=True)
+    for rank in "03":
+        job.spawn(f"newcomer{rank}", job.command(die_while_sharing), settings | {"GRADWIRE_RANK": rank})
+    teams, before, own, summaries = zip(*map(job.wait(expect={"worker0": 1}).result, range(4)), strict=True)
 
     assert not own[1][FATAL_STEP].equal(own[2][FATAL_STEP])
-    for rank, step in ((1, FATAL_STEP + 1), (2, FATAL_STEP + 1), (0, min(teams[0]))):
-        assert before[rank][step].equal(own[1][step - 1])
+    for rank, step in ((1, FATAL_STEP + 1), (2, FATAL_STEP + 1), (0, min(teams[0])), (3, min(teams[3]))):
+        leader = 1 if step == FATAL_STEP + 1 else teams[1][step - 1][0]
+        assert before[rank][step].equal(own[leader][step - 1])
     expected = in_one_process((teams[1] | {FATAL_STEP: [1, 2]}).values())
     for found in summaries:
         assert_same(found, expected)
