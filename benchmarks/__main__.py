@@ -36,6 +36,9 @@ SECTIONS = {
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "loops": "a server's updates of dense keys and of rows, with 2 loops beside 1",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
+    "replication": "a step with 2 copies of the state beside 1, over 400 Mbit/s links; needs root",
+    "failover": "the pause in training when a server or the scheduler is killed",
+    "chaos": "steps a second with a process killed every 15 s, beside none; it runs only if it is named",
     "prediction": "a timing model fitted to 2 to 16 emulated hosts, and what it predicts for 1,024 workers; needs root",
     "slow_links": "time to a test accuracy over 100 Mbit/s links, beside Gloo's DDP, fp16 and PowerSGD; needs root",
     "fp16_hook": "a DDP step over 400 Mbit/s links with our fp16 codec, beside Gloo with PyTorch's hook; needs root",
@@ -46,6 +49,7 @@ SECTIONS = {
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
+USUAL_SECTIONS = [name for name in SECTIONS if name != "chaos"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         epilog="sections:\n" + "\n".join(f"  {name:14}{summary}" for name, summary in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all of them")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but chaos")
     parser.add_argument("--quick", action="store_true", help="check results on less work, and judge no target")
     parser.add_argument("--workers", type=at_least(2), default=2, help="default: 2, for which the targets are set")
     parser.add_argument(
@@ -66,6 +70,8 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SIZE",
         help="only these, such as 16MiB, in the sections of collectives, and for mxnet_store's keys",
     )
+    duration = f"for how long chaos kills processes (default: {Settings.duration})"
+    parser.add_argument("--duration", type=at_least(1), default=Settings.duration, metavar="SECONDS", help=duration)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw slow_links' curves in this .svg or .png file")
     arguments = parser.parse_args()
@@ -100,12 +106,12 @@ def describe_machine() -> dict[str, Any]:
 
 def main() -> None:
     arguments = parse_arguments()
-    settings = Settings(arguments.quick, arguments.workers, arguments.plot, tuple(arguments.sizes))
+    settings = Settings(arguments.quick, arguments.workers, arguments.plot, tuple(arguments.sizes), arguments.duration)
     machine = describe_machine()
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     print(f"{settings.workers} workers, float32." + (" A quick run: its times are rough." if settings.quick else ""))
     sections: dict[str, Any] = {}
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections or USUAL_SECTIONS:
         print(f"\n== {name}: {SECTIONS[name]}", flush=True)
         started = time.monotonic()
         try:

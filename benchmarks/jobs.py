@@ -182,3 +182,22 @@ def run_go(program: str, *flags: str, **variables: str) -> bytes:
             return subprocess.check_output(command, cwd=ROOT, env=environment)
         except subprocess.CalledProcessError as error:
             raise BenchmarkError(f"benchmarks/{program} failed") from error
+
+
+def members(launcher: int) -> dict[str, int]:
+    """The process IDs of a local launcher's job, by names such as "server 1"."""
+    found = {}
+    for pid in (member for reaper in _children(launcher) for member in _children(reaper)):
+        with contextlib.suppress(OSError):
+            role = re.search(rb"GRADWIRE_ROLE=(\w+)", variables := Path(f"/proc/{pid}/environ").read_bytes())
+            rank = re.search(rb"GRADWIRE_RANK=(\d+)", variables)
+            if role and rank and b"launch.monitor" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+                found[f"{role[1].decode()} {rank[1].decode()}"] = pid
+    return found
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    except OSError:
+        return []

@@ -12,6 +12,8 @@ class Settings:
     plot: Path | None = None
     # In place of the sections' own, if there are any.
     sizes: tuple[int, ...] = ()
+    # The seconds for which the chaos section kills processes.
+    duration: int = 600
 
     def judge(self, met: bool) -> bool | None:
         """Targets are set for a full run of 2 workers, and say nothing of any other."""
