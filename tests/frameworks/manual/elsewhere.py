@@ -4,6 +4,7 @@ from pages import BLOCKS
 
 LAUNCHERS = "tests/hosts/test_outer_launchers.py, on its own hosts and program"
 ASYNCSGD = "tests/hosts/test_asyncsgd_example.py, as written"
+JOINING = "tests/python/test_launch_replicas.py, which waits for the job between the commands"
 FORMULA = "a formula, not code"
 
 # A page, how a block of it starts, and the suite that runs that or the reason why none does.
@@ -16,7 +17,8 @@ ELSEWHERE = [
     ("docs/checkpoints.md", '{"format"', "a sample of a file"),
     ("docs/compression.md", "m = mu", FORMULA),
     ("docs/cuda.md", "gradient = torch.ones", "needs a GPU"),
-    ("docs/elastic.md", "gradwire launch", "tests/frameworks/test_elastic_example.py, with 2 workers"),
+    ("docs/elastic.md", "gradwire launch -n 3 -s", "tests/frameworks/test_elastic_example.py, with 2 workers"),
+    ("docs/elastic.md", "gradwire launch -n 3 --max-workers", JOINING),
     ("docs/horovod.md", "gradwire launch", "tests/frameworks/test_horovod_example.py"),
     ("docs/hosts.md", "printf 'node1", "tests/hosts/test_ssh.py and tests/hosts/test_doctor_hosts.py"),
     ("docs/hosts.md", "export DMLC_", "tests/python/test_launch_roles.py, on one host"),
@@ -31,6 +33,7 @@ ELSEWHERE = [
     ("docs/launchers.md", "import gradwire as gw", "needs GPUs; tests/hosts/test_outer_ray.py makes the call without"),
     ("docs/monitoring.md", "$ gradwire top", "a sample of output; tests/cluster/test_top.py runs the command"),
     ("docs/mxnet.md", "pip install", ".ci/prepare_mxnet.py and tests/frameworks/test_mxnet.py"),
+    ("docs/replication.md", "gradwire server --join", JOINING),
     ("docs/servers.md", "import numpy", "it is the script.py of the command below it, which is run"),
     ("docs/slow-links.md", "make bench", "a benchmark, which needs root and takes minutes"),
     ("docs/testing.md", "python .ci/prepare_mxnet.py", ".ci/run"),

@@ -146,7 +146,7 @@ def _(left):
     assert_trained_together(left.model)
 
 
-@prelude("docs/elastic.md#pytorch")
+@prelude("docs/elastic.md#pytorch", "docs/elastic.md#loss-scaling-and-plateaus")
 def _(left):
     data = batch()
     yield torch_names(batch_for=lambda step, rank: data, criterion=nn.functional.cross_entropy)

@@ -24,11 +24,12 @@ CPP = by_section(to_run("cpp"))
 
 # For each section with commands: a pattern, and how often their output must have it.
 OUTPUT = {
-    "docs/launch.md#starting-a-job": ("trained", 2 + 4 + 4),
+    "docs/launch.md#starting-a-job": ("trained", 2 + 4 + 4 + 4),
     "docs/launch.md#restarts": ("trained", 4),
     "docs/launch.md#starting-roles-yourself": ("trained", 2),
     "docs/launch.md#measuring": (r'(?m)^\s*"results"|^\{.*"results"', 1),
     "docs/monitoring.md#prometheus-metrics": (r'gradwire_info\{.*rank="1"', 1),
+    "docs/replication.md#replication": ("trained", 2),
     "docs/servers.md#server-programs": (r"\[b'ok', b'ok'\]|\[-0.5 -0.5 -0.5\]", 1 + 2),
     "docs/trace.md#timelines": ("trained", 4),
 }
