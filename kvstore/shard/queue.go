@@ -78,6 +78,9 @@ func (q *queue) submit(u update) {
 
 func (q *queue) idle() bool { return len(q.tasks) == 0 && len(q.offered) == 0 }
 
+// busy reports whether anything is queued, or has yet to commit.
+func (q *queue) busy() bool { return !q.idle() || !q.proposed.none() }
+
 // exclusive queues work on the whole shard.
 func (q *queue) exclusive(try func() bool, drop func()) {
 	if !q.idle() || !try() {
@@ -177,7 +180,7 @@ func (q *queue) request(from *member, ticket uint64, request protocol.Message) {
 		q.write(from, ticket, request)
 		return
 	}
-	if !q.idle() || !q.proposed.none() {
+	if q.busy() {
 		request = protocol.Clone(request)
 	}
 	q.afterCommits(func() {

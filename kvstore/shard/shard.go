@@ -320,7 +320,7 @@ func (s *Shard) depart(leaver *member) error {
 func (s *Shard) advance() {
 	s.active = s.policy.advance()
 	s.queue.run()
-	s.active = s.active || s.replicated() && !(s.queue.idle() && s.queue.proposed.none())
+	s.active = s.active || s.replicated() && s.queue.busy()
 	for _, m := range s.members {
 		if s.failed {
 			return
