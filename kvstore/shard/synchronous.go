@@ -364,8 +364,9 @@ func (y *synchronous) checkStranded(m *member) {
 			open++
 		}
 	}
-	// Rounds that have closed and are still being applied will bring credit.
-	if m.stranded || open < protocol.MaxOpenRounds {
+	// Rounds that have closed and are still being applied will bring credit. Chunks that wait for lower ranks use it up too.
+	outOfTurn := len(pending) > 0 && !pending[0].State.byRows && pending[0].State.heldFrom(m.position) != nil
+	if m.stranded || open < protocol.MaxOpenRounds && !outOfTurn {
 		return
 	}
 	if cause := y.stranding(pending[0].Next()); cause != nil {

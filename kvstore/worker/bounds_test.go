@@ -66,6 +66,15 @@ func TestASaveHasARoundThatWasStillWaitingForItsTurn(t *testing.T) {
 	})
 }
 
+func TestAPullBehindAPushThatWaitsForADepartedRankFails(t *testing.T) {
+	worker.SetServerShare(t, 3)
+	stores, of := startJob(t, layout{3, 1, "auto"}).open(deterministic), floats(16*chunk)
+	initEverywhere(t, stores, 0, of)
+	check(t, push(stores[1], 0, summed(of, 1)).wait())
+	check(t, closeStore(stores[0]))
+	check(t, failsWith(pull(stores[1], 0, zeros(of)).wait(), status.PeerLost, "rank 0"))
+}
+
 func TestAllReducesUnderEverNewNamesLeaveNothingBehind(t *testing.T) {
 	const room = 8
 	worker.SetHiddenKeyRoom(t, room)

@@ -182,9 +182,10 @@ func (c *channel) takeChunk(a *access, regardless bool) bool {
 //   - A push's first chunk goes, since it opens the round.
 //   - Each channel may have one chunk held, so members that push keys in different orders cannot deadlock.
 //   - A close, a save, a load or a later push of the key must not wait for lower ranks.
+//   - Nor must any call, once one of those ranks has departed without its push: a pull must reach the part to fail.
 func (c *channel) mustGo() bool {
 	s := c.key.store
-	return c.sent == 0 || c.held.Len() == 0 || s.flushing || s.draining || anyAccess(&c.sends, 1, (*access).pushes)
+	return c.sent == 0 || c.held.Len() == 0 || s.flushing || s.draining || c.stranded != nil || anyAccess(&c.sends, 1, (*access).pushes)
 }
 
 // parked is a copy of the rest of a push that waits for lower ranks, so that its call need not.
