@@ -17,6 +17,9 @@ import (
 // A link also breaks when its peer leaves in good order. The scheduler gets this long to say which it was.
 const verdictWait = time.Second
 
+// electionWait is how long a replicated scheduler may say nothing, while its voters replace a frozen leader.
+const electionWait = 3 * time.Second
+
 // Linker opens links between loops, as mesh.Mesh does.
 type Linker interface {
 	Connect(mesh.Route)
@@ -87,10 +90,13 @@ func (n *Node) awaitVerdict(peer, incarnation int, cause, loss error) {
 			n.channel.Send(scheduler.Message{Kind: kind, Node: peer, Step: uint32(incarnation), Text: text})
 		}
 	}
+	wait := verdictWait + control.Slack(n.Config)
 	if n.leavesVerdict(peer) {
 		report(scheduler.Cut, "")
+	} else if n.inReplicatedJob() {
+		wait += electionWait
 	}
-	n.afterUnlessReplaced(verdictWait+control.Slack(n.Config), peer, incarnation, func() {
+	n.afterUnlessReplaced(wait, peer, incarnation, func() {
 		if n.leavesVerdict(peer) {
 			report(scheduler.Unreachable, cause.Error())
 		} else {

@@ -102,9 +102,11 @@ func (c *Customer) placed() {
 	c.completeOpening()
 }
 
+func (n *Node) inReplicatedJob() bool { return n.mapped || n.Config.Replicas > 1 }
+
 // leavesVerdict reports whether the scheduler must choose which end of a broken link to drop, since one end may hold copies.
 func (n *Node) leavesVerdict(peer int) bool {
-	return (n.mapped || n.Config.Replicas > 1) && (n.Config.NumServers == 0 || max(n.ID, peer) >= n.Roster.Workers)
+	return n.inReplicatedJob() && (n.Config.NumServers == 0 || max(n.ID, peer) >= n.Roster.Workers)
 }
 
 // leastCopies is the fewest in-sync copies that any partition has, of the groups whose maps this node follows.
