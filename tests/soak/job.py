@@ -1,5 +1,6 @@
 """The soak's job: its processes, and the checks that run whenever it is waited for."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -10,11 +11,13 @@ from pathlib import Path
 PEER_TIMEOUT_SECONDS = 4
 PATIENCE_SECONDS = 60
 # Two workers share a server's host, so shared memory is soaked too.
-HOSTS = {"scheduler0": 0, "server0": 1, "server1": 2, "worker0": 3, "worker1": 1, "worker2": 4, "worker3": 2}
+HOSTS = {"scheduler0": 0, "server0": 1, "server1": 2, "server2": 5}
+HOSTS |= {"worker0": 3, "worker1": 1, "worker2": 4, "worker3": 2}
 WORKERS = [name for name in HOSTS if name.startswith("worker")]
-NODES = [*WORKERS, "server0", "server1", "scheduler0"]
+SERVERS = [name for name in HOSTS if name.startswith("server")]
+NODES = [*WORKERS, *SERVERS, "scheduler0"]
 FIRST_METRICS_PORT = 9400
-LONG_LIVED = ["scheduler0", "server0", "server1", "worker1"]
+LONG_LIVED = ["server0", "worker1"]
 
 
 class SoakError(Exception):
@@ -54,7 +57,7 @@ class Job:
         self.digests, self.comparisons, self._starts = {}, 0, 0
         self._shared = {name: value for name, value in os.environ.items() if not name.startswith("GRADWIRE_")} | {
             "GRADWIRE_NUM_WORKERS": str(len(WORKERS)),
-            "GRADWIRE_NUM_SERVERS": "2",
+            "GRADWIRE_NUM_SERVERS": str(len(SERVERS)),
             "GRADWIRE_RENDEZVOUS": f"tcp://{hosts[HOSTS['scheduler0']].address}:29400",
             "GRADWIRE_TOKEN": secrets.token_hex(16),
             "GRADWIRE_PEER_TIMEOUT": str(PEER_TIMEOUT_SECONDS),
@@ -97,6 +100,18 @@ class Job:
         goal = max(self.digests, default=0) + count
         names = sorted(set(WORKERS) - self.doomed)
         self.wait_until(lambda: all(self.processes[name].step >= goal for name in names), f"{names} to take steps")
+
+    def await_copies(self, servers):
+        """Waits until that many servers lead partitions, each of which has its backup."""
+        top = self.hosts[HOSTS["server0"]].command(sys.executable, "-m", "gradwire", "top", "--once", "--json")
+
+        def filled():
+            answer = subprocess.run(top, env=self._shared, capture_output=True, text=True).stdout
+            partitions = json.loads(answer)["stores"][0]["partitions"] if answer else []
+            whole = all(each["backups"] and not each["learners"] for each in partitions)
+            return whole and len({each["primary"] for each in partitions}) == servers
+
+        self.wait_until(filled, f"copies on {servers} servers")
 
     def await_exit(self, name, status):
         process = self.processes[name]
