@@ -1,9 +1,9 @@
 """Trains a classifier in a job that loses a worker, and regains it.
 
-    gradwire launch -n 3 -s 1 --max-restarts 2 -- python examples/elastic.py --checkpoint run --crash-at 100
+    gradwire launch -n 3 -s 2 --max-restarts 2 -- python examples/elastic.py --checkpoint run --crash-at 100
 
-Or leave out --crash-at, and kill any process yourself. A worker is replaced while the others train on. Without its
-server or scheduler the job starts again, and goes from its last checkpoint to the same weights as an unbroken run.
+Or leave out --crash-at, and kill any process yourself. It is replaced while the others train on. If it was a server or
+the scheduler, the job reaches the same weights as an unbroken run.
 """
 
 import argparse
@@ -42,6 +42,7 @@ def train(model: nn.Module, training: TensorDataset, arguments: argparse.Namespa
         model, optimizer, scheduler, checkpoint=arguments.checkpoint, checkpoint_every=50, deterministic=True
     )
     present: list[int] = []
+    first_size = int(os.environ["WORLD_SIZE"])
     for step in job.steps(arguments.steps):
         images, labels = batch(training, step, job)
         loss = nn.functional.cross_entropy(model(images), labels)
@@ -52,7 +53,7 @@ def train(model: nn.Module, training: TensorDataset, arguments: argparse.Namespa
         present = job.present
         if step == arguments.crash_at and job.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
             os.kill(os.getpid(), signal.SIGKILL)
-        if len(present) < job.num_workers:
+        if len(present) < first_size:
             # A model this small would be trained before a replacement had imported torch.
             time.sleep(arguments.pause)
     return job
@@ -70,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.steps < 1 or not arguments.pause >= 0:
         parser.error("--steps must be 1 or more, and --pause 0 or more")
     if "RANK" not in os.environ:
-        parser.error(f"start this with a launcher: gradwire launch -n 3 -s 1 --max-restarts 2 -- python {sys.argv[0]}")
+        parser.error(f"start this with a launcher: gradwire launch -n 3 -s 2 --max-restarts 2 -- python {sys.argv[0]}")
     return arguments
 
 

@@ -11,8 +11,8 @@ from harness import wait_until
 EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
 
 
-def launch(job, *arguments):
-    options = ["-n", "2", "-s", "1", "--max-restarts", "1"]
+def launch(job, *arguments, servers=1):
+    options = ["-n", "2", "-s", str(servers), "--max-restarts", "1"]
     command = [sys.executable, str(EXAMPLE), "--checkpoint", "run", *arguments]
     return job.spawn("launcher", [sys.executable, "-m", "gradwire", "launch", *options, "--", *command])
 
@@ -28,6 +28,12 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+def kill(job, role):
+    processes = [pid for reaper in children(job.processes["launcher"].pid) for pid in children(reaper)]
+    ending = f"\0{role}\0".encode()
+    os.kill(min(pid for pid in processes if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(ending)), signal.SIGKILL)
+
+
 def test_it_loses_rank_0_regains_it_and_converges(new_job):
     job = new_job()
     launch(job, "--crash-at", "70", "--pause", "0.3")
@@ -39,16 +45,21 @@ def test_it_loses_rank_0_regains_it_and_converges(new_job):
     assert "starting the job again" not in log
 
 
-def test_without_its_server_it_resumes_to_the_weights_of_an_unbroken_run(new_job):
-    unbroken, broken = new_job(), new_job()
+def test_it_reaches_the_weights_of_an_unbroken_run_by_resuming_or_by_failing_over(new_job):
+    unbroken, broken, replicated = new_job(), new_job(), new_job()
     launch(unbroken)
     _, expected = outcome(unbroken)
 
-    reapers = launch(broken).pid
+    launch(replicated, servers=2)
+    for step, role in ((100, "server"), (200, "scheduler")):
+        wait_until(lambda step=step: f"step  {step}" in replicated.log("launcher"), f"step {step}")
+        kill(replicated, role)
+    log, weights = outcome(replicated)
+    assert weights == expected and "starting the job again" not in log
+
+    launch(broken)
     wait_until(lambda: "step  100" in broken.log("launcher"), "a checkpoint")
-    processes = [pid for reaper in children(reapers) for pid in children(reaper)]
-    (server,) = [pid for pid in processes if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0server\0")]
-    os.kill(server, signal.SIGKILL)
+    kill(broken, "server")
     log, weights = outcome(broken)
     assert int(re.search(r"starting the job again.*?step +(\d+)", log, re.DOTALL)[1]) >= 100
     assert weights == expected

@@ -75,10 +75,12 @@ def test_a_reset_and_a_short_absence_are_no_death(job):
 def test_a_launched_job_outlives_the_host_of_its_scheduler_a_server_and_a_worker(cluster, tmp_path):
     job = Job(tmp_path / "job")
     (job.folder / "hosts").write_text("node1\nnode2\nnode0\n")
-    launch = [sys.executable, "-m", "gradwire", "launch", "-H", "hosts", "-s", "2", "--"]
-    command = cluster.command(0, *launch, *job.command(train_with_whoever_is_there))
-    job.spawn("launcher", command, cluster.environment | {"PWD": str(job.folder)})
-    run = Watcher(job, {"rendezvous": None, "token": None})
+    (job.folder / "spare").write_text("node1\n")
+    run, worker = Watcher(job, {"rendezvous": None, "token": None}), job.command(train_with_whoever_is_there)
+
+    def launch(name, *options):
+        command = cluster.command(0, sys.executable, "-m", "gradwire", "launch", *options, "--", *worker)
+        job.spawn(name, command, cluster.environment | {"PWD": str(job.folder)})
 
     def await_notice(text):
         run.until(lambda: text in job.log("launcher"), text)
@@ -92,6 +94,7 @@ def test_a_launched_job_outlives_the_host_of_its_scheduler_a_server_and_a_worker
     def top(host):
         return cluster.run(host, sys.executable, "-m", "gradwire", "top", "--once").stdout
 
+    launch("launcher", "-H", "hosts", "-s", "2", "--max-workers", "4")
     run.await_steps(0, 1, 2)
     kill_all(cluster.processes(1))
     run.await_steps(1, 2)
@@ -102,5 +105,7 @@ def test_a_launched_job_outlives_the_host_of_its_scheduler_a_server_and_a_worker
     kill_all(servers)
     await_notice("server 1 on node2 was killed by SIGKILL, which often means that memory ran out; replacing it")
     run.await_steps(1, 2)
-    assert replay_in_one_process(run.finish().result(1), 3) == [[0, 1, 2], [1, 2]]
+    launch("second launcher", "--join", "-H", "spare")
+    run.await_steps(1, 2, 3)
+    assert replay_in_one_process(run.finish().result(1), 4) == [[0, 1, 2], [1, 2], [1, 2, 3]]
     assert cluster.is_idle_within(10)
