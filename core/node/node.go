@@ -263,7 +263,7 @@ func (n *Node) finishIfEmpty() {
 		n.finishing = true
 		n.finishSent = true
 		n.channel.Send(scheduler.Message{Kind: scheduler.Finish})
-		if n.Config.NumServers == 0 && (n.mapped || n.Config.Replicas > 1) {
+		if n.Config.NumServers == 0 && n.inReplicatedJob() {
 			n.after(handoverDelay, func() { n.channel.Send(scheduler.Message{Kind: scheduler.Drain}) })
 		}
 	}

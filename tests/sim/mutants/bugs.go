@@ -19,7 +19,7 @@ const (
 
 var mutants = []mutant{
 	{"shard: a mean leaves out those who skipped the round", plain,
-		"kvstore/shard/synchronous.go", "skippers++", omitted},
+		"kvstore/shard/whole_round.go", "skippers++", omitted},
 	{"shard: a departed worker's half of a push is never freed", plain,
 		"kvstore/shard/member.go", "m.arriving.release()", omitted},
 	{"rounds: a later round overwrites what is being pulled", plain,
@@ -41,7 +41,7 @@ var mutants = []mutant{
 	{"async: a dead worker's incomplete push is applied", plain,
 		"kvstore/shard/asynchronous.go", "if p.fate == dropped", "RIGHT && !BUG"},
 	{"async: a pull may be one push too stale", plain,
-		"kvstore/shard/asynchronous.go", "- a.group.Staleness", "RIGHT - either(BUG, 1, 0)"},
+		"kvstore/shard/asynchronous.go", "- a.allowance(reader)", "RIGHT - either(BUG, 1, 0)"},
 	{"worker: a push overtakes the worker's own pull", plain,
 		"kvstore/worker/credit.go", "!(*c.pulls.At(i)).void", "RIGHT && !BUG"},
 	{"worker: the end of a step overtakes an all-reduce", plain,

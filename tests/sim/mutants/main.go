@@ -22,7 +22,7 @@ import (
 const (
 	variable = "GRADWIRE_PLANTED_BUG"
 	// mostSeeds is several times what the rarest bug needs, since any change to the product deals the seeds anew.
-	mostSeeds = 10_000
+	mostSeeds = 20_000
 )
 
 // switches is added to each package that has a bug.
