@@ -56,6 +56,7 @@ type cluster struct {
 }
 
 func startCluster(t *testing.T, settings config.Config, elastic bool) *cluster {
+	t.Parallel()
 	settings.Rendezvous, settings.Token = config.Rendezvous{File: filepath.Join(t.TempDir(), "job")}, "the tests' own token"
 	settings.Transport, settings.Connections, settings.Threads = config.TCP, 1, 2
 	settings.Timeout, settings.PeerTimeout, settings.LogLevel = patience, patience, slog.LevelError
@@ -217,6 +218,19 @@ func scrape(t *testing.T, address string) string {
 	return string(page)
 }
 
+func TestAGroupThatHasNotUsedTheServersOutlivesThem(t *testing.T) {
+	c := startCluster(t, config.Config{NumWorkers: 2, NumServers: 3}, true) // only its store makes it replicated
+	groups := c.openGroups()
+	must(t, c.meet(groups...))
+	c.servers[0].Done.Cancel()
+	c.settledOn(3, 4)
+	c.servers[1].Drain()
+	must(t, c.wait(c.servers[1].Done))
+	must(t, c.meet(groups...))
+	groups[0].Node.Loop.Do(groups[0].NeedReducers)
+	wantError(t, c.meet(groups[0]), status.PeerLost, "server 0")
+}
+
 func TestACutBetweenServersDropsOneAndFailsNothing(t *testing.T) {
 	c := startCluster(t, config.Config{NumWorkers: 2, NumServers: 3, Replicas: 2}, false)
 	reporter := c.servers[0]
@@ -263,6 +277,15 @@ func TestWorkersThatServeGrowAndShrink(t *testing.T) {
 	c.finish(0, 4)
 }
 
+func TestTheWorkerThatStartedTheSchedulerMayLeaveFirst(t *testing.T) {
+	c := startCluster(t, config.Config{NumWorkers: 3, Replicas: 2}, true)
+	c.finish(0)
+	must(t, c.meet(c.workers[1], c.workers[2]))
+	c.finish(1)
+	must(t, c.meet(c.workers[2]))
+	c.finish(2)
+}
+
 func TestAHungWorkerIsDroppedAndLearnsWhy(t *testing.T) {
 	c := startCluster(t, config.Config{NumWorkers: 4, NumServers: 1, StepTimeout: 500 * time.Millisecond}, true)
 	hung, busy := c.workers[1], c.workers[3]
@@ -282,8 +305,8 @@ func TestAHungWorkerIsDroppedAndLearnsWhy(t *testing.T) {
 }
 
 func TestTheDefaultStepTimeoutLeavesTimeToGoOn(t *testing.T) {
-	for timeout, want := range map[time.Duration]time.Duration{1800: 1620, 10: 8, 2: 1} {
-		if got := (&Customer{Node: new(Node), timeout: timeout * time.Second}).stepTimeout(); got != want*time.Second {
+	for timeout, want := range map[int]float64{1800: 1620, 10: 8, 2: 1} {
+		if got := (&Customer{Node: new(Node), timeout: time.Duration(timeout) * time.Second}).stepTimeout(); got.Seconds() != want {
 			t.Errorf("for a timeout of %d s it is %v", timeout, got)
 		}
 	}

@@ -132,7 +132,7 @@ func (c *Copy) transact(t *protocol.Transaction, payload []*buffer.Buffer) (refu
 			break
 		}
 		err = c.updateRows(sum, how, c.beginSpan("update rows", t.Origin))
-		if err != nil && c.refusesAlone() {
+		if storage.Refused(err) { // Every copy finds that alike, unlike a lack of memory.
 			refusal, err = refusalOf(t.Server, c.layout, t.Origin.Async, err), nil
 		}
 	default:
@@ -161,8 +161,11 @@ func (c *Copy) decide(decisions []protocol.Decision) (refusal, err error) {
 	}
 	c.ledger.Decided = decisions[at]
 	if decisions[at].Apply {
-		if err := c.ownPrepared(); err != nil {
-			return nil, err
+		// An update writes over its gradients, which a snapshot may have borrowed.
+		for i := range c.prepared.Payload {
+			if err := c.workspace.Pool.Unshare(&c.prepared.Payload[i]); err != nil {
+				return nil, err
+			}
 		}
 		return c.transact(t, c.prepared.Payload)
 	}
@@ -176,22 +179,6 @@ func (c *Copy) decide(decisions []protocol.Decision) (refusal, err error) {
 	return refusal, nil
 }
 
-// ownPrepared copies the gradients that a snapshot has borrowed, since an update writes over them.
-func (c *Copy) ownPrepared() error {
-	for i, held := range c.prepared.Payload {
-		if !held.Shared() {
-			continue
-		}
-		own, err := c.workspace.Pool.Copy(held.Data)
-		if err != nil {
-			return err
-		}
-		held.Release()
-		c.prepared.Payload[i] = own
-	}
-	return nil
-}
-
 func (c *Copy) write(w *protocol.Write) (refusal, err error) {
 	err = c.storage.Serve(w.Request, func(reply protocol.Message, memory *buffer.Buffer) {
 		if done, is := reply.(*protocol.Done); is {
@@ -199,6 +186,9 @@ func (c *Copy) write(w *protocol.Write) (refusal, err error) {
 		}
 		memory.Release()
 	})
+	if refusal != nil && !storage.Refused(refusal) {
+		return nil, refusal
+	}
 	c.ledger.wrote(w, refusal)
 	return refusal, err
 }
