@@ -135,6 +135,10 @@ EXPORT(row_sparse_push, (gw_store store, size_t count, const gw_key *keys, const
 EXPORT(row_sparse_pull, (gw_store store, size_t count, const gw_key *keys, const gw_tensor *ids, const gw_tensor *outs,
                          int32_t priority, gw_request *request),
        store, count, keys, ids, outs, priority, request)
+EXPORT(distinct_ids, (size_t count, const gw_tensor *ids, const gw_tensor *distinct, const gw_tensor *numbers, size_t *found),
+       count, ids, distinct, numbers, found)
+EXPORT(pool_bags, (size_t count, const gw_bags *bags), count, bags)
+EXPORT(scatter_bags, (size_t count, const gw_bags *bags), count, bags)
 EXPORT(set_rows, (gw_store store, const gw_key *key, const gw_tensor *ids, const gw_tensor *rows, gw_request *request),
        store, key, ids, rows, request)
 EXPORT(delete_rows, (gw_store store, const gw_key *key, const gw_tensor *ids, gw_request *request), store, key, ids, request)

@@ -367,6 +367,42 @@ gw_status gw_row_sparse_pull(gw_store store, size_t count, const gw_key *keys,
                              const gw_tensor *ids, const gw_tensor *outs,
                              int32_t priority, gw_request *request);
 
+/* The next three are kernels for embedding bags, and need no store. A step numbers
+ * its ids, pulls the distinct ones, pools, scatters the gradient and pushes that. */
+
+/* For each of `count` tensors of int64 ids, writes the found[i] distinct ones to
+ * the start of distinct[i], in the order of their first occurrence. numbers[i],
+ * of int32, gets each id's place there. All three have equally many elements. */
+gw_status gw_distinct_ids(size_t count, const gw_tensor *ids,
+                          const gw_tensor *distinct, const gw_tensor *numbers,
+                          size_t *found);
+
+enum {
+  GW_POOL_SUM = 0,
+  GW_POOL_MEAN = 1,
+  GW_POOL_MAX = 2
+};
+
+/* Groups of rows, as in torch.nn.EmbeddingBag. Floats are all float32 or all float64. */
+typedef struct gw_bags {
+  size_t struct_size;
+  int32_t mode;
+  const gw_tensor *numbers; /* int32: each position's row, or below 0 for padding */
+  const gw_tensor *offsets; /* int64: each bag's first position; NULL for equal bags */
+  const gw_tensor *weights; /* one a position, with GW_POOL_SUM; or NULL */
+  const gw_tensor *rows;    /* 2-D */
+  const gw_tensor *pooled;  /* 2-D: a row for each bag */
+  const gw_tensor *rows_gradient;    /* for gw_scatter_bags, or NULL */
+  const gw_tensor *weights_gradient; /* likewise */
+} gw_bags;
+
+/* Fills each `pooled`. An empty bag gets zeros. */
+gw_status gw_pool_bags(size_t count, const gw_bags *bags);
+
+/* The backward pass, for which `pooled` holds its gradient. It adds to
+ * `rows_gradient`, which several may share, and fills `weights_gradient`. */
+gw_status gw_scatter_bags(size_t count, const gw_bags *bags);
+
 /* One worker may call these four alone. They use no round and no optimizer, and
  * run after its earlier requests and the round of its last push. Its later calls
  * on the key take effect after them. */

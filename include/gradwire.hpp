@@ -13,6 +13,7 @@
 #include <string>
 
 #include "gradwire.h"
+#include "gradwire/bags.hpp"
 #include "gradwire/base.hpp"
 #include "gradwire/memory.hpp"
 #include "gradwire/options.hpp"

@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/rows"
 	"github.com/gradwire/gradwire/kvstore/server"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 	"github.com/gradwire/gradwire/kvstore/worker"
@@ -38,6 +39,8 @@ var goConstants = map[string]int{
 	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),
 
 	"ZEROS": int(table.Zeros), "UNIFORM": int(table.Uniform), "NORMAL": int(table.Normal), "MAX_ROW_ELEMENTS": table.MaxWidth,
+
+	"POOL_SUM": int(rows.Sum), "POOL_MEAN": int(rows.Mean), "POOL_MAX": int(rows.Max),
 
 	"UNSET": config.Unset, "MAX_NDIM": tensor.MaxDimensions,
 }

@@ -1,4 +1,5 @@
-// Package rows is the bookkeeping of sparse calls: which ids are distinct, and where each occurs. It is pure logic.
+// Package rows is the bookkeeping of sparse calls: which ids are distinct, where each occurs, and how their rows
+// are pooled into bags. It is pure logic.
 package rows
 
 import "math/bits"

@@ -42,8 +42,8 @@ PyAPI_FUNC(PyObject *) Py_BuildValue(const char *format, ...);
 #define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
 #define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
 
-extern PyMethodDef data_functions[], dlpack_functions[], memory_functions[], mxnet_functions[], request_functions[],
-    server_functions[], setting_functions[], store_functions[];
+extern PyMethodDef bag_functions[], data_functions[], dlpack_functions[], memory_functions[], mxnet_functions[],
+    request_functions[], server_functions[], setting_functions[], store_functions[];
 
 /* ---- module.c ---- */
 

@@ -263,6 +263,19 @@ void rows_and_tables() {
   THROWS(kv.init_table("narrow", 0), GW_ERR_ARGUMENT, "dim");
 }
 
+void bags() {
+  const gradwire::DistinctIds distinct = gradwire::distinct_ids(std::vector<int64_t>{9, -4, 9});
+  CHECK((distinct.ids == std::vector<int64_t>{9, -4} && distinct.numbers == std::vector<int32_t>{0, 1, 0}));
+  const Floats rows{1, 2, 10, 20};
+  gradwire::Bags two{ConstTensor(rows.data(), {2, 2}), distinct.numbers, std::vector<int64_t>{0, 2}};
+  Floats pooled(4), gradient(4);
+  two.pool(Tensor(pooled.data(), {2, 2}));
+  two.scatter(ConstTensor(rows.data(), {2, 2}), Tensor(gradient.data(), {2, 2}));
+  CHECK((pooled == Floats{11, 22, 1, 2} && gradient == Floats{11, 22, 1, 2}));
+  two.offsets.reset();
+  THROWS(two.pool(Tensor(pooled.data(), {2, 2})), GW_ERR_ARGUMENT, "equal bags");
+}
+
 void written_rows() {
   using Ids = std::vector<int64_t>;
   KVStoreDist kv("local");
@@ -317,6 +330,7 @@ int main() {
 
   keys_and_tensors();
   rows_and_tables();
+  bags();
   written_rows();
   interrupts_are_counted_and_passed_on();
   two_ranks_on_one_thread(options);

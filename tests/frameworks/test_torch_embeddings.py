@@ -128,6 +128,7 @@ def test_bad_input_is_refused_and_changes_nothing(local):
             (lambda: Embedding(0, DIM, store=local), "num_embeddings"),
             (lambda: Embedding(5, DIM, 5, store=local), "padding_idx"),
             (lambda: EmbeddingBag(5, DIM, mode="min", store=local), "mode"),
+            (lambda: Embedding(5, DIM, max_norm=0, store=local), "max_norm"),
             (lambda: Embedding.from_pretrained(torch.ones(3), store=local), "2 dimensions"),
             (lambda: Embedding.from_pretrained(before, store=local, max_rows=3), "max_rows"),
             (lambda: EmbeddingOptimizer(nn.Linear(1, 1), gw.optim.SGD()), "holds no"),
@@ -138,8 +139,6 @@ def test_bad_input_is_refused_and_changes_nothing(local):
         ):
             with pytest.raises(gw.ArgumentError, match=message):
                 call()
-    with pytest.raises(NotImplementedError, match="max_norm"):
-        Embedding(5, DIM, max_norm=1, store=local)
     with pytest.raises(AttributeError, match=r"rows\(ids\)"):
         _ = table.weight
 
@@ -282,6 +281,35 @@ def check_uneven_inputs():
     run.compare()
 
 
+def check_uneven_inputs_with_a_scaler():
+    run, scaler = Run(), torch.amp.GradScaler("cpu", init_scale=1024)
+    with Join([run.ddp, run.sparse]):
+        for step in range(1 + 3 * run.rank):
+            run.dense.zero_grad()
+            scaler.scale(run.ddp(*batch(step, run.rank)) * (torch.inf if step == 2 else 1)).backward()
+            run.sparse.step(scaler=scaler)
+            scaler.step(run.dense)
+            scaler.update()
+    for step, ranks in ((0, range(SIZE)), (1, [1]), (3, [1])):
+        run.step_alone(step, ranks=ranks)
+    run.compare()
+
+
+def check_max_norm(rank):
+    table = EmbeddingBag(HEIGHT, DIM, max_norm=1.5)
+    alone = nn.EmbeddingBag.from_pretrained(table.rows(EVERY_ID), False, max_norm=1.5)
+    table.store.barrier()
+    optimizers = EmbeddingOptimizer(table, gw.optim.SGD(lr=2)), torch.optim.SGD(alone.parameters(), lr=2)
+    for step in range(5):
+        ids = random_ids(step, SIZE, 6, 3)
+        table(ids[rank]).sum(1).mean().backward()
+        alone(ids.flatten(0, 1)).sum(1).mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(table.rows(EVERY_ID), alone.weight.detach())
+
+
 def check_checkpoint():
     run = Run("SparseAdam")
     for step in range(4):
@@ -335,6 +363,8 @@ def on_dedicated_servers():
         check_training(kind, choice)
     check_scaler()
     check_uneven_inputs()
+    check_uneven_inputs_with_a_scaler()
+    check_max_norm(rank)
     check_traffic_follows_the_rows()
     check_async(rank)
     check_checkpoint()

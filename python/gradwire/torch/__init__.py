@@ -74,7 +74,7 @@ from gradwire.torch._servers.optimizer import ServerOptimizer
 from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
 from gradwire.torch.compression import Compression
 from gradwire.torch.cross_barrier import CrossBarrier
-from gradwire.torch.embedding import Embedding, EmbeddingBag, load_embeddings, save_embeddings
+from gradwire.torch.embedding import Embedding, EmbeddingBag, EmbeddingBagCollection, load_embeddings, save_embeddings
 
 __all__ = [
     "Adasum",
@@ -89,6 +89,7 @@ __all__ = [
     "ElasticJob",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "EmbeddingOptimizer",
     "HookState",
     "Max",

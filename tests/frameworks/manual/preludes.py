@@ -167,6 +167,13 @@ def _(left):
     assert_alike_on_every_rank(left.model.module[0].rows(torch.arange(16)))
 
 
+@prelude("docs/embeddings.md#many-tables")
+def _(left):
+    ids = torch.arange(6)
+    yield {"ids": ids, "offsets": torch.tensor([0, 1, 1, 2, 4, 5]), "weights": torch.ones(6)}
+    assert_alike_on_every_rank(left.pooled["clicked"])
+
+
 @prelude("docs/embeddings.md#clipping", "docs/embeddings.md#prefetch", "docs/embeddings.md#checkpoints")
 def _(left):
     dist.init_process_group("gradwire")

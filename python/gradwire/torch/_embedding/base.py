@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,8 +16,9 @@ from gradwire.errors import ArgumentError
 from gradwire.store import Store, create
 from gradwire.torch._common.collectives import plain
 from gradwire.torch._common.untraced import untraced
-from gradwire.torch._embedding import table_state
+from gradwire.torch._embedding import exchange, table_state
 from gradwire.torch._embedding.placeholder import Placeholder, hide_from_optimizers_and_ddp
+from gradwire.torch._embedding.pooling import as_integers
 from gradwire.torch._embedding.table import Table, default_store, next_name
 
 _Self = TypeVar("_Self", bound="EmbeddingModule")
@@ -35,6 +37,10 @@ class EmbeddingModule(nn.Module):
 
     # A state_dict records this. Version 1 never held a table.
     _version = 2
+    # A pickled module may lack these.
+    max_norm: float | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = False
 
     def __init__(
         self,
@@ -43,6 +49,9 @@ class EmbeddingModule(nn.Module):
         padding_idx: int | None,
         weight: Tensor | None,
         *,
+        max_norm: float | None,
+        norm_type: float,
+        scale_grad_by_freq: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
         store: Store | None = None,
@@ -62,19 +71,22 @@ class EmbeddingModule(nn.Module):
         like = torch.empty(0, self.embedding_dim, device=device, dtype=dtype)
         if not like.is_floating_point():
             raise ArgumentError(f"an embedding's dtype must be a real float, not {dtype}")
-        if store is not None and not isinstance(store, Store):
-            raise ArgumentError(f"store must come from gradwire.create, and not be a {type(store).__name__}")
+        if max_norm is not None and not (_is_positive(max_norm) and _is_positive(norm_type)):
+            raise ArgumentError(f"max_norm and norm_type must be numbers above 0, not {max_norm!r} and {norm_type!r}")
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         if not isinstance(in_state_dict, bool):
             raise ArgumentError(f"in_state_dict must be True or False, not {in_state_dict!r}")
         self.in_state_dict = in_state_dict
-        self.store = default_store() if store is None else store
+        self.store = checked_store(store)
         self.name = next_name(self.store) if name is None else name
         if weight is None:
             self.store.init_table(self.name, self.embedding_dim, height=num_embeddings, **_with_seed(table_options))
         else:
             self.store.init(self.name, plain(weight))
         self._table: Table | None = None
-        self._attach(Table(self.store, self.name, num_embeddings, like, self.padding_idx, weight))
+        table = Table(self.store, self.name, num_embeddings, like, self.padding_idx, weight)
+        table.counts_occurrences = (table_options.get("admit_after") or 1) > 1
+        self._attach(table)
 
     def prefetch(self, input: Tensor, *, stale: bool = False) -> None:
         """Starts to pull the rows that a later forward pass will ask for with the same ids.
@@ -83,12 +95,16 @@ class EmbeddingModule(nn.Module):
         the rows miss this step's update.
         """
         if self._table is not None:
-            self._table.prefetch(flat_ids(input), stale=stale, training=self.training)
+            exchange.prefetch([exchange.Lookup(self._table, flat_ids(input))], stale=stale, training=self.training)
 
     def rows(self, ids: Tensor) -> Tensor:
         """A copy of these ids' weights, outside autograd and apart from any prefetch. One rank may call it alone."""
-        with torch.no_grad():
-            return self._look_up(flat_ids(ids), use_prefetch=False).view(*ids.shape, self.embedding_dim)
+        flat = flat_ids(ids)
+        if (table := self._table_for_lookup()) is None:
+            rows = functional.embedding(flat.to(self.weight.device), self.weight.detach())
+        else:
+            rows = table.as_output(table.mask_padding(flat, table.pull(flat).wait()))
+        return rows.view(*ids.shape, self.embedding_dim)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -141,12 +157,14 @@ class EmbeddingModule(nn.Module):
                 table.placeholder = Placeholder.of(table, like, old.requires_grad)
         return self
 
-    def _look_up(self, ids: Tensor, use_prefetch: bool = True) -> Tensor:
-        if (table := self._table) is None:
-            return functional.embedding(ids.to(self.weight.device), self.weight, self.padding_idx)
-        self._check_handed_out(table)
-        rows = table.look_up(ids) if use_prefetch else table.pull(ids).wait()
-        return table.mask_padding(ids, rows).to(table.placeholder.device, table.placeholder.dtype)
+    def _table_for_lookup(self) -> Table | None:
+        """None in a copy that has an ordinary weight. As in torch, the options may have been assigned since."""
+        if (table := self._table) is not None:
+            if self._handed_out is not None:
+                self._check_handed_out(table)
+            table.max_norm, table.norm_type = self.max_norm, self.norm_type
+            table.scales_by_frequency = self.scale_grad_by_freq
+        return table
 
     def _check_handed_out(self, table: Table) -> None:
         """In torch, a write to a state_dict's tensor changes the module, and moving averages rely on that."""
@@ -239,13 +257,18 @@ class EmbeddingModule(nn.Module):
 
 def flat_ids(input: object) -> Tensor:
     """A copy, since the caller may refill its batch before the step."""
-    if not isinstance(input, Tensor) or input.dtype not in (torch.int32, torch.int64):
-        kind = input.dtype if isinstance(input, Tensor) else type(input).__name__
-        raise ArgumentError(f"an embedding's ids must be a tensor of torch.int64 or torch.int32, not {kind}")
-    if input.is_nested or input.layout != torch.strided:
-        raise ArgumentError("an embedding's ids must be a plain tensor; for ragged bags, pass flat ids and offsets")
     with torch.inference_mode(False):
-        return input.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
+        return torch.from_numpy(as_integers(input, "ids").copy())
+
+
+def checked_store(store: Store | None) -> Store:
+    if store is not None and not isinstance(store, Store):
+        raise ArgumentError(f"store must come from gradwire.create, and not be a {type(store).__name__}")
+    return default_store() if store is None else store
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, numbers.Real) and float(number) > 0
 
 
 def shape_of(embeddings: Tensor) -> tuple[int, int]:

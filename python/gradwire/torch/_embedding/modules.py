@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 from gradwire.errors import ArgumentError
 from gradwire.store import Store
 from gradwire.torch._common.untraced import untraced
+from gradwire.torch._embedding import exchange, pooling
 from gradwire.torch._embedding.base import EmbeddingModule, flat_ids, shape_of
 from gradwire.torch._embedding.table import Table, tables_of
 
@@ -48,7 +49,7 @@ class Embedding(EmbeddingModule):
         dtype: torch.dtype | None = None,
         **keywords: Any,
     ) -> None:
-        _refuse_unsupported(max_norm, scale_grad_by_freq)
+        keywords |= {"max_norm": max_norm, "norm_type": norm_type, "scale_grad_by_freq": scale_grad_by_freq}
         super().__init__(num_embeddings, embedding_dim, padding_idx, _weight, device=device, dtype=dtype, **keywords)
         self.requires_grad_(not _freeze)
 
@@ -59,7 +60,12 @@ class Embedding(EmbeddingModule):
         return cls(*shape_of(embeddings), *arguments, **keywords).requires_grad_(not freeze)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._look_up(flat_ids(input)).view(*input.shape, self.embedding_dim)
+        ids = flat_ids(input)
+        if (table := self._table_for_lookup()) is None:
+            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+            return functional.embedding(input.to(self.weight.device), self.weight, *options)
+        [rows] = exchange.look_up([exchange.Lookup(table, ids)])
+        return table.as_output(table.mask_padding(ids, rows)).view(*input.shape, self.embedding_dim)
 
 
 @untraced
@@ -82,9 +88,11 @@ class EmbeddingBag(EmbeddingModule):
         dtype: torch.dtype | None = None,
         **keywords: Any,
     ) -> None:
-        _refuse_unsupported(max_norm, scale_grad_by_freq)
-        if mode not in ("sum", "mean", "max"):
+        if mode not in pooling.MODES:
             raise ArgumentError(f'mode must be "sum", "mean" or "max", not {mode!r}')
+        if mode == "max" and scale_grad_by_freq:
+            raise ArgumentError('as in torch, mode="max" does not take scale_grad_by_freq')
+        keywords |= {"max_norm": max_norm, "norm_type": norm_type, "scale_grad_by_freq": scale_grad_by_freq}
         super().__init__(num_embeddings, embedding_dim, padding_idx, _weight, device=device, dtype=dtype, **keywords)
         self.mode = mode
         self.include_last_offset = include_last_offset
@@ -96,25 +104,44 @@ class EmbeddingBag(EmbeddingModule):
         return cls(*shape_of(embeddings), *arguments, **keywords).requires_grad_(not freeze)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        ids = flat_ids(input)
-        rows = self._look_up(ids)
-        # torch reduces the bags, over a table that has one row for each position of the input.
-        positions, padding = torch.arange(len(ids), device="cpu"), None
-        if self.padding_idx is not None and len(padded := positions[ids == self.padding_idx]):
-            padding = int(padded[0])
-            positions[padded] = padding
-        return functional.embedding_bag(
-            positions.view(input.shape).to(rows.device, input.dtype),
-            rows,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
-        )
+        bags = pooling.Bags.of(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+        return pool_together([self], [bags])[0]
+
+    def prefetch(self, input: Tensor, *, stale: bool = False) -> None:
+        prefetch_together([self], [pooling.as_integers(input, "ids")], stale=stale, training=self.training)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def _pool_own_weight(self, bags: pooling.Bags) -> Tensor:
+        ids = torch.tensor(bags.ids, device=self.weight.device)
+        if bags.offsets is None:
+            offsets = torch.arange(bags.count, device=ids.device) * (len(ids) // max(bags.count, 1))
+        else:
+            offsets = torch.tensor(bags.offsets, device=ids.device)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode
+        return functional.embedding_bag(
+            ids, self.weight, offsets, *options, per_sample_weights=bags.weights, padding_idx=self.padding_idx
+        )
+
+
+def pool_together(modules: Sequence[EmbeddingBag], features: Sequence[pooling.Bags]) -> list[Tensor]:
+    """Each module's output for its feature. A module may be listed for several."""
+    tables = [module._table_for_lookup() for module in modules]
+    served = [bags for table, bags in zip(tables, features, strict=True) if table is not None]
+    pooled = iter(pooling.pool([table for table in tables if table is not None], served))
+    return [
+        module._pool_own_weight(bags) if table is None else next(pooled)
+        for module, table, bags in zip(modules, tables, features, strict=True)
+    ]
+
+
+def prefetch_together(
+    modules: Sequence[EmbeddingBag], ids: Sequence[pooling.Integers], *, stale: bool, training: bool
+) -> None:
+    tables = [module._table for module in modules if module._table is not None]
+    served = [some for module, some in zip(modules, ids, strict=True) if module._table is not None]
+    exchange.prefetch(pooling.distinct_lookups(tables, served), stale=stale, training=training)
 
 
 def save_embeddings(model: Models, directory: str | os.PathLike[str]) -> None:
@@ -141,7 +168,7 @@ def load_embeddings(model: Models, directory: str | os.PathLike[str]) -> None:
     _refuse_to_overwrite_others(store, (saved or set()) - {table.name for table in tables}, directory)
     store.load(directory)
     for table in tables_of(store):
-        table.drop_prefetches()
+        table.prefetches.clear()
         table.loaded_by.add("load_embeddings")
 
 
@@ -190,10 +217,3 @@ def store_of(tables: list[Table]) -> Store:
                 "give them one store, or pass each store's modules in a call of their own"
             )
     return tables[0].store
-
-
-def _refuse_unsupported(max_norm: float | None, scale_grad_by_freq: bool) -> None:
-    if max_norm is not None:
-        raise NotImplementedError("gradwire does not support max_norm, by which a lookup writes; normalize the output")
-    if scale_grad_by_freq:
-        raise NotImplementedError("gradwire does not support scale_grad_by_freq, as torch's sparse gradients do not")

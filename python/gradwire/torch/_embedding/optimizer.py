@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from gradwire import optim
 from gradwire.errors import ArgumentError
 from gradwire.torch._common.untraced import untraced
+from gradwire.torch._embedding import exchange
 from gradwire.torch._embedding.modules import store_of, tables_in
 from gradwire.torch._embedding.placeholder import USE_THE_SCALER_KEYWORD
 from gradwire.torch._embedding.table import Table, check_shared_by_all
@@ -85,7 +86,7 @@ class EmbeddingOptimizer(Optimizer, Joinable):
         for group in self.param_groups:
             self._apply_settings(group, [placeholder.table for placeholder in group["params"]])
         if scaler is None or not scaler.is_enabled():
-            self._exchange(1.0)
+            self._step_unscaled()
         else:
             scale = scaler.get_scale()
             self._check_scaled_step(scale)
@@ -137,7 +138,6 @@ class EmbeddingOptimizer(Optimizer, Joinable):
 
     def _check_scaled_step(self, scale: float) -> None:
         for table in self._tables:
-            table.refuse_under_join("a GradScaler")
             if table.gradient.was_clipped or table.clipped_at_scale not in (None, scale):
                 raise ArgumentError(
                     f"the gradient of the table {table.name!r} was clipped while it was still scaled; "
@@ -145,23 +145,31 @@ class EmbeddingOptimizer(Optimizer, Joinable):
                 )
 
     def _drop_if_overflowed(self, scaler: torch.amp.GradScaler) -> None:
-        overflowed = torch.tensor(float(any(not table.gradient.is_finite() for table in self._tables)), device="cpu")
-        if self.store.type != "dist_async":
-            self.store.allreduce(overflowed, "max", "embeddings overflowed")
+        overflowed = self._any_overflowed(any(not table.gradient.is_finite() for table in self._tables))
         if overflowed:
             self.zero_grad()
-        _tell(scaler, self._overflow_carrier, bool(overflowed))
+        _tell(scaler, self._overflow_carrier, overflowed)
+
+    def _any_overflowed(self, here: bool) -> bool:
+        if self.store.type == "dist_async":
+            return here
+        return bool(self.store.allreduce(torch.tensor(float(here), device="cpu"), "max", "embeddings overflowed"))
+
+    def _step_unscaled(self) -> None:
+        # A rank that has joined cannot know whether the others have a scaler, so under Join every step asks.
+        if any(table.is_under_join for table in self._tables) and self._any_overflowed(False):
+            self.zero_grad()
+        self._exchange(1.0)
 
     def _exchange(self, scale: float) -> None:
-        pushes = [table.push(scale) for table in self._tables]
+        push = exchange.push(self.store, self._tables, scale)
         try:
             # Tables that this rank did not use count it as zeros, and those that no rank used are not stepped.
             if self.store.type != "dist_async":
                 self.store.send_barrier()
         finally:
-            for table in self._tables:
-                table.end_step()
-        for push in filter(None, pushes):
+            exchange.end_step(self._tables)
+        if push is not None:
             push.wait()
 
 
@@ -188,7 +196,7 @@ class _StepWithoutGradients(JoinHook):
 
     def main_hook(self) -> None:
         self._optimizer.zero_grad()
-        self._optimizer._exchange(1.0)
+        self._optimizer._step_unscaled()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         for table in self._optimizer._tables:

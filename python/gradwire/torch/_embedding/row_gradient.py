@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class RowGradient:
-    """Ids and their rows, on the CPU. An id keeps all its occurrences, since the servers count them for admission."""
+    """Ids and their rows, on the CPU. An id keeps the occurrences that it is given, which count for admission."""
 
     def __init__(self, dim: int, dtype: torch.dtype) -> None:
         self._dim = dim
@@ -24,8 +24,8 @@ class RowGradient:
     def exists(self) -> bool:
         return bool(self._parts)
 
-    def add(self, ids: Tensor, rows: Tensor) -> None:
-        self._parts.append((ids, rows.to("cpu", self._dtype, copy=True, memory_format=torch.contiguous_format)))
+    def add(self, ids: Tensor, rows: Tensor, *, copy: bool) -> None:
+        self._parts.append((ids, rows.to("cpu", self._dtype, copy=copy, memory_format=torch.contiguous_format)))
         self._is_summed = False
 
     def drop(self) -> None:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from gradwire._binding.customer import Customer
 from gradwire._binding.options import make_options
@@ -21,10 +18,9 @@ from gradwire.errors import ArgumentError
 from gradwire.store import Handle, Store, create
 from gradwire.torch._backend.group import BACKEND, ProcessGroupGradwire
 from gradwire.torch._common import session
-from gradwire.torch._common.untraced import untraced
+from gradwire.torch._embedding.prefetches import Prefetch, Prefetches
 from gradwire.torch._embedding.row_gradient import RowGradient
 
-_MOST_PREFETCHES = 64
 # The most that one worker will hold of a table, for a state_dict or a copy.
 MOST_BYTES = 2**30
 
@@ -80,14 +76,6 @@ def next_name(store: Store) -> str:
     return f"embedding {next(_numbers.setdefault(store, itertools.count()))}"
 
 
-@dataclass(eq=False)
-class _Prefetch:
-    ids: Tensor
-    stale: bool
-    pull: Handle[Tensor] | None = None
-    crossed_step: bool = False
-
-
 class Table:
     """Ids here are flat int64 tensors on the CPU that nobody else will change."""
 
@@ -118,10 +106,15 @@ class Table:
         self.loaded_copy: Table | None = None
         # The write that gives the servers those rows, unless they have them already.
         self.deferred_write: Callable[[], None] | None = None
-        self._prefetches: deque[_Prefetch] = deque()
-        # Pulls that nobody will use. One may still bring the news that a full table refused a step.
-        self._dropped: deque[Handle[Tensor]] = deque()
-        self._step_has_begun = False
+        # The ids and rows that max_norm has changed in that copy.
+        self._renormalized: list[tuple[Tensor, Tensor]] = []
+        self.prefetches = Prefetches()
+        self.step_has_begun = False
+        # These are the module's options. A table that admits ids by their count must be pushed every occurrence.
+        self.max_norm: float | None = None
+        self.norm_type = 2.0
+        self.scales_by_frequency = False
+        self.counts_occurrences = False
         _live_tables.add(self)
         store._before_checkpoint = _publish_loads
 
@@ -129,6 +122,16 @@ class Table:
     def is_averaged(self) -> bool:
         """Whether the servers step on the mean of several ranks' gradients."""
         return self.store.type != "dist_async" and self.store.num_workers > 1
+
+    @property
+    def is_trained(self) -> bool:
+        with torch._C.DisableTorchFunctionSubclass():  # The placeholder's checks would cost more than a small lookup.
+            return self.placeholder.requires_grad
+
+    @property
+    def pushes_before_next_batch(self) -> bool:
+        # An earlier prefetch that is still unused is this step's batch, so a new one is the next step's.
+        return self.has_optimizer and self.is_trained and (self.step_has_begun or bool(self.prefetches))
 
     @property
     def source(self) -> Table:
@@ -139,47 +142,57 @@ class Table:
         """Gives the servers what this rank has loaded, and reads from them again."""
         if self.deferred_write is not None:
             self.deferred_write()
+        for ids, rows in self._renormalized:
+            self.store.set_rows(self.name, ids, rows)
         self.forget_load()
 
     def forget_load(self) -> None:
         if self.loaded_copy is not None:
-            self.drop_prefetches()
-            while self._dropped:
-                self._dropped.popleft().wait()
+            self.prefetches.clear()
+            self.prefetches.reap(wait=True)
             self.loaded_copy.store.close()
         self.loaded_copy = None
         self.deferred_write = None
+        self._renormalized = []
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        while self._dropped and self._dropped[0].done():
-            self._dropped.popleft().wait()
-        rows = self._take_prefetch(ids) or self.pull(ids)
-        if not (self.placeholder.requires_grad and torch.is_grad_enabled()):
-            return rows.wait()
-        self._step_has_begun = True
-        tracked: Tensor = _Lookup.apply(self.placeholder, self, ids, rows)
-        return tracked
+    def renormalize(self, ids: Tensor, rows: Tensor, are_stale: bool) -> None:
+        """Shortens the rows that exceed max_norm, in place and on the servers.
 
-    def prefetch(self, ids: Tensor, *, stale: bool, training: bool) -> None:
-        # An earlier prefetch that is still unused is this step's batch, so these ids are the next step's.
-        push_comes_first = training and self.has_optimizer and (self._step_has_begun or bool(self._prefetches))
-        waits = push_comes_first and self.placeholder.requires_grad and not stale
-        if len(self._prefetches) == _MOST_PREFETCHES:
-            self._drop(self._prefetches.popleft())
-        self._prefetches.append(_Prefetch(ids, stale, None if waits else self.pull(ids)))
+        A sync store's next round waits for this rank, so the write precedes it, and any rank writes the same values.
+        """
+        assert self.max_norm is not None
+        norms = torch.linalg.vector_norm(rows, self.norm_type, dim=1, keepdim=True)
+        long = norms[:, 0] > self.max_norm
+        if not long.any():
+            return
+        ids, shortened = ids[long], rows[long] * (self.max_norm / (norms[long] + 1e-7))
+        rows.data[long] = shortened
+        if are_stale:
+            # Writing these would undo the step that they missed.
+            self.renormalize(ids, self.pull(ids).wait(), are_stale=False)
+            return
+        self.source.store.set_rows(self.name, ids, shortened)
+        if self.loaded_copy is not None:
+            self._renormalized.append((ids, shortened))
 
-    def add_gradient(self, ids: Tensor, gradient: Tensor) -> None:
-        if not self.placeholder.requires_grad:
+    def add_gradient(self, ids: Tensor, gradient: Tensor, numbers: NDArray[np.int32] | None) -> None:
+        """With `numbers`, the ids are a batch's distinct ones, and nobody else has the gradient."""
+        if not self.is_trained:
             return
         if not self.has_optimizer:
             raise ArgumentError(
                 f"the table {self.name!r} got a gradient, but torch's optimizers cannot reach it; give the model "
                 "to a gradwire.torch.EmbeddingOptimizer, or freeze the embedding with requires_grad_(False)"
             )
+        if self.scales_by_frequency:
+            gradient = gradient / _occurrences(ids, numbers).to(gradient.device)[:, None]
+        if self.counts_occurrences and numbers is not None:
+            repeats = ids.repeat_interleave(_occurrences(ids, numbers) - 1)
+            ids, gradient = torch.cat([ids, repeats]), torch.cat([gradient, gradient.new_zeros(len(repeats), self.dim)])
         if self.padding is not None:
             kept = ids != self.padding
             ids, gradient = ids[kept], gradient[kept]
-        self.gradient.add(ids, gradient)
+        self.gradient.add(ids, gradient, copy=numbers is None)
 
     def refuse_under_join(self, what: str) -> None:
         if self.is_under_join and self.is_averaged:
@@ -188,49 +201,17 @@ class Table:
                 "give the ranks equally many batches, which may be empty"
             )
 
-    def push(self, scale: float) -> Handle[None] | None:
-        """Sends the step's gradient, over `scale`, as one push."""
-        self.publish_load()
-        # In a sync store the end of the step speaks for this rank. An async one's staleness counts pushes.
-        if not self.gradient.exists and (self.store.type != "dist_async" or not self.placeholder.requires_grad):
-            return None
-        ids, rows = self.gradient.joined()
-        self.gradient.drop()
-        return self.store.row_sparse_push_async(self.name, ids, rows if scale == 1 else rows.div_(scale))
-
-    def end_step(self) -> None:
-        """Pulls the exact prefetches behind the push. Those that a whole step has left unused are dropped."""
-        self._step_has_begun = False
+    def end_step(self) -> list[Prefetch]:
+        """Returns the prefetches that must be pulled behind the push."""
+        self.step_has_begun = False
         self.clipped_at_scale = None
         self.loaded_by.clear()
         self.has_stepped = True
-        waiting, self._prefetches = self._prefetches, deque()
-        for prefetch in waiting:
-            if prefetch.crossed_step or not prefetch.stale:
-                self._drop(prefetch)
-            if prefetch.crossed_step:
-                continue
-            prefetch.crossed_step = True
-            # Bad ids are for the forward pass that uses them to report, and must not fail this step.
-            with contextlib.suppress(ArgumentError):
-                if not prefetch.stale:
-                    prefetch.pull = self.pull(prefetch.ids)
-                self._prefetches.append(prefetch)
+        return self.prefetches.end_step()
 
-    def drop_prefetches(self) -> None:
-        while self._prefetches:
-            self._drop(self._prefetches.popleft())
-
-    def _drop(self, prefetch: _Prefetch) -> None:
-        if prefetch.pull is not None:
-            self._dropped.append(prefetch.pull)
-
-    def _take_prefetch(self, ids: Tensor) -> Handle[Tensor] | None:
-        for prefetch in self._prefetches:
-            if prefetch.ids.equal(ids):
-                self._prefetches.remove(prefetch)
-                return prefetch.pull
-        return None
+    def as_output(self, rows: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return rows.to(self.placeholder.device, self.placeholder.dtype)
 
     def pull(self, ids: Tensor) -> Handle[Tensor]:
         return self.source.store.row_sparse_pull_async(self.name, ids, self.new_rows(len(ids)))
@@ -264,15 +245,10 @@ class Table:
             return torch.empty(count, self.dim, dtype=self.dtype, device="cpu")
 
 
-@untraced
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, placeholder: Tensor, table: Table, ids: Tensor, rows: Handle[Tensor]) -> Tensor:
-        context.table, context.ids = table, ids
-        return rows.wait()
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None, None]:
-        context.table.add_gradient(context.ids, gradient)
-        return None, None, None, None
+def _occurrences(ids: Tensor, numbers: NDArray[np.int32] | None) -> Tensor:
+    """How often each of the ids is in its batch."""
+    if numbers is not None:
+        return torch.from_numpy(np.bincount(numbers, minlength=len(ids)))
+    _, places, counts = torch.unique(ids, return_inverse=True, return_counts=True)
+    occurrences: Tensor = counts[places]
+    return occurrences

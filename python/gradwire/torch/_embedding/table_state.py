@@ -67,7 +67,7 @@ def load(table: Table, entries: Mapping[str, object], initializer: dict[str, Any
     tensors = {name: _as_plain(name, value) for name, value in entries.items()}
     if not table.is_averaged:
         write(table, tensors, initializer)
-        table.drop_prefetches()
+        table.prefetches.clear()
         return
     copy = _local_twin(table)
     try:
@@ -78,7 +78,7 @@ def load(table: Table, entries: Mapping[str, object], initializer: dict[str, Any
         copy.store.close()
         raise
     table.forget_load()
-    table.drop_prefetches()
+    table.prefetches.clear()
     table.loaded_copy = copy
     if table.has_stepped:
         kept = {name: tensor.clone() for name, tensor in tensors.items()}

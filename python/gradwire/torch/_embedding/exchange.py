@@ -1,0 +1,113 @@
+"""The calls on the servers that lookups and steps make. Each covers all the tables that it is given at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gradwire.errors import ArgumentError
+from gradwire.store import Handle, Store
+from gradwire.torch._common.untraced import untraced
+from gradwire.torch._embedding.prefetches import Call, Prefetch, Pull
+from gradwire.torch._embedding.table import Table
+
+
+@dataclass(slots=True)
+class Lookup:
+    table: Table
+    ids: Tensor
+    # If the ids are a batch's distinct ones, the place among them of each id of that batch.
+    numbers: NDArray[np.int32] | None = None
+
+
+def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
+    """Each lookup's rows, tied into autograd if its table is trained."""
+    for lookup in lookups:
+        lookup.table.prefetches.reap()
+    prefetches = [lookup.table.prefetches.take(lookup.ids) or Prefetch(lookup.ids, False) for lookup in lookups]
+    _start([(lookup.table, prefetch) for lookup, prefetch in zip(lookups, prefetches, strict=True)])
+    # The graph is built while the rows are on their way.
+    results = [_track(lookup, prefetch.pulled().rows) for lookup, prefetch in zip(lookups, prefetches, strict=True)]
+    for lookup, prefetch in zip(lookups, prefetches, strict=True):
+        rows = prefetch.pulled().wait()
+        if lookup.table.max_norm is not None:
+            lookup.table.renormalize(lookup.ids, rows, prefetch.stale)
+    return results
+
+
+def prefetch(lookups: Sequence[Lookup], *, stale: bool, training: bool) -> None:
+    wanted = [(lookup.table, Prefetch(lookup.ids, stale)) for lookup in lookups]
+    _start([(table, one) for table, one in wanted if stale or not (training and table.pushes_before_next_batch)])
+    for table, one in wanted:
+        table.prefetches.add(one)
+
+
+def push(store: Store, tables: Sequence[Table], scale: float) -> Handle[None] | None:
+    """Sends the step's gradients, over `scale`."""
+    for table in tables:
+        table.publish_load()
+    # In a sync store the end of the step speaks for this rank. An async one's staleness counts pushes.
+    pushed = [table for table in tables if table.gradient.exists or (store.type == "dist_async" and table.is_trained)]
+    if not pushed:
+        return None
+    gradients = [table.gradient.joined() for table in pushed]
+    for table in pushed:
+        table.gradient.drop()
+    rows = [rows if scale == 1 else rows.div_(scale) for _, rows in gradients]
+    return store.row_sparse_push_async([table.name for table in pushed], [ids for ids, _ in gradients], rows)
+
+
+def end_step(tables: Sequence[Table]) -> None:
+    """Pulls the exact prefetches behind the push."""
+    waiting = [(table, prefetch) for table in tables for prefetch in table.end_step()]
+    # Bad ids are for the forward pass that uses them to report, and must not fail this step.
+    with contextlib.suppress(ArgumentError):
+        _start(waiting)
+
+
+def _start(wanted: Sequence[tuple[Table, Prefetch]]) -> None:
+    """Starts the pulls that have not begun, with one call for each store."""
+    by_store: dict[Store, list[tuple[Table, Prefetch]]] = {}
+    for table, prefetch in wanted:
+        if prefetch.pull is None:
+            by_store.setdefault(table.source.store, []).append((table, prefetch))
+    for store, group in by_store.items():
+        names, ids = [table.name for table, _ in group], [prefetch.ids for _, prefetch in group]
+        outs = [table.new_rows(prefetch.ids.numel()) for table, prefetch in group]
+        call = Call(store.row_sparse_pull_async(names, ids, outs))
+        for (_, prefetch), rows in zip(group, outs, strict=True):
+            prefetch.pull = Pull(call, rows)
+
+
+def _track(lookup: Lookup, rows: Tensor) -> Tensor:
+    table = lookup.table
+    if not (torch.is_grad_enabled() and table.is_trained):
+        return rows
+    table.step_has_begun = True
+    tracked: Tensor = _Track.apply(table.placeholder, lookup, [rows])
+    return tracked
+
+
+@untraced
+class _Track(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, placeholder: Tensor, lookup: Lookup, rows: list[Tensor]) -> Tensor:
+        """The rows come in a list, or autograd would take them for an input. They may have yet to arrive."""
+        context.lookup = lookup
+        context.set_materialize_grads(False)
+        return rows[0].detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            context.lookup.table.add_gradient(context.lookup.ids, gradient, context.lookup.numbers)
+        return None, None, None

@@ -1,0 +1,207 @@
+"""A collection of bags on the servers gives the outputs and weights of torch.nn's modules in one process."""
+
+import copy
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import gradwire as gw
+from gradwire.torch import Embedding, EmbeddingBag, EmbeddingBagCollection, EmbeddingOptimizer
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "dlrm.py"
+HEIGHT = 12
+EVERY_ID = torch.arange(HEIGHT)
+TABLES = {
+    "users": {"num_embeddings": HEIGHT, "embedding_dim": 3, "mode": "mean", "padding_idx": 2},
+    "items": {"num_embeddings": HEIGHT, "embedding_dim": 5, "features": ["clicked", "bought"]},
+}
+TABLE_OF = {"users": "users", "clicked": "items", "bought": "items"}
+
+
+class Jagged:
+    """Stands in for TorchRec's KeyedJaggedTensor, with its documented methods."""
+
+    def __init__(self, keys, values, lengths, weights=None, stride_per_key=None, inverse_indices=None):
+        self.keys, self.values, self.weights_or_none = lambda: keys, lambda: values, lambda: weights
+        self.offsets = lambda: torch.tensor([0, *lengths]).cumsum(0).int()
+        self.stride_per_key = lambda: stride_per_key or [len(lengths) // len(keys)] * len(keys)
+        self.inverse_indices_or_none = lambda: inverse_indices
+
+
+def batch(seed):
+    random = torch.Generator().manual_seed(seed)
+    users, clicked, bought = (torch.randint(HEIGHT, shape, generator=random) for shape in ((4, 3), (9,), (6,)))
+    weights = torch.randn(6, generator=random).requires_grad_()
+    offsets = torch.tensor([0, 0, 2, 5])
+    return {"users": (users,), "clicked": (clicked.int(), offsets.int()), "bought": (bought, offsets, weights)}
+
+
+def twin_of(bags):
+    def plain(table):
+        options = {"mode": table.mode, "padding_idx": table.padding_idx}
+        return nn.EmbeddingBag.from_pretrained(table.rows(EVERY_ID), False, sparse=True, **options)
+
+    return {name: plain(bags.embedding_bags[name]) for name in TABLES}
+
+
+def assert_same_rows(bags, twin):
+    for name, table in twin.items():
+        assert_close(bags.embedding_bags[name].rows(EVERY_ID), table.weight.detach())
+
+
+def loss_of(pooled, used):
+    return sum((pooled[name].mul_(2) + 1).square().sum() for name in used)
+
+
+def test_it_trains_as_torch_does_with_one_call_each_way(local, monkeypatch):
+    bags = EmbeddingBagCollection(TABLES, store=local)
+    twin = twin_of(bags)
+    # Adam would move a row that was pushed zeros, so this also shows that unused features push nothing.
+    ours = EmbeddingOptimizer(bags, gw.optim.SparseAdam(lr=0.1))
+    theirs = torch.optim.SparseAdam([table.weight for table in twin.values()], lr=0.1)
+    calls = []
+    for name in ("row_sparse_pull_async", "row_sparse_push_async"):
+        call = getattr(local, name)
+        monkeypatch.setattr(local, name, lambda *arguments, call=call: calls.append(call) or call(*arguments))
+    for step, used in enumerate([TABLE_OF, ["clicked"], ["users", "bought"], TABLE_OF, TABLE_OF]):
+        given, expected = batch(step), batch(step)
+        pooled = bags(given)
+        wanted = {name: twin[table](*expected[name]) for name, table in TABLE_OF.items()}
+        assert_close(pooled, wanted)
+        for parts in given.values():
+            parts[0].zero_()
+        for outputs in (pooled, wanted):
+            loss_of(outputs, used).backward()
+        assert_close(given["bought"][2].grad, expected["bought"][2].grad)
+        if step in (2, 3):
+            bags.prefetch(batch(step + 1))
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(calls) == 2 * 5
+    assert_same_rows(bags, twin)
+
+
+def test_it_takes_a_keyed_jagged_tensor(local):
+    bags = EmbeddingBagCollection(TABLES, store=local)
+    users, items = twin_of(bags).values()
+    ids, weights = torch.tensor([1, 2, 3, 99, 4, 4, 5]), torch.linspace(1, 2, 7)
+    pooled = bags(Jagged(["users", "another's", "bought"], ids, [3, 0, 0, 1, 2, 1]))
+    first, last = torch.tensor([0, 3]), torch.tensor([0, 2])
+    assert_close(pooled, {"users": users(ids[:3], first), "bought": items(ids[4:], last)})
+    inverse = ["another's", "bought"], torch.tensor([[0, 0, 0], [1, 0, 1]])
+    pooled = bags(Jagged(inverse[0], ids, [4, 2, 1], weights, [1, 2], inverse))
+    assert_close(pooled, {"bought": items(ids[4:], last, weights[4:])[[1, 0, 1]]})
+    assert_close(bags({"clicked": ids[:3]}), {"clicked": items(ids[:3, None])})
+
+
+def test_loops_reach_its_tables(local):
+    bags = EmbeddingBagCollection(TABLES, store=local)
+    optimizer, before = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1)), bags.state_dict()
+    assert list(before) == ["embedding_bags.users.weight", "embedding_bags.items.weight"]
+    frozen_copy = copy.deepcopy(bags)
+    assert_close(frozen_copy(batch(0)), bags(batch(0)))
+
+    given = batch(0)
+    torch.autograd.grad(loss_of(bags(given), TABLE_OF), given["bought"][2])
+    optimizer.step()
+    loss_of(bags(batch(0)), TABLE_OF).backward()
+    bags.zero_grad()
+    optimizer.step()
+    assert_close(bags.state_dict(), before)
+
+    bags.embedding_bags["users"].requires_grad_(False)
+    pooled = bags(batch(0))
+    assert not pooled["users"].requires_grad
+    loss_of(pooled, TABLE_OF).backward()
+    optimizer.step()
+    assert [rows.equal(before[name]) for name, rows in bags.state_dict().items()] == [True, False]
+    bags.load_state_dict(before)
+    assert_close(bags.bfloat16()(batch(1))["clicked"], frozen_copy(batch(1))["clicked"].bfloat16())
+
+
+def test_repeats_count_for_admission(local):
+    bags = EmbeddingBagCollection({"a": {"embedding_dim": 1, "initializer": "zeros", "admit_after": 3}}, store=local)
+    optimizer = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1))
+    bags({"a": torch.tensor([[7, -8], [7, 7], [-8, 9]])})["a"].sum().backward()
+    optimizer.step()
+    assert bags({"a": torch.tensor([7, -8, 9])})["a"].flatten().tolist() == [-3, 0, 0]
+
+
+def test_bad_input_is_refused(local):
+    bags, ids = EmbeddingBagCollection(TABLES, store=local), torch.arange(4)
+    for features, message in (
+        ({"sold": ids}, "no table has the feature 'sold'"),
+        ({"users": ids.float()}, "feature 'users'.*int64"),
+        ({"users": ids + HEIGHT}, "outside key.*users"),
+        ({"users": (ids, ids, ids.float())}, 'need mode="sum"'),
+        ({"bought": (ids, ids, torch.ones(3))}, "the ids' shape"),
+        ({"bought": (ids, ids + 1)}, "start at 0"),
+        ({"bought": (ids, ids * 2)}, "exceed the 4 ids"),
+        ({"bought": ids.view(1, 2, 2)}, "2-D ids"),
+        (Jagged(["users"], ids, [3, 3]), "do not fit"),
+        (ids, "dict of features"),
+    ):
+        with pytest.raises(gw.ArgumentError, match=message):
+            bags(features)
+    for tables, message in (
+        ({}, "must map"),
+        ({"a": {}}, "embedding_dim"),
+        ({"type": {"embedding_dim": 1}}, "rename"),
+        ({"a": {"embedding_dim": 1, "features": "bc"}}, "list of names"),
+        ({"a": {"embedding_dim": 1}, "b": {"embedding_dim": 1, "features": ["a"]}}, "in the tables"),
+    ):
+        with pytest.raises(gw.ArgumentError, match=message):
+            EmbeddingBagCollection(tables, store=local)
+
+
+@pytest.mark.parametrize("bagged", [False, True])
+@pytest.mark.parametrize("options", [{"max_norm": 1.5}, {"max_norm": 2, "norm_type": 1}, {"scale_grad_by_freq": True}])
+def test_max_norm_and_scaling_by_frequency_are_torchs(local, bagged, options):
+    ours = (EmbeddingBag if bagged else Embedding)(HEIGHT, 4, store=local, **options)
+    theirs = nn.Embedding.from_pretrained(ours.rows(EVERY_ID), False, **options)
+    optimizers = EmbeddingOptimizer(ours, gw.optim.SGD(lr=0.3)), torch.optim.SGD(theirs.parameters(), lr=0.3)
+    for step in range(4):
+        ids = batch(step)["users"][0]
+        outputs = ours(ids), theirs(ids).mean(1) if bagged else theirs(ids)
+        assert_close(*outputs)
+        for output, optimizer in zip(outputs, optimizers, strict=True):
+            if step != 2:
+                (output - 3).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_close(ours.rows(EVERY_ID), theirs.weight.detach())
+
+
+def test_max_norm_of_a_stale_prefetch_keeps_the_step_that_it_missed(local):
+    table = Embedding.from_pretrained(torch.tensor([[3.0, 4.0]]), False, store=local)
+    optimizer, ids = EmbeddingOptimizer(table, gw.optim.SGD(lr=1)), torch.tensor([0])
+    table(ids)[0, 1].mul(8).backward()
+    table.prefetch(ids, stale=True)
+    optimizer.step()
+    table.max_norm = 1
+    assert_close(table(ids), torch.tensor([[0.6, 0.8]]))
+    assert_close(table.rows(ids), torch.tensor([[0.6, -0.8]]))
+
+
+def test_dlrm_resumes_on_other_servers_and_is_as_good_as_in_one_process(new_job):
+    def launch(name, servers, steps):
+        launcher = [sys.executable, "-m", "gradwire", "launch", "-n", "2", "-s", str(servers), "--"]
+        job.spawn(name, [*launcher, sys.executable, str(EXAMPLE), "--steps", str(steps), "--checkpoint", "saved"])
+        job.wait()
+
+    job = new_job()
+    job.spawn("alone", [sys.executable, str(EXAMPLE), "--plain-torch", "--steps", "100"])
+    launch("first", 1, 70)
+    launch("second", 2, 100)
+    alone, first, second = (
+        {int(step): float(auc) for step, auc in re.findall(r"step (\d+): held-out AUC ([\d.]+)", job.log(name))}
+        for name in job.processes
+    )
+    assert second[70] == first[70]
+    assert second[100] > alone[100] - 0.01 and alone[100] > 0.7
