@@ -38,6 +38,17 @@ var expected = []string{
 	"push is skipped", "barrier passes", "pull is checked", "mean is of the survivors", "node ends with its memory free",
 	"lost worker's last push is applied whole", "lost worker's last push is dropped whole",
 	"full table refuses a push", "refused round is applied nowhere", "rows are set or deleted",
+
+	"job outlives a server", "job outlives several servers", "job outlives a worker that serves", "job outlives a worker and a server",
+	"job outlives the scheduler's leader", "scheduler has a new leader", "whole host is lost", "server wakes after its verdict",
+	"server joins", "server hands over", "job grows by a worker", "node hears of maps late", "call fails for the loss of every copy",
+	"save or load outlives an epoch", "lost worker's open round is dropped by a recovery", "worker keeps pushes for replay",
+	"final weights equal the undisturbed run's", "copies are whole again at rest",
+	"fault strikes before a verdict", "fault strikes during a fill", "fault strikes during a drain", "fault strikes at rest",
+	"fault follows Resume", "fault follows Replay", "fault follows Replayed", "fault follows Ballot", "fault follows Outcome",
+	"fault follows Doubt", "fault follows Poll", "fault follows Standing", "fault follows Deposit",
+	"fault follows log begin", "fault follows log append", "fault follows log commit", "fault follows log head", "fault follows log piece",
+	"fault follows log replay", "fault follows log filled", "fault follows control filled", "fault follows control remapped",
 }
 
 func chosenOptions(t *testing.T) Options {
@@ -56,7 +67,7 @@ func chosenOptions(t *testing.T) Options {
 }
 
 func TestSeeds(t *testing.T) {
-	defer debug.SetGCPercent(debug.SetGCPercent(400)) // almost nothing outlives a seed
+	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // almost nothing outlives a seed
 	options := chosenOptions(t)
 	if *replay >= 0 {
 		options.Only, options.Transcript = nil, os.Stdout
@@ -120,7 +131,7 @@ func checkTally(t *testing.T, options Options, ran int) {
 
 func TestASeedReplaysIdentically(t *testing.T) {
 	seen := map[string]bool{}
-	for seed := *first; seed < *first+*seeds/50+3; seed++ {
+	for seed := *first; seed < *first+min(*seeds/10, 30); seed++ {
 		var runs [3]Options
 		var first, second strings.Builder
 		for i := range runs {
