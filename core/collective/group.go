@@ -43,9 +43,10 @@ const (
 )
 
 const (
-	flagInline  = 1 << iota // of an offer or an envelope
-	flagPartial             // of a contribution
-	flagMessage             // of a result that is an accepted envelope's data
+	flagInline   = 1 << iota // of an offer or an envelope
+	flagPartial              // of a contribution
+	flagMessage              // of a result that is an accepted envelope's data
+	flagUnserved             // of an offer
 )
 
 // Group is one customer's collectives. Its methods need the loop's lock.

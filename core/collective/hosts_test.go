@@ -3,14 +3,18 @@ package collective_test
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/collective"
+	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/reduce"
 )
 
@@ -81,6 +85,64 @@ func TestEveryHostsLinkCarriesItsShare(t *testing.T) {
 					t.Errorf("%s received %.3f of the tensor, not %v", node.Roster.Name(node.ID), got, share)
 				}
 			}
+		})
+	}
+}
+
+// Only the store's options make this job replicated, so its group is opened with the servers at its disposal.
+func TestAllReducesLeaveTheServersOnceAStoreIsReplicated(t *testing.T) {
+	for _, hosts := range []string{"abc+def", "aabbcc+def"} { // agreement is direct, and relayed
+		t.Run(hosts, func(t *testing.T) {
+			j, of := onHosts(t, hosts), floats(1<<20)
+			members := j.open()
+			sum := func() {
+				t.Helper()
+				want, values, sources := zeros(of), []tensor.Tensor{}, [][]byte{}
+				for rank := range members {
+					values = append(values, smallWholeNumbers(of, rank))
+					sources = append(sources, values[rank].Data)
+				}
+				reduce.Fold(reduce.Sum, of.DType, want.Data, sources)
+				each(t, members, func(rank int, m *member) error {
+					err := m.start(&collective.Call{Kind: collective.AllReduce, Op: reduce.Sum, Inputs: values[rank : rank+1], Outputs: values[rank : rank+1]}).wait()
+					if !bytes.Equal(values[rank].Data, want.Data) {
+						err = cmp.Or(err, errors.New("the sum is wrong"))
+					}
+					return cmp.Or(err, m.barrier().wait())
+				})
+			}
+			served := func() (received uint64) {
+				j.dedicated[2].Loop.Do(func() { received = j.dedicated[2].Loop.BytesReceived })
+				return received
+			}
+			openStore := func(m *member, ranks ...int) (store *node.Customer) {
+				options := node.Options{ID: int64(len(ranks)), Ranks: ranks, Keyed: true, Elastic: true, Timeout: patience}
+				check(t, m.Node.Open(options, func(opened *node.Customer) { store = opened }))
+				check(t, began(&store.Opened, nil).wait())
+				return store
+			}
+			sum()
+			before := served()
+			if before < uint64(of.Bytes()/10) {
+				t.Fatalf("a serving host got only %d bytes at first", before)
+			}
+			// The others have no map yet, and learn of it from this member's offer.
+			openStore(members[len(members)-1], len(members)-1)
+			sum()
+			for _, m := range members {
+				openStore(m)
+			}
+			j.dedicated[0].Done.Cancel()
+			for _, m := range members {
+				for deadline := time.Now().Add(patience); m.Node.DeadNodes(config.Server) == 0 && time.Now().Before(deadline); {
+					time.Sleep(time.Millisecond)
+				}
+			}
+			sum()
+			if after := served(); after-before > 4096 {
+				t.Errorf("a serving host got %d more bytes", after-before)
+			}
+			each(t, members, func(_ int, m *member) error { return m.close() })
 		})
 	}
 }

@@ -30,8 +30,10 @@ type offer struct {
 	meta           []byte
 	preambleBytes  int
 	inline, merged bool
-	payload        []byte
-	held           wire.Waiting
+	// unserved says that the call must not use the dedicated servers. Members learn that at different times, so any one decides.
+	unserved bool
+	payload  []byte
+	held     wire.Waiting
 }
 
 func (o *offer) keep(g *Group, member int) {
@@ -52,6 +54,9 @@ func (o *offer) frame(g *Group, name string) wire.Frame {
 	frame := wire.Frame{Header: g.header(kindOffer, o.ticket), Meta: g.scratch}
 	if o.inline {
 		frame.Flags = flagInline
+	}
+	if o.unserved {
+		frame.Flags |= flagUnserved
 	}
 	return frame
 }
@@ -102,6 +107,7 @@ func readOffer(arrived *local.Offer) (name []byte, acknowledged uint64, made off
 		return nil, 0, made, wire.Malformed("an offer is cut short")
 	}
 	made = offer{ticket: arrived.Number, meta: reader.Rest(), preambleBytes: preambleBytes, inline: arrived.Flags&flagInline != 0, payload: arrived.Payload}
+	made.unserved = arrived.Flags&flagUnserved != 0
 	return name, uint64(taken), made, nil
 }
 

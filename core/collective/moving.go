@@ -43,8 +43,9 @@ func (o *operation) scheduled() schedule.Call {
 }
 
 // move runs an agreed call's schedule.
-func (o *operation) move(ticket uint64) {
+func (o *operation) move(ticket uint64, unserved bool) {
 	described := o.scheduled()
+	described.Unserved = unserved
 	t := o.follow(ticket, described, o.call.Inputs, o.call.Outputs, func() error { return nil })
 	if o.call.Kind == AllReduce {
 		t.enlistServers(o.group.customer.Members, described.Bytes)
@@ -56,7 +57,8 @@ func (o *operation) move(ticket uint64) {
 func (o *operation) follow(ticket uint64, call schedule.Call, inputs, outputs []tensor.Tensor, outcome func() error) *transfer {
 	g := o.group
 	plan := g.peers.Plan(call)
-	if plan.UsesServers() {
+	served := plan.UsesServers()
+	if served {
 		g.customer.NeedReducers()
 	}
 	t := g.newTransfer(ticket, o.call.Priority, plan.ChunkBytes)
@@ -65,6 +67,9 @@ func (o *operation) follow(ticket uint64, call schedule.Call, inputs, outputs []
 	t.finished = func() {
 		delete(g.running, ticket)
 		delete(g.agreed, o)
+		if served {
+			g.customer.ReleaseReducers()
+		}
 		o.Complete(outcome())
 	}
 	o.Span.Enter(trace.Transfer)

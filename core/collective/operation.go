@@ -145,7 +145,7 @@ func (o *operation) composeForRounds() offer {
 	}
 	o.meta = call.descriptor(o.meta[:0], g.customer.Rank)
 	o.inlineBytes = -1
-	made := offer{ticket: g.offered, meta: o.meta}
+	made := offer{ticket: g.offered, meta: o.meta, unserved: g.customer.AvoidsReducers()}
 	if call.Kind == barrier || call.Codec != "" {
 		return made
 	}
@@ -197,7 +197,7 @@ func (o *operation) compose() offer {
 	}
 	preambleBytes := len(o.meta)
 	o.meta = o.call.descriptor(o.meta, g.customer.Rank)
-	return offer{ticket: g.offered, meta: o.meta, preambleBytes: preambleBytes, inline: inline}
+	return offer{ticket: g.offered, meta: o.meta, preambleBytes: preambleBytes, inline: inline, unserved: !inline && g.customer.AvoidsReducers()}
 }
 
 func (o *operation) sendToAll(made *offer) {
@@ -251,7 +251,7 @@ func (o *operation) begin(last *round, offers []offer) {
 	case o.call.Codec != "":
 		o.Complete(nil)
 	case !all.inline:
-		o.move(all.ticket)
+		o.move(all.ticket, all.unserved)
 	default:
 		if err := o.takeData(offers); err != nil {
 			g.fail(err)

@@ -21,13 +21,13 @@ type summary struct {
 	terms, oddTerms []byte
 	// balance sums the members' own. It is 0 over all of them if the sizes of an all-to-all pair up.
 	balance uint64
-	// inline says that every offer came with its data.
-	inline bool
+	// inline says that every offer came with its data, and unserved that some offer rules out the dedicated servers.
+	inline, unserved bool
 }
 
 // summarize reads the offer that came from a member.
 func (o *offer) summarize(member, members int) (summary, error) {
-	s := summary{count: 1, ticket: o.ticket, first: member, odd: -1, inline: o.inline}
+	s := summary{count: 1, ticket: o.ticket, first: member, odd: -1, inline: o.inline, unserved: o.unserved}
 	s.terms, s.balance = splitDescriptor(o.descriptor())
 	if !o.merged {
 		return s, nil
@@ -42,6 +42,7 @@ func (s *summary) add(next *summary) {
 	s.count += next.count
 	s.balance += next.balance
 	s.inline = s.inline && next.inline
+	s.unserved = s.unserved || next.unserved
 	switch {
 	case s.odd >= 0:
 	case !bytes.Equal(s.terms, next.terms):
@@ -59,7 +60,7 @@ func (s *summary) offer(fields wire.Fields) (offer, wire.Fields) {
 	if hasBalance(s.terms) {
 		fields = binary.LittleEndian.AppendUint64(fields, s.balance)
 	}
-	return offer{ticket: s.ticket, meta: fields, preambleBytes: preambleBytes, inline: s.inline && s.odd < 0, merged: true}, fields
+	return offer{ticket: s.ticket, meta: fields, preambleBytes: preambleBytes, inline: s.inline && s.odd < 0, unserved: s.unserved, merged: true}, fields
 }
 
 // disagreement is nil if the terms match. Every member has the same summary, and so returns the same error.

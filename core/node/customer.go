@@ -57,14 +57,14 @@ type Customer struct {
 	// Collectives counts those that it has finished, and so does change. The other members hear it when it leaves.
 	Collectives uint32
 
-	timeout       time.Duration
-	settings      string
-	attachments   []Attachment
-	keyed         bool
-	awaitsMap     bool // until the scheduler has said whether the group has one
-	replicated    bool
-	needsReducers bool
-	stall         scheduler.Stall // as the scheduler last heard
+	timeout     time.Duration
+	settings    string
+	attachments []Attachment
+	keyed       bool
+	awaitsMap   bool // until the scheduler has said whether the group has one
+	replicated  bool
+	reductions  int             // that are running on the dedicated servers
+	stall       scheduler.Stall // as the scheduler last heard
 
 	oldest, youngest *Request
 	warned           time.Time

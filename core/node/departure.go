@@ -216,7 +216,7 @@ func (c *Customer) checkPeers() {
 			c.failAfterGrace(n.absent[member])
 		}
 	}
-	if c.replicated || c.awaitsMap || !c.keyed && n.mapped && !c.needsReducers {
+	if c.replicated || c.awaitsMap || !c.keyed && n.mapped && c.reductions == 0 {
 		return
 	}
 	for _, server := range c.Servers {

@@ -114,13 +114,19 @@ func (c *Customer) Reducers() []int {
 	return c.Servers
 }
 
-// NeedReducers says that a collective uses them. Until one has, a group without keys outlives them in a replicated job.
+// AvoidsReducers reports whether this node has seen a replicated store, so that servers may come and go.
+func (c *Customer) AvoidsReducers() bool { return c.Node.mapped }
+
+// NeedReducers says that a collective uses them until ReleaseReducers. At any other time, a group without keys
+// outlives them in a replicated job.
 func (c *Customer) NeedReducers() {
-	if !c.needsReducers {
-		c.needsReducers = true
+	if c.reductions++; c.reductions == 1 && c.Node.mapped {
 		c.checkPeers()
 	}
 }
+
+// ReleaseReducers undoes one NeedReducers.
+func (c *Customer) ReleaseReducers() { c.reductions-- }
 
 func (c *Customer) spec() *scheduler.GroupSpec {
 	return &scheduler.GroupSpec{Label: c.Label, Settings: c.settings, Members: c.Members, Servers: c.Servers, Keyed: c.keyed, Elastic: c.Elastic}

@@ -177,7 +177,7 @@ func (t *Topology) chooseAllReduce(call *Call) (layout, int) {
 		return layout{shape: t.butterfly, owners: 1, stripes: stripes}, t.withinHosts(bytes, 1, stripes)
 	}
 	var best choice
-	if len(t.servers) > 0 {
+	if len(t.servers) > 0 && !call.Unserved {
 		t.considerServers(&best, call)
 	}
 	for owners := hosts; owners > 0; owners /= 2 {

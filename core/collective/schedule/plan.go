@@ -34,6 +34,8 @@ type Call struct {
 	Pair func(from, to int) int
 	// Widening is how many times as large a partial result is as the data. It is 1 for a kind that does not reduce.
 	Widening int
+	// Unserved keeps the call off the dedicated servers.
+	Unserved bool
 }
 
 // Step is one node's part in one segment: bytes Start to End of a tensor.
