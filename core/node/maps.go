@@ -36,25 +36,34 @@ func (s *Site) ReportFilled(group uint64, partition int, learner scheduler.Learn
 func (c *Customer) Replicated() bool { return c.replicated }
 
 // Drain has a dedicated server hand its copies over and leave the job. Done then completes. It takes the lock itself.
-func (n *Node) Drain() {
-	n.Loop.Do(func() {
-		if n.Roster == nil {
-			n.stop(status.Errorf(status.Cancelled, "this server was stopped before it had joined its job"))
-			return
-		}
-		n.channel.Send(scheduler.Message{Kind: scheduler.Drain})
-	})
+func (n *Node) Drain() { n.Loop.Do(n.drain) }
+
+func (n *Node) drain() {
+	if n.Roster == nil {
+		n.stop(status.Errorf(status.Cancelled, "this server was stopped before it had joined its job"))
+		return
+	}
+	n.channel.Send(scheduler.Message{Kind: scheduler.Drain})
 }
 
-// Drain drains each of the process's dedicated servers.
+// Drain drains each of the process's dedicated servers. One that has no copies to hand over does not wait for the
+// scheduler to say so, since whatever stops the server may have stopped that too.
 func (p *Process) Drain() {
 	p.mutex.Lock()
 	nodes := slices.Collect(maps.Keys(p.nodes))
 	p.mutex.Unlock()
 	for _, node := range nodes {
-		if node.Config.Role == config.Server {
-			node.Drain()
+		if node.Config.Role != config.Server {
+			continue
 		}
+		node.Loop.Do(func() {
+			if node.Roster != nil && !node.mapped && node.Config.Replicas <= 1 && !node.IsReplacement(node.ID) {
+				node.stop(status.Errorf(status.Cancelled, "%s was stopped, and could not hand its keys over, since the job "+
+					"keeps one copy of them; GRADWIRE_REPLICAS=2 would let it", node.Name(node.ID)))
+			} else {
+				node.drain()
+			}
+		})
 	}
 }
 

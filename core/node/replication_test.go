@@ -231,6 +231,26 @@ func TestAGroupThatHasNotUsedTheServersOutlivesThem(t *testing.T) {
 	wantError(t, c.meet(groups[0]), status.PeerLost, "server 0")
 }
 
+// muted stands for a scheduler that is frozen.
+type muted struct{ Channel }
+
+func (muted) Send(scheduler.Message) {}
+
+func TestAServerWithOneCopyStopsWithoutItsScheduler(t *testing.T) {
+	c := startCluster(t, config.Config{NumWorkers: 1, NumServers: 2}, false)
+	server := c.servers[0]
+	c.until("it has joined", func() (joined bool) {
+		server.Loop.Do(func() {
+			if joined = server.Roster != nil; joined {
+				server.channel = muted{server.channel}
+			}
+		})
+		return joined
+	})
+	(&Process{nodes: map[*Node]struct{}{server: {}}}).Drain()
+	wantError(t, c.wait(server.Done), status.Cancelled, "GRADWIRE_REPLICAS")
+}
+
 func TestACutBetweenServersDropsOneAndFailsNothing(t *testing.T) {
 	c := startCluster(t, config.Config{NumWorkers: 2, NumServers: 3, Replicas: 2}, false)
 	reporter := c.servers[0]
