@@ -1,5 +1,7 @@
 package scheduler
 
+import "slices"
+
 // Place is where a session's process stands in the job.
 type Place struct {
 	Node    int
@@ -14,4 +16,10 @@ func (s *Scheduler) Place(session Session) (Place, bool) {
 		return Place{}, false
 	}
 	return Place{Node: node, Server: node >= s.roster.Workers, Contact: s.roster.Contacts[node]}, true
+}
+
+// HoldsEveryServer reports whether the job keeps its keys on dedicated servers, all of which were started on this host.
+func (s *Scheduler) HoldsEveryServer(hostID string) bool {
+	return s.Formed() && s.roster.Servers > 0 &&
+		!slices.ContainsFunc(s.roster.Contacts[s.roster.Workers:], func(server Contact) bool { return server.HostID != hostID })
 }

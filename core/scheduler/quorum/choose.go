@@ -18,6 +18,9 @@ type candidate struct {
 	standing standing
 	outside  int // 1 unless it is a member
 	node     int
+	// vital is set if the job cannot outlive its host anyway. Spreading the voters from there would only hand a majority
+	// to workers, any number of which an elastic job must outlive.
+	vital bool
 }
 
 func (s *state) candidate(id ID) (candidate, bool) {
@@ -46,7 +49,7 @@ func choose(candidates []candidate) []candidate {
 		var chosen []candidate
 		onHost := map[string]int{}
 		for _, each := range candidates {
-			if onHost[each.host] == shape.perHost {
+			if !each.vital && onHost[each.host] == shape.perHost {
 				continue
 			}
 			onHost[each.host]++

@@ -149,6 +149,7 @@ func (v *Voter) candidates() (candidates []candidate) {
 			case v.office.slow[id]:
 				each.standing = slow
 			}
+			each.vital = v.state.logic.HoldsEveryServer(each.host)
 			each.outside = 1
 			if v.isMember(id) {
 				each.outside = 0
