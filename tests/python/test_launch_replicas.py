@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 from harness import wait_until
@@ -13,7 +14,10 @@ from test_launch import GRADWIRE
 from test_launch import launcher as launcher
 from test_launch_restarts import start as start
 
+from gradwire.launch.plan import Role
 from gradwire.launch.reaper import GRACE_SECONDS
+from gradwire.launch.replicated import ReplicatedRoles
+from gradwire.launch.view import View
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +87,18 @@ if gw.role() != "worker": sys.exit({"server": gw.run_server, "scheduler": gw.run
     job.expect_notice("server 0 exited with status 9; it keeps failing, so the job goes on without it")
     assert job.finish() == 0, job.errors
     assert job.errors.count("replacing it") == 3
+
+
+def test_a_server_that_handed_over_does_not_vouch_for_the_job():
+    def ended(role, rank, status):
+        return Mock(slot=Mock(role=role, rank=rank), status=status, host_lost=False)
+
+    scheduler, servers = ended(Role.SCHEDULER, 0, 1), [ended(Role.SERVER, 0, 0), ended(Role.SERVER, 1, 1)]
+    for drained, excused in ([], [scheduler, servers[1]]), ([0], []):
+        monitor = Mock(view=View(replicated=True, drained_servers=drained))
+        roles = ReplicatedRoles([scheduler, *servers], monitor, Mock(), Mock())
+        roles.review([])
+        assert roles.needless() == excused
 
 
 def test_a_custom_handler_is_refused(launcher):

@@ -32,6 +32,8 @@ class _Seat:
     due_at: float | None = None
     """When to kill a server that was dropped, or to replace a scheduler."""
     killed: bool = False
+    drained: bool = False
+    """Whether it left before the job ended, so that its status says nothing of that."""
 
 
 class ReplicatedRoles:
@@ -49,6 +51,8 @@ class ReplicatedRoles:
         view = self._monitor.view
         for index, seat in enumerate(self._seats if view.replicated else ()):
             process = seat.process
+            if process.slot.role is Role.SERVER and process.slot.rank in view.drained_servers:
+                seat.drained = True
             if process.status is None and process.slot.role is Role.SERVER:
                 seat.arriving = seat.arriving and process.slot.rank not in view.servers
                 self._end_if_dropped(seat, process.slot.rank in view.lost_servers)
@@ -67,7 +71,7 @@ class ReplicatedRoles:
         if not self._monitor.view.replicated:
             return []
         # Any one role knows the job's outcome.
-        confirmed = any(seat.process.status == 0 for seat in self._seats)
+        confirmed = any(seat.process.status == 0 and not seat.drained for seat in self._seats)
         return [*self._lost_at, *(seat.process for seat in self._seats if _is_needless(seat, confirmed))]
 
     def suspects(self) -> list[Process]:

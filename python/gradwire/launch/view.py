@@ -26,6 +26,7 @@ class View(NamedTuple):
     servers: Sequence[int] = ()
     """The ranks of the dedicated servers that are present."""
     lost_servers: Sequence[int] = ()
+    drained_servers: Sequence[int] = ()
 
     @staticmethod
     def of(survey: Mapping[str, Any]) -> "View":
@@ -40,6 +41,7 @@ class View(NamedTuple):
             lost=[rank for rank, node in enumerate(workers) if node["state"] == "lost"],
             servers=[rank for rank, node in enumerate(servers) if node["state"] in ("active", "draining")],
             lost_servers=[rank for rank, node in enumerate(servers) if node["state"] == "lost"],
+            drained_servers=[rank for rank, node in enumerate(servers) if node["state"] == "drained"],
         )
 
 
