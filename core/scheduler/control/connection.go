@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/host"
@@ -23,8 +24,8 @@ type Connection struct {
 	LocalHost string
 	// SchedulerHost is the address at which this node reaches the host of the job's first scheduler.
 	SchedulerHost string
-	// arrivedAt is the scheduler's end of the connection, as the scheduler sees it.
-	arrivedAt string
+	// greeter is the voter at which the session began, if that took a socket.
+	greeter card
 	// followed is set if the session was opened at a voter's own address, and not at the rendezvous.
 	followed bool
 
@@ -122,15 +123,16 @@ func (c *Connection) Close() {
 	c.Channel.Close()
 }
 
-// StandBy makes this process a scheduler of a job that is running, in place of one that died or beside it.
-// It goes to the rendezvous unless it is invited. Its error is ErrTaken itself if a job is there that needs no other.
+// StandBy makes this process a scheduler of a job that is running, in place of one that died or froze. It goes to the
+// rendezvous unless it is invited. Its error is ErrTaken itself if the job there has another size, or needs no other
+// scheduler. This one is then a second job's, whose workers would otherwise take the ranks of the first as they fell vacant.
 func StandBy(ctx context.Context, settings config.Config, invited *Invitation, log *slog.Logger, seated func() (withdraw func())) (*Service, error) {
 	seeker := Seeker{settings: settings, invited: invited}
 	c, err := seeker.Dial(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if !c.Replicated() {
+	if !c.Replicated() || c.greeter.Size != settings.Size() || c.hasDedicatedVoter(ctx) {
 		c.Close()
 		return nil, ErrTaken
 	}
@@ -142,6 +144,33 @@ func StandBy(ctx context.Context, settings config.Config, invited *Invitation, l
 	log.Info("joined a running job as its scheduler")
 	c.seat.standBy()
 	return c.seat, nil
+}
+
+// hasDedicatedVoter reports whether a dedicated scheduler answers. One that runs always has a seat.
+func (c *Connection) hasDedicatedVoter(ctx context.Context) bool {
+	if c.greeter.Dedicated {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, runningTimeout)
+	defer cancel()
+	var found atomic.Bool
+	var asking sync.WaitGroup
+	for _, member := range c.voters.latest().Members {
+		if member.ID == c.greeter.ID {
+			continue
+		}
+		asking.Go(func() {
+			session, elsewhere, _ := dialVoter(ctx, c.settings, c.voters.resolve(member.Address), c.Job)
+			if session != nil {
+				defer session.Close()
+			}
+			if session != nil && session.greeter.Dedicated || elsewhere != nil && elsewhere.from.Dedicated {
+				found.Store(true)
+			}
+		})
+	}
+	asking.Wait()
+	return found.Load()
 }
 
 // standBy gives a dedicated scheduler's own session its purpose. Once the scheduler is replicated, the process learns

@@ -162,13 +162,13 @@ func dialVoter(ctx context.Context, settings config.Config, address string, expe
 	voters := newDirectory(from, socket.RemoteAddr())
 	if answer.kind != greeting {
 		_ = socket.Close()
-		return nil, &Invitation{job: job, addresses: voters.addresses()}, nil
+		return nil, &Invitation{job: job, addresses: voters.addresses(), from: from}, nil
 	}
 	voters.known, voters.knownAt = from.Address, way.address
 	way.job = job
 	way.session = answer.number
 	connection := newConnection(settings, way, voters)
-	connection.arrivedAt = from.ArrivedAt
+	connection.greeter = from
 	connection.LocalHost = hostOf(socket.LocalAddr())
 	connection.attach(socket, 0)
 	return connection, nil, nil
@@ -178,6 +178,7 @@ func dialVoter(ctx context.Context, settings config.Config, address string, expe
 type Invitation struct {
 	job       handshake.JobID
 	addresses []string
+	from      card // of the voter that redirected, if one did
 }
 
 var errVotersGone = errors.New("none of its voters is running")

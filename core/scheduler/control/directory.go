@@ -26,9 +26,11 @@ type card struct {
 	// It is empty if that is the voter's own host.
 	Home       string            `json:"home,omitempty"`
 	Membership quorum.Membership `json:"membership,omitzero"`
-	// Job and Size are set in an invitation.
-	Job  handshake.JobID `json:"job,omitzero"`
-	Size scheduler.Size  `json:"size,omitzero"`
+	Size       scheduler.Size    `json:"size,omitzero"`
+	// Dedicated is true if the voter's process is a scheduler and no node.
+	Dedicated bool `json:"dedicated,omitempty"`
+	// Job is set in an invitation.
+	Job handshake.JobID `json:"job,omitzero"`
 }
 
 func (c card) in(kind frameKind) frame {

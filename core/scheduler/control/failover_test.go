@@ -1,13 +1,16 @@
 package control
 
 import (
+	"encoding/binary"
 	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -35,7 +38,7 @@ type trio struct {
 }
 
 // formTrio lets route change where the workers look for the scheduler.
-func formTrio(t *testing.T, at config.Rendezvous, embedded bool, peerTimeout time.Duration, route func(*config.Rendezvous)) *trio {
+func formTrio(t *testing.T, at config.Rendezvous, embedded bool, peerTimeout time.Duration, route func(*config.Config)) *trio {
 	j := &trio{T: t, settings: settingsAt("", peerTimeout)}
 	j.settings.NumWorkers, j.settings.Replicas, j.settings.Rendezvous = len(j.ranks), 2, at
 	host := config.Unset
@@ -48,7 +51,7 @@ func formTrio(t *testing.T, at config.Rendezvous, embedded bool, peerTimeout tim
 	t.Cleanup(func() { killVoter(j.first) })
 	j.settings.Rendezvous = j.first.Rendezvous
 	if route != nil {
-		route(&j.settings.Rendezvous)
+		route(&j.settings)
 	}
 	for id := range j.ranks {
 		if id == host {
@@ -65,8 +68,10 @@ func formTrio(t *testing.T, at config.Rendezvous, embedded bool, peerTimeout tim
 }
 
 func (j *trio) dial() (connection *Connection) {
+	settings := j.settings
+	settings.Role = config.Worker
 	eventually(j.T, "a session", func() bool {
-		connection, _ = Dial(j.Context(), j.settings)
+		connection, _ = Dial(j.Context(), settings)
 		return connection != nil
 	})
 	return connection
@@ -260,11 +265,112 @@ func TestASchedulerThatStartsAgainFindsItsJob(t *testing.T) {
 	})
 }
 
+func TestASecondJobsSchedulerIsNotTakenForAReplacement(t *testing.T) {
+	eachRendezvous(t, func(t *testing.T, at config.Rendezvous) {
+		j := formTrio(t, at, false, Patience, nil)
+		refused := func(settings config.Config, while string) {
+			t.Helper()
+			second, err := StandBy(t.Context(), settings, nil, silent, unrecorded)
+			if err == nil {
+				killVoter(second)
+			}
+			if !errors.Is(err, ErrTaken) {
+				t.Fatalf("a scheduler got %v, while %s", err, while)
+			}
+		}
+		refused(j.settings, "the first one led")
+		j.meet(func() { killVoter(j.first) })
+		j.leader()
+		j.expectCensus()
+		larger := j.settings
+		larger.NumWorkers++
+		refused(larger, "the job had another size")
+		replacement, err := StandBy(t.Context(), j.settings, nil, silent, unrecorded)
+		Check(t, err)
+		defer killVoter(replacement)
+		eventually(t, "a refusal while the replacement follows", func() bool {
+			second, err := StandBy(t.Context(), j.settings, nil, silent, unrecorded)
+			if err == nil {
+				_ = second.Close()
+			}
+			return errors.Is(err, ErrTaken)
+		})
+	})
+}
+
+// serveTorchStore stands for torch's store, with one key.
+func serveTorchStore(t *testing.T) string {
+	var value atomic.Value
+	value.Store([]byte("-"))
+	return listen(t, func(socket *transport.Socket) {
+		go func() {
+			defer socket.Close()
+			_, err := io.CopyN(io.Discard, socket, 5)
+			for query := make([]byte, 1); err == nil; {
+				if _, err = io.ReadFull(socket, query); err != nil {
+					return
+				}
+				var last []byte
+				for range 1 + query[0] { // a set has 2 arguments, and a compare-and-set 3
+					var length uint64
+					err = binary.Read(socket, binary.NativeEndian, &length)
+					last = make([]byte, length)
+					_, _ = io.ReadFull(socket, last)
+				}
+				if query[0] == torchSet {
+					value.Store(last)
+					continue
+				}
+				held := value.Load().([]byte)
+				_, _ = socket.Write(append(binary.NativeEndian.AppendUint64(nil, uint64(len(held))), held...))
+			}
+		}()
+	}).Address().String()
+}
+
+// The proxy stands for a rendezvous that nothing forwards, so that only torch's store leads to the job.
+func TestTheNoticeInTorchsStoreOutlivesTheScheduler(t *testing.T) {
+	t.Parallel()
+	var proxy *Proxy
+	store := torchStore{address: serveTorchStore(t)}
+	defer store.close()
+	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(settings *config.Config) {
+		proxy = NewProxy(t, settings.Rendezvous.Address, 0, 0)
+		settings.Rendezvous.Address, settings.TorchStore = proxy.Address().String(), store.address
+	})
+	Check(t, store.put(t.Context(), j.first.notice([]string{loopback})))
+	j.meet(func() { killVoter(j.first) })
+	find := func() {
+		t.Helper()
+		seeker := NewSeeker(j.settings)
+		defer seeker.Close()
+		eventually(t, "a newcomer's session", func() bool {
+			connection, err := seeker.Dial(t.Context())
+			if err == nil {
+				defer connection.Close()
+			}
+			return err == nil && connection.Job == j.first.gate.Job
+		})
+	}
+	find()
+
+	fresh := j.settings
+	fresh.Rendezvous.Address, fresh.TorchStore = "127.0.0.1:0", ""
+	second, err := Serve(fresh, config.Unset, silent)
+	Check(t, err)
+	defer killVoter(second)
+	eventually(t, "an invitation", func() bool {
+		return second.Invitation() != nil || store.put(t.Context(), second.notice([]string{loopback})) != nil
+	})
+	find()
+}
+
 // The proxy stands for a Service, which no voter can take over and which comes to lead to a new process.
 func TestASchedulerThatBindsTheRendezvousAgainIsInvited(t *testing.T) {
 	t.Parallel()
 	var proxy *Proxy
-	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(at *config.Rendezvous) {
+	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(settings *config.Config) {
+		at := &settings.Rendezvous
 		proxy = NewProxy(t, at.Address, 0, 0)
 		at.Address = proxy.Address().String()
 	})
@@ -290,7 +396,8 @@ func TestASpareAddressLeadsToTheJob(t *testing.T) {
 	spare := listen(t, func(socket *transport.Socket) { _ = socket.Close() })
 	_, port, _ := net.SplitHostPort(spare.Address().String())
 	var proxy *Proxy
-	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(at *config.Rendezvous) {
+	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(settings *config.Config) {
+		at := &settings.Rendezvous
 		proxy = NewProxy(t, at.Address, 0, 0)
 		// The port is reserved on one loopback address, and so is free on another.
 		*at = config.Rendezvous{Address: proxy.Address().String(), Spares: ",127.0.0.2:" + port}
@@ -303,7 +410,8 @@ func TestASpareAddressLeadsToTheJob(t *testing.T) {
 func TestALeaderThatWasCutOffChangesNothing(t *testing.T) {
 	t.Parallel()
 	var proxy *Proxy
-	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(at *config.Rendezvous) {
+	j := formTrio(t, config.Rendezvous{Address: "127.0.0.1:0"}, false, Patience, func(settings *config.Config) {
+		at := &settings.Rendezvous
 		proxy = NewProxy(t, at.Address, 0, 0)
 		at.Address = proxy.Address().String()
 	})

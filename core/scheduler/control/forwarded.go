@@ -52,6 +52,40 @@ func (s *Service) advertise(ctx context.Context) {
 	}
 }
 
+// keepNotice has the leader list the voters in torch's store, if the first scheduler left a notice there.
+// Another job's is that of a scheduler which has started again, and which nothing else leads back here.
+func (s *Service) keepNotice(ctx context.Context) {
+	store := torchStore{address: s.config.TorchStore}
+	defer store.close()
+	unused := false
+	every(ctx, torchInterval, func() {
+		if _, leads := s.running(); !leads || unused {
+			return
+		}
+		found, err := store.get(ctx)
+		if err != nil {
+			if unused = store.socket != nil; unused { // It answered, and has no notice.
+				store.close()
+			}
+			return
+		}
+		for i := 0; found.Job != s.gate.Job && i < len(found.Hosts); i++ {
+			s.invite(ctx, net.JoinHostPort(found.Hosts[i], found.Port))
+		}
+		var own notice
+		if !s.step(func() { own.Voters = append(s.own.voters.addresses(), s.address()) }) {
+			return
+		}
+		if found.Job == s.gate.Job && slices.Equal(found.Voters, own.Voters) {
+			return
+		}
+		own.Job, own.Hosts, own.HostID = s.gate.Job, s.ownAddresses(), host.ID()
+		if err := store.put(ctx, own); err != nil {
+			s.log.Debug("cannot update the notice in torch's store", "at", store.address, "cause", err)
+		}
+	})
+}
+
 // ownAddresses puts first the one from which this host reaches the rendezvous.
 func (s *Service) ownAddresses() []string {
 	outward := host.OutwardAddresses()
@@ -104,12 +138,15 @@ func (s *Seeker) Dial(ctx context.Context) (*Connection, error) {
 	if absent != nil {
 		return nil, err
 	}
+	if len(content.Voters) > 0 {
+		return (&Invitation{job: content.Job, addresses: content.voters()}).follow(ctx, s.settings)
+	}
 	return dialNotice(ctx, s.settings, content)
 }
 
 // shorten trades a forwarded connection for one to the scheduler's own address, if that can be reached.
 func (s *Seeker) shorten(ctx context.Context, forwarded *Connection) *Connection {
-	own, err := netip.ParseAddrPort(forwarded.arrivedAt)
+	own, err := netip.ParseAddrPort(forwarded.greeter.ArrivedAt)
 	if err != nil || forwarded.followed || own.Addr().IsLoopback() || own.Addr().String() == forwarded.SchedulerHost {
 		return forwarded
 	}

@@ -43,6 +43,9 @@ func (s *Service) keepRendezvous() {
 		}
 		return
 	}
+	if s.config.TorchStore != "" {
+		s.watch(s.keepNotice)
+	}
 	for i, address := range s.Rendezvous.Addresses() {
 		if i > 0 || !s.founder {
 			s.watch(func(ctx context.Context) { s.keepAddress(ctx, address, i == 0) })
@@ -174,7 +177,6 @@ func (s *Service) invite(ctx context.Context, address string) bool {
 	}
 	own := s.card(socket)
 	own.Job = s.gate.Job
-	own.Size = s.config.Size()
 	if _, _, err = (route{token: s.config.Token}).open(ctx, socket, own.in(invitation), redialHandshakeTimeout); err == nil {
 		_ = socket.Close()
 	}

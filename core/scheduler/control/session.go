@@ -71,7 +71,8 @@ func (s *Service) greet(socket *transport.Socket, signpost bool) {
 func (s *Service) card(socket net.Conn) card {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	own := card{ID: s.self, Address: s.address(), ArrivedAt: socket.LocalAddr().String()}
+	own := card{ID: s.self, Address: s.address(), ArrivedAt: socket.LocalAddr().String(),
+		Size: s.config.Size(), Dedicated: s.config.Role == config.Scheduler}
 	if s.replicated {
 		own.Membership = s.own.voters.latest()
 		if c := s.own; c.LocalHost != "" && c.LocalHost != c.SchedulerHost {
