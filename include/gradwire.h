@@ -455,7 +455,9 @@ typedef struct gw_setting {
  * `optimizer` is "sgd", "adam", "adamw", "sparse_adam", "adagrad",
  * "rowwise_adagrad", "rmsprop", "ftrl", or NULL for none. Settings have
  * torch.optim's names and defaults, with "beta1" and "beta2" for its betas, plus
- * "rescale_grad" and "average". New settings keep a key's state, and a new
+ * "rescale_grad", "average" and "max_grad_norm". The last clips by one norm over
+ * all keys that have it, so push them all, or call gw_send_barrier, before
+ * waiting for a pull. New settings keep a key's state, and a new
  * optimizer resets it. The names that begin "mxnet." have MXNet's formulas and
  * settings, and are for gradwire.mxnet. */
 gw_status gw_set_optimizer(gw_store store, const char *optimizer,

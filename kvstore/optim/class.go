@@ -42,9 +42,9 @@ type setting struct {
 	domain    *domain
 }
 
-// withCommon adds the settings that every class has.
+// withCommon adds the settings that every class has. A max_grad_norm of 0 means none.
 func withCommon(own ...setting) []setting {
-	return append(own, setting{"rescale_grad", 1, finite}, setting{"average", 0, flag})
+	return append(own, setting{"rescale_grad", 1, finite}, setting{"average", 0, flag}, setting{"max_grad_norm", 0, nonNegative})
 }
 
 // A domain is the values that a setting may take. None holds NaN or an infinity.

@@ -21,6 +21,7 @@ type Settings struct {
 	rule    rule
 	// scale is rescale_grad, negated by maximize.
 	scale           float64
+	maxNorm         float64
 	average, frozen bool
 }
 
@@ -41,6 +42,7 @@ func New(class string, values map[string]float64) (*Settings, error) {
 	settings := &Settings{
 		class: found, values: filled, encoded: encode(found, filled), rule: rule,
 		scale: filled["rescale_grad"], average: filled["average"] != 0, frozen: filled["lr"] == 0 && !found.coasts,
+		maxNorm: filled["max_grad_norm"],
 	}
 	if filled["maximize"] != 0 {
 		settings.scale = -settings.scale
@@ -114,24 +116,12 @@ func (c *class) fill(given map[string]float64) (map[string]float64, error) {
 }
 
 func (c *class) unknownSetting(name string) error {
-	if clipsByNorm(name) {
-		return status.Errorf(status.Argument, "%s cannot take %.64q: a server sees only a part of the gradients, "+
-			"so it cannot know their norm. Clip on the workers before pushing, as with "+
-			"torch.nn.utils.clip_grad_norm_; to clip the sum, allreduce the gradients and run the optimizer on the workers",
-			c.name, name)
-	}
 	var names []string
 	for _, setting := range c.settings {
 		names = append(names, setting.name)
 	}
 	return status.Errorf(status.Argument, "%s has no setting %.64q: its settings are %s",
 		c.name, name, strings.Join(names, ", "))
-}
-
-// clipsByNorm recognizes names such as max_grad_norm, clip_norm and global_clipnorm.
-func clipsByNorm(name string) bool {
-	name = strings.ToLower(name)
-	return strings.HasSuffix(name, "norm") || strings.Contains(name, "norm") && strings.Contains(name, "clip")
 }
 
 // ClassOf is empty for no optimizer.

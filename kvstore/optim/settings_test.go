@@ -29,10 +29,8 @@ func TestBadSettingsAreExplained(t *testing.T) {
 		{"adam", values{"beta2": 1}, "beta2 must be at least 0 and below 1"},
 		{"adam", values{"amsgrad": 2}, "amsgrad must be false (0) or true (1)"},
 		{"rmsprop", values{"alpha": 1.5}, "alpha must be from 0 to 1"},
-		{"adam", values{"max_grad_norm": 1}, "only a part of the gradients"},
-		{"sgd", values{"max_norm": 1}, "clip_grad_norm_"},
-		{"sgd", values{"clip_norm": 1}, "clip_grad_norm_"},
-		{"sgd", values{"grad_norm_clip": 1}, "clip_grad_norm_"},
+		{"adam", values{"max_grad_norm": -1}, "at least 0"},
+		{"sgd", values{"clip_norm": 1}, "max_grad_norm"},
 	} {
 		_, err := New(test.class, test.given)
 		if status.CodeOf(err) != status.Argument || !strings.Contains(err.Error(), test.want) {

@@ -39,15 +39,18 @@ func (s *Settings) apply(kernels *kernelSet, u *Update) {
 			clear(u.State[slot])
 		}
 	}
-	scale := s.scale
-	if s.average {
-		scale /= float64(u.Contributors)
-	}
-	s.rule.apply(kernels, used, scale)
+	s.rule.apply(kernels, used, s.scaleOf(u.Contributors))
 	if s.frozen {
 		// The state has advanced, as in torch. Multiplying by 0 would not keep a weight from an infinite gradient.
 		copy(u.Gradient, u.Weights)
 	}
+}
+
+func (s *Settings) scaleOf(contributors int) float64 {
+	if s.average {
+		return s.scale / float64(contributors)
+	}
+	return s.scale
 }
 
 // requireValid stands in for the bounds checks that assembly lacks.

@@ -25,9 +25,12 @@ type Change struct {
 	Rule         Rule
 	Contributors int
 	Refusal      error
+	// Clipping is set if the gradient has been clipped.
+	Clipping Clipping
 }
 
 func (c *codec) change(change *Change) {
+	c.clipping(&change.Clipping)
 	c.origin(&change.Origin)
 	c.rule(&change.Rule)
 	number(c, &change.Contributors)
@@ -146,6 +149,8 @@ type Ledger struct {
 	Marks   []Mark
 	Choice  Choice
 	Decided Decision
+	// Clipping is that of the last round that had any.
+	Clipping Clipping
 }
 
 // Mark is how far a shard has got with the latest process of one member.
@@ -187,4 +192,5 @@ func (m *Ledger) code(c *codec) {
 	list(c, &m.Marks, (*codec).mark)
 	m.Choice.code(c)
 	m.Decided.code(c)
+	c.clipping(&m.Clipping)
 }

@@ -78,6 +78,7 @@ func (q *queue) change(of origin, given *rule, contributors int) protocol.Change
 	change := protocol.Change{Rule: given.encode(), Contributors: contributors}
 	if of.round != nil {
 		change.Origin.Round = of.round.Round
+		change.Clipping = of.round.State.clipping
 	} else {
 		change.Origin = protocol.Origin{Async: true, Round: protocol.Round{Turn: of.turn}, Session: of.sender.session(), Head: of.sender.progress.head}
 	}

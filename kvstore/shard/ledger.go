@@ -49,6 +49,9 @@ func (l *ledger) mark(session protocol.Session) *protocol.Mark {
 
 // advance says that a change has reached the first done of the part's chunks.
 func (l *ledger) advance(change *protocol.Change, done, chunks int, refusal error) {
+	if change.Clipping != (protocol.Clipping{}) {
+		l.Clipping = change.Clipping
+	}
 	switch round := change.Origin.Round; {
 	case change.Origin.Async:
 		mark := l.mark(change.Origin.Session)

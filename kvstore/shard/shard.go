@@ -139,6 +139,10 @@ func (s *Shard) handle(from *member, event Event) error {
 		return s.certifier.handle(body)
 	case *protocol.Ballot, *protocol.Outcome:
 		return s.queue.handleVote(body)
+	case *protocol.Measure:
+		return s.takeNormRequest(normRequest{from, event.Ticket, protocol.Clip{Round: body.Round}, false})
+	case *protocol.Clip:
+		return s.takeNormRequest(normRequest{from, event.Ticket, *body, true})
 	case Joining, *protocol.Forfeit:
 		return s.policy.handle(from, body)
 	case *protocol.Discard, *protocol.SetClass:
@@ -320,6 +324,9 @@ func (s *Shard) depart(leaver *member) error {
 func (s *Shard) advance() {
 	s.active = s.policy.advance()
 	s.queue.run()
+	if y, is := s.policy.(*synchronous); is && len(y.clipping.requests) > 0 && !s.failed {
+		s.active = y.answerNormRequests() || s.active
+	}
 	s.active = s.active || s.replicated() && s.queue.busy()
 	for _, m := range s.members {
 		if s.failed {

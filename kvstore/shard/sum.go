@@ -5,6 +5,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/observe/trace"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/shard/rounds"
 )
 
@@ -25,6 +26,8 @@ type sum struct {
 	byRows  bool
 	begun   int64
 	span    *trace.Span
+	// clipping is set once the gradient has been clipped.
+	clipping protocol.Clipping
 
 	// pushers are owed credit once the round has closed, and has no unapplied update.
 	pushers   []*member

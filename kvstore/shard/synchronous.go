@@ -19,6 +19,7 @@ type synchronous struct {
 	queue      *queue
 	membership *rounds.Membership
 	tracker    rounds.Tracker[sum]
+	clipping   clipping
 }
 
 func newSynchronous(s *scope, q *queue) *synchronous {
@@ -128,6 +129,7 @@ func (y *synchronous) agree(open *round, by *member, given *rule, byRows bool) {
 	if !s.hasRule {
 		*s = sum{rule: *given, hasRule: true, ruleOf: by.position, nonceOf: by.position, byRows: byRows, begun: y.now, pushers: s.pushers}
 		s.span = y.group.Trace.Begin(trace.Rounds, y.layout.Name, "round").Round(open.Step, open.Turn)
+		open.Whole = open.Whole || given.optimizer.Clips()
 		if !byRows {
 			s.chunks = make([]*buffer.Buffer, y.part.Chunks)
 		}
@@ -210,6 +212,8 @@ func (y *synchronous) Close(open *round) {
 	switch {
 	case open.Failure != nil:
 		y.fail(open)
+	case s.rule.optimizer.Clips():
+		y.closeClipped(open)
 	case open.Whole:
 		y.closeWhole(open)
 	default:
@@ -270,6 +274,7 @@ func (y *synchronous) refuse(open *round, refusal error) {
 func (y *synchronous) resume() {
 	committed := &y.copy.ledger
 	y.tracker.Resume(committed.Next, committed.Sealed)
+	y.clipping.last = committed.Clipping
 	if committed.Next.Turn > 0 && len(committed.Failed) > 0 && y.layout.Voted(&y.group.GroupSpec) {
 		y.queue.sendAbstention(protocol.Round{Step: committed.Next.Step, Turn: committed.Next.Turn - 1})
 	}

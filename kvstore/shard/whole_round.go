@@ -8,15 +8,19 @@ import (
 
 // A round of rows, or of staged pushes, closes all at once.
 
-// closeWhole queues a round of whole pushes, which waits in its turn until all of them are decided.
-func (y *synchronous) closeWhole(open *round) {
-	s := &open.State
-	skippers := 0 // They gave zeros, and count towards a mean.
+// skippers counts the members that gave a round zeros, and so count towards its mean.
+func (y *synchronous) skippers(open *round) (count int) {
 	for member := range y.members {
-		if y.membership.Counts(member, open.Step) && s.heldFrom(member) == nil {
-			skippers++
+		if y.membership.Counts(member, open.Step) && open.State.heldFrom(member) == nil {
+			count++
 		}
 	}
+	return count
+}
+
+// closeWhole queues a round of whole pushes, which waits in its turn until all of them are decided.
+func (y *synchronous) closeWhole(open *round) {
+	s, skippers := &open.State, y.skippers(open)
 	if y.replicated() {
 		y.commitWhole(open, skippers)
 		return

@@ -112,6 +112,9 @@ func (a *access) start() {
 		a.nonce = key.nonce()
 	}
 	a.enqueue()
+	if a.values != nil && a.settings.Clips() {
+		key.notePush(a.round)
+	}
 }
 
 func (a *access) fail(failure error) {

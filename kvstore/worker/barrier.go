@@ -75,6 +75,7 @@ func (s *Store) SendBarrier() (*node.Request, error) {
 		s.Begin(&m.Request, m)
 		if !s.async() {
 			s.step++
+			s.measure()
 		}
 		ended, writing := s.step, s.writing.join()
 		// Earlier pulls must have gone too: a server that has not seen one lets later rounds change its value.

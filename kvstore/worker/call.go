@@ -269,9 +269,9 @@ func (c *call) Describe() string {
 	}
 	key, _ := c.stuck()
 	if len(c.accesses) > 1 {
-		return fmt.Sprintf("%s of key %s and %d more", c.verb, key.name, len(c.accesses)-1)
+		return fmt.Sprintf("%s of key %s and %d more%s", c.verb, key.name, len(c.accesses)-1, c.store.clipper.explain(key))
 	}
-	return fmt.Sprintf("%s of key %s", c.verb, key.name)
+	return fmt.Sprintf("%s of key %s%s", c.verb, key.name, c.store.clipper.explain(key))
 }
 
 // Awaited implements node.Operation.

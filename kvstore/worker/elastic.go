@@ -97,6 +97,7 @@ func (j *joining) admit() {
 	}
 	s.links.postToEveryLoop(protocol.Address{}, &protocol.Admit{Step: step})
 	s.step = step
+	s.measure()
 	s.joined = true
 	j.then(s.Admit(step), func() { j.end(nil) })
 }

@@ -40,6 +40,7 @@ type entry struct {
 	// classChanges counts this worker's changes of the optimizer's class, from none.
 	classChanges uint64
 	carried      carried
+	clipped      clipped
 	// procedure is the latest on this key that has yet to end. New calls on the key wait for it.
 	procedure *keyProcedure
 	// gathering is the access of the call being built, which a repeated key joins.
@@ -187,6 +188,7 @@ func (e *entry) finishInit(init *access) {
 		a.fail(init.forfeit)
 		a.call.Release()
 	}
+	e.store.measure()
 }
 
 // abandon gives back the key's memory.

@@ -102,7 +102,7 @@ func (s *Store) keepRequest(to *channel, ticket uint64, message protocol.Message
 		return
 	}
 	switch message.(type) {
-	case *protocol.Declare, *protocol.ReadSnapshot: // These wait for other workers, or for a disk.
+	case *protocol.Declare, *protocol.Measure, *protocol.Clip, *protocol.ReadSnapshot: // These wait for other workers, or for a disk.
 	default:
 		request.uncommitted = r.uncommitted.join()
 	}

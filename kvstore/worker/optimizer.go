@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"cmp"
+
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
@@ -31,12 +33,21 @@ func (e *entry) checkOptimizable(settings *optim.Settings) error {
 		return status.Errorf(status.Argument, "key %s holds %v, and %s needs a table, or a 2-D key of 1 to %d columns; give that key another optimizer",
 			e.name, e.Spec, settings.Class(), table.MaxWidth)
 	}
+	return e.store.checkClipping(settings)
+}
+
+func (s *Store) checkClipping(settings *optim.Settings) error {
+	if settings.Clips() && s.async() {
+		return status.Errorf(status.Argument, "max_grad_norm clips the sum of a round, and %q has no rounds; "+
+			"each worker has the whole of its own gradient there, so clip that before pushing it", DistAsync)
+	}
 	return nil
 }
 
 func (e *entry) setOptimizer(settings *optim.Settings) {
 	changed := optim.ClassOf(settings) != optim.ClassOf(e.settings)
 	e.settings = settings
+	e.noteSettings()
 	if changed {
 		e.classChanges++
 		e.announceClass()
@@ -56,6 +67,7 @@ func (e *entry) announceClass() {
 func (s *Store) SetOptimizer(settings *optim.Settings, keys []Key) error {
 	return s.locked(func() error {
 		entries, err := s.chosen(keys)
+		err = cmp.Or(err, s.checkClipping(settings))
 		for i := 0; err == nil && keys != nil && i < len(entries); i++ {
 			err = entries[i].checkOptimizable(settings)
 		}
@@ -68,6 +80,7 @@ func (s *Store) SetOptimizer(settings *optim.Settings, keys []Key) error {
 		if keys == nil {
 			s.defaultSettings = settings
 		}
+		s.measure()
 		return nil
 	})
 }

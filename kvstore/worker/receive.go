@@ -45,6 +45,9 @@ func (s *Store) takeReply(ticket uint64, reply protocol.Message) error {
 	if asker := s.queries[ticket]; asker != nil {
 		return asker.takeReply(ticket, reply)
 	}
+	if part := s.clipper.partOf(ticket); part != nil {
+		return s.takeMeasured(part, reply)
+	}
 	return s.answerRollCall(ticket, reply)
 }
 
@@ -63,6 +66,8 @@ func (s *Store) receive(address protocol.Address, message protocol.Message) erro
 	case *protocol.Discarded:
 		if key := s.placed[address.Key]; key != nil {
 			key.next = protocol.Later(key.next, message.Round.Next())
+			key.clipped.skipTo(message.Round.Next())
+			s.clipper.ready = 0
 		}
 	default:
 		if c := s.channel(address); c != nil {

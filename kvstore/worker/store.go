@@ -56,6 +56,7 @@ type Store struct {
 	staged          window          // over all servers
 	voting          []*entry        // the tables whose parts vote on each update
 	defaultSettings *optim.Settings
+	clipper         clipper
 	codecs          codecs
 	lastCodec       *compress.Settings // that an answer named
 	queries         map[uint64]*query  // by ticket

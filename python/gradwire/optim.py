@@ -6,6 +6,7 @@ They take torch.optim's arguments without `params`, and the library judges their
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, SupportsFloat, TypeVar
@@ -24,21 +25,22 @@ def _switch(default: bool | None) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """The servers apply it to the workers' sum times `rescale_grad`. `average` makes that sum a mean."""
+    """The servers apply it to the workers' sum times `rescale_grad`. `average` makes that sum a mean.
+
+    `max_grad_norm` then clips it by one Euclidean norm over all the keys that have this setting. So a worker pushes
+    all of those keys, or calls send_barrier, before it waits for a pull of any.
+    """
 
     rescale_grad: float = 1.0
     average: bool = False
+    max_grad_norm: float | None = None
 
     def __new__(cls: type[_Class], *arguments: object, **keywords: object) -> _Class:
         if "params" in keywords or (arguments and isinstance(arguments[0], Iterator | list)):
             raise ArgumentError(f"gradwire.optim.{cls.__name__} takes no params; give set_optimizer their keys instead")
         for name in keywords:
-            if "clip" in name or "norm" in name:
-                raise ArgumentError(
-                    f"{name} is unsupported: servers cannot clip by global norm, since each updates a chunk as soon as "
-                    "it arrives; average the gradients with allreduce(op='mean'), clip them on the workers, "
-                    "and then step a local optimizer or push them with average=True"
-                )
+            if name != "max_grad_norm" and ("clip" in name or "norm" in name):
+                raise ArgumentError(f"{cls.__name__} takes no {name}; to clip by the global norm, pass max_grad_norm")
         return super().__new__(cls)
 
 
@@ -159,6 +161,10 @@ def to_settings(optimizer: Optimizer) -> tuple[str, dict[str, float]]:
     if kind not in _NAMES:
         raise ArgumentError(_refusal(optimizer))
     given = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(kind) if field.compare}
+    # The library spells None as 0.
+    if (limit := given.pop("max_grad_norm")) is not None:
+        check_max_grad_norm(limit)
+        given["max_grad_norm"] = limit
     if "betas" in given:
         betas = given.pop("betas")
         try:
@@ -176,9 +182,16 @@ def from_settings(name: str, settings: Mapping[str, float]) -> Optimizer:
     for field in dataclasses.fields(kind):
         if field.name == "betas":
             arguments["betas"] = (settings["beta1"], settings["beta2"])
+        elif field.name == "max_grad_norm":
+            arguments[field.name] = settings.get(field.name) or None
         elif field.compare:
             arguments[field.name] = (bool if isinstance(field.default, bool) else float)(settings[field.name])
     return kind(**arguments)
+
+
+def check_max_grad_norm(limit: object) -> None:
+    if limit is not None and (isinstance(limit, bool) or not 0 < to_number(limit, "max_grad_norm") < math.inf):
+        raise ArgumentError(f"max_grad_norm must be None or a finite number above 0, not {limit!r}")
 
 
 def to_number(value: object, what: str) -> float:

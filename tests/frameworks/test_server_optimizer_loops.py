@@ -100,6 +100,7 @@ def clamp_one_element(model):
 def max_grad_norm_clips_the_mean(rank):
     for limit in (0.5, limit_for_rank_1(), 1e4):
         assert_close(trained(rank, {"max_grad_norm": limit}), expected(on_gradients=clip_to(limit)))
+    assert_close(trained(rank, {"max_grad_norm": 0.5, "overlap": True}), expected(on_gradients=clip_to(0.5)))
 
 
 @check
@@ -156,6 +157,34 @@ def a_grad_scaler_works_when_one_rank_overflows(rank):
             scaler.step(optimizer)
             scaler.update()
         assert_close(model.state_dict(), expected(on_gradients=clip_to(limit or 1e9), steps=[0, 2, 3, 4]))
+
+
+@check
+def only_the_rows_that_changed_travel(rank):
+    def run(ranks, kind, wrap):
+        torch.manual_seed(0)
+        table = nn.Embedding(20_000, 8, sparse=True)
+        optimizer = wrap(kind(table.parameters(), lr=0.1))
+        before = optimizer.store.stats()["bytes_received"] if len(ranks) == 1 else None
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            for own in ranks:
+                if (step, own) != (1, 0):
+                    (table(torch.tensor([own, 19_999 - step, 5, 5])).square().sum() / len(RANKS)).backward()
+            optimizer.step()
+        assert before is None or optimizer.store.stats()["bytes_received"] - before < table.weight.nbytes / 10
+        if kind is torch.optim.SGD:
+            # One rank's gradient is dense, so every row changes.
+            optimizer.zero_grad()
+            for own in ranks:
+                ((table.weight if own else table(torch.tensor([3]))).sum() / len(RANKS)).backward()
+            optimizer.step()
+        return table.weight
+
+    for kind, overlap in ((torch.optim.SGD, False), (torch.optim.Adagrad, False), (torch.optim.SparseAdam, True)):
+        served = run([rank], kind, partial(ServerOptimizer, overlap=overlap))
+        with torch.sparse.check_sparse_tensor_invariants():
+            assert_close(served, run(RANKS, kind, lambda optimizer: optimizer))
 
 
 @check
@@ -376,7 +405,7 @@ def test_bad_arguments_are_named():
     for settings, message in (
         ({"max_grad_norm": 0}, "max_grad_norm must be"),
         ({"max_grad_norm": "1"}, "max_grad_norm must be"),
-        ({"max_grad_norm": 1, "overlap": True}, "overlap=False"),
+        ({"max_grad_norm": 1, "overlap": True, "mode": "async"}, "overlap=False"),
         ({"model": [1]}, "nn.Module"),
     ):
         with pytest.raises(gw.ArgumentError, match=message):

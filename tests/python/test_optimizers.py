@@ -254,7 +254,7 @@ def test_arguments_are_torchs(name):
         found = [one for one in inspect.signature(kind).parameters.values() if one.name not in left_out]
         return {one.name: one.default for one in found}, [one.name for one in found if one.kind != one.KEYWORD_ONLY]
 
-    ours = described(getattr(gw.optim, name).__init__, "self", "rescale_grad", "average")
+    ours = described(getattr(gw.optim, name).__init__, "self", "rescale_grad", "average", "max_grad_norm")
     assert ours == described(getattr(torch.optim, name), "params")
 
 
@@ -303,21 +303,27 @@ def test_bad_optimizers_are_refused_at_once_and_change_nothing(local):
     assert_array_equal(local.pushpull("w", np.ones(3, np.float32)), [0.5] * 3)
 
 
-def test_clipping_by_global_norm_is_refused_and_its_alternative_works(run_threads):
-    for keyword in ("max_grad_norm", "clip_global_norm", "global_clipnorm"):
-        with pytest.raises(gw.ArgumentError, match=f"{keyword}.*global norm.*allreduce"):
-            gw.optim.SGD(0.1, **{keyword: 1.0})
-
-    def clipped(values):
-        weight = torch.zeros(SIZE)
-        weight.grad = torch.tensor(values)
-        torch.nn.utils.clip_grad_norm_(weight, 10.0)
-        return weight.grad.numpy()
+def test_max_grad_norm_is_torchs_clipping_of_the_mean(run_threads, tmp_path):
+    with pytest.raises(gw.ArgumentError, match=r"global_clipnorm.*pass max_grad_norm"):
+        gw.optim.SGD(0.1, global_clipnorm=1.0)
+    optimizer, cut = gw.optim.AdamW(0.1, eps=0.1, average=True, max_grad_norm=10.0), [7]
+    weights = [torch.tensor(part) for part in np.split(START, cut)]
+    reference = torch.optim.AdamW(weights, 0.1, eps=0.1)
+    for step in range(3):
+        for weight, part in zip(weights, np.split(total(step) / 2, cut), strict=True):
+            weight.grad = torch.tensor(part)
+        assert torch.nn.utils.clip_grad_norm_(weights, 10.0) > 10
+        reference.step()
 
     def work(create):
         kv = create()
-        kv.init("w", START)
-        kv.set_optimizer(gw.optim.SGD(1.0, average=True))
-        return kv.pushpull("w", clipped(kv.allreduce(gradient(0, kv.rank).copy(), "mean")))
+        kv.init(["a", "b"], np.split(START, cut))
+        kv.set_optimizer(optimizer)
+        for step in range(3):
+            kv.push(["a", "b"], np.split(gradient(step, kv.rank), cut))
+            kv.save(tmp_path)
+            kv.load(tmp_path)
+        assert kv.get_optimizer("a") == optimizer
+        return np.concatenate(kv.pull(["a", "b"]))
 
-    assert_trained(run_threads(work, servers=2), START - clipped(total(0) / 2))
+    assert_trained(run_threads(work, servers=2), torch.cat(weights).numpy())

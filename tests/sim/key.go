@@ -83,8 +83,21 @@ func (w *world) planKey(number int) *key {
 	case k.kind != reduction:
 		k.planLegibleRule()
 	}
+	k.planClipping()
 	w.log("%v: %d rows, born in step %d, %v, codec %v, %s %v", k, k.height, k.born, k.table, k.codec, k.class, k.optimizer)
 	return k
+}
+
+// planClipping covers one key alone, since a worker may wait for one key before it pushes the next. The model can read
+// only a gradient that is within the limit.
+func (k *key) planClipping() {
+	if k.number > 0 || k.async || k.optimizer == nil || k.seed%5 != 4 {
+		return
+	}
+	k.optimizer["max_grad_norm"] = 1e30
+	if k.opaque {
+		k.optimizer["max_grad_norm"] = 0.5
+	}
 }
 
 func (k *key) planIDs() {

@@ -107,12 +107,12 @@ def _(left):
     assert (left.weight < left.bias).all()
 
 
-@prelude("docs/optimizers.md#what-is-refused")
+@prelude("docs/optimizers.md#clipping")
 def _(left):
-    model = new_model()
-    loss_of(model).backward()
-    yield torch_names(kv=gw.create("dist_sync"), model=model)
-    assert_alike_on_every_rank(model.weight.grad)
+    kv, weights = gw.create("dist_sync"), [np.zeros(2, np.float32) for _ in range(2)]
+    kv.init(["a", "b"], weights)
+    yield {"gw": gw, "kv": kv, "keys": ["a", "b"], "weights": weights, "gradients": [np.ones(2, np.float32)] * 2}
+    np.testing.assert_allclose(weights, -0.1 / 2, rtol=1e-5)
 
 
 @prelude("docs/compression.md#gradient-compression")

@@ -84,7 +84,7 @@ class EmbeddingOptimizer(Optimizer, Joinable):
                 loss = closure()
         Join.notify_join_context(self)
         for group in self.param_groups:
-            self._apply_settings(group, [placeholder.table for placeholder in group["params"]])
+            self._apply_settings({**self.defaults, **group}, [placeholder.table for placeholder in group["params"]])
         if scaler is None or not scaler.is_enabled():
             self._step_unscaled()
         else:

@@ -1,9 +1,8 @@
-"""Averages the ranks' gradients on the workers, and clips them. The servers cannot: they update chunk by chunk."""
+"""Gives each worker the whole gradient of an update, and clips that in async mode, where the servers sum nothing."""
 
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,25 +11,14 @@ from torch import Tensor
 from gradwire.errors import ArgumentError
 from gradwire.store import Store
 from gradwire.torch._common.collectives import plain
+from gradwire.torch._servers.changed_rows import has_rows
 
 # What torch.nn.utils.clip_grad_norm_ adds to the norm.
 _EPSILON = 1e-6
 
 
-def check_max_grad_norm(max_grad_norm: object, overlap: bool) -> None:
-    if max_grad_norm is None:
-        return
-    if isinstance(max_grad_norm, bool) or not (
-        isinstance(max_grad_norm, numbers.Real) and 0 < float(max_grad_norm) < math.inf
-    ):
-        raise ArgumentError(f"max_grad_norm must be None or a finite number above 0, not {max_grad_norm!r}")
-    if overlap:
-        raise ArgumentError("max_grad_norm needs every gradient before any is pushed; use overlap=False")
-
-
 def check_rows(parameter: Tensor, key: int) -> None:
-    gradient = parameter.grad
-    if gradient is not None and not (gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1):
+    if parameter.grad is not None and not has_rows(parameter):
         raise ArgumentError(
             f"SparseAdam needs gradients that are sparse rows, as nn.Embedding(sparse=True) makes, but parameter "
             f"{key} has another kind; give that parameter to Adam"
@@ -55,7 +43,7 @@ def average(store: Store, parameters: Sequence[Tensor], *, rows: bool) -> None:
         handle.wait()
 
 
-def norm(parameters: Iterable[Tensor]) -> float:
+def _norm(parameters: Iterable[Tensor]) -> float:
     """The Euclidean norm of all their gradients together."""
     norms = []
     for parameter in parameters:
@@ -66,15 +54,11 @@ def norm(parameters: Iterable[Tensor]) -> float:
     return math.hypot(*map(float, norms))
 
 
-def exceeds(total_norm: float, max_norm: float) -> bool:
-    """True for NaN too."""
-    return not total_norm + _EPSILON <= max_norm
-
-
 @torch.no_grad()
 def clip(parameters: Sequence[Tensor], max_norm: float) -> None:
     """As clip_grad_norm_, which takes no sparse gradients."""
-    if exceeds(total_norm := norm(parameters), max_norm):
+    total_norm = _norm(parameters)
+    if not total_norm + _EPSILON <= max_norm:  # True for NaN too.
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(max_norm / (total_norm + _EPSILON))

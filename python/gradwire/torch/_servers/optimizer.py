@@ -17,7 +17,7 @@ from gradwire.torch._common.codecs import Choice, Codecs, Directory, as_codec
 from gradwire.torch._common.collectives import plain
 from gradwire.torch._common.residuals import ENTRY, read_residuals, write_residuals
 from gradwire.torch._common.untraced import untraced
-from gradwire.torch._servers import gradient_edits, mean_gradients, optimizer_state
+from gradwire.torch._servers import changed_rows, gradient_edits, mean_gradients, optimizer_state
 from gradwire.torch._servers.buffers import Buffers, StoredBuffers, check_model
 from gradwire.torch._servers.replicas import is_member
 from gradwire.torch._servers.schedulers import follow_scheduler
@@ -60,7 +60,9 @@ class ServerOptimizer(Optimizer):
         if mode not in ("sync", "async"):
             raise ArgumentError(f'mode must be "sync" or "async", not {mode!r}')
         check_model(model)
-        mean_gradients.check_max_grad_norm(max_grad_norm, overlap)
+        optim.check_max_grad_norm(max_grad_norm)
+        if max_grad_norm is not None and overlap and mode == "async":
+            raise ArgumentError("in async mode, max_grad_norm needs every gradient before any push; use overlap=False")
         self._max_grad_norm = max_grad_norm
         self._sync = mode == "sync"
         self._overlap = overlap
@@ -70,6 +72,8 @@ class ServerOptimizer(Optimizer):
         self._pushes: dict[Tensor, Handle[None]] = {}
         # The parameters that some rank has edited in this step. Every rank pulls them, even if they are frozen.
         self._published: list[Tensor] = []
+        # Whether some rank has a sparse gradient in this step.
+        self._has_sparse = False
         # From a load before the first step until that step, when the program has had time to resume its scheduler.
         self._rates_at_load: list[float] | None = None
         self._has_stepped = False
@@ -132,7 +136,7 @@ class ServerOptimizer(Optimizer):
         if not untouched:
             raise ArgumentError(
                 "gradients, weights or settings were changed after the backward pass had pushed the gradients, and "
-                "this step ignored the change; to make it there, or to clip with max_grad_norm, use overlap=False"
+                "this step ignored the change; to make it there use overlap=False, and to clip pass max_grad_norm"
             )
         return loss
 
@@ -193,7 +197,7 @@ class ServerOptimizer(Optimizer):
             parameter: optimizer_state.from_torch(self._kind, state_dict["state"].get(index, {}), parameter, key)
             for index, (parameter, key) in zip(indices, self._keys.items(), strict=True)
         }
-        self._apply_settings([optimizer_state.settings_of(self._kind, group, self._sync) for group in saved])
+        self._apply_settings(list(map(self._settings_of, saved)))
         if is_member(self.store):
             write_residuals(self._codecs, list(self._keys), self._keys.get, saved[0].get(ENTRY, {}))
         for group, loaded in zip(self.param_groups, saved, strict=True):
@@ -271,7 +275,11 @@ class ServerOptimizer(Optimizer):
         return is_member(self.store) and self.store.membership()["present"][:1] == [self.store.rank]
 
     def _settings(self) -> list[optim.Optimizer]:
-        return [optimizer_state.settings_of(self._kind, group, self._sync) for group in self.param_groups]
+        return list(map(self._settings_of, self.param_groups))
+
+    def _settings_of(self, group: Mapping[str, Any]) -> optim.Optimizer:
+        limit = self._max_grad_norm if self._sync else None
+        return optimizer_state.settings_of(self._kind, {**group, "max_grad_norm": limit}, self._sync)
 
     def _apply_settings(self, wanted: list[optim.Optimizer]) -> None:
         if wanted != self._in_force:
@@ -301,18 +309,12 @@ class ServerOptimizer(Optimizer):
         self._configure()
         parameters, edited = list(self._keys), self._find_edited_weights()
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        too_long = False
-        if self._max_grad_norm is not None:
-            # A mean is no longer than its longest part, so the gradients need no averaging unless one is too long.
-            norm = mean_gradients.norm(parameters) / (1 if scale is None else float(scale))
-            too_long = mean_gradients.exceeds(norm, self._max_grad_norm)
-        flags = torch.tensor(
-            [bool(found_inf), bool(originals), bool(edited), too_long], dtype=torch.uint8, device="cpu"
-        )
+        sparse = not self._overlap and any(map(changed_rows.has_rows, parameters))
+        flags = torch.tensor([bool(found_inf), bool(originals), bool(edited), sparse], dtype=torch.uint8, device="cpu")
         if self._averages():
             # This also shows that every rank has ended its last pulls, so the servers' weights may be written.
             self.store.allreduce(flags, "max")
-        overflowed, gradients_edited, weights_edited, too_long = flags.tolist()
+        overflowed, gradients_edited, weights_edited, self._has_sparse = flags.tolist()
         if overflowed:
             return False
         if gradients_edited:
@@ -320,8 +322,7 @@ class ServerOptimizer(Optimizer):
         self._published = self._weight_edits.publish(edited) if weights_edited else []
         if scale is not None:
             self._unscale(scale)
-        if too_long and self._max_grad_norm is not None:
-            self.synchronize()
+        if self._max_grad_norm is not None and not self._sync:
             mean_gradients.clip(parameters, self._max_grad_norm)
         return True
 
@@ -351,11 +352,10 @@ class ServerOptimizer(Optimizer):
         self._gradient_edits.forget(parameter)
         self._pushes[parameter] = self._push(parameter)
 
-    def _push(self, parameter: Tensor) -> Handle[None]:
-        """Only SparseAdam gets rows. The others' momentum and decay must move the untouched rows too."""
+    def _push(self, parameter: Tensor, by_rows: bool = False) -> Handle[None]:
         key, gradient = self._keys[parameter], parameter.grad
         assert gradient is not None
-        if self._kind is not optim.SparseAdam:
+        if not by_rows and self._kind is not optim.SparseAdam:
             return self.store.push_async(key, plain(gradient.to_dense()), -key)
         mean_gradients.check_rows(parameter, key)
         rows = gradient.detach().coalesce()
@@ -366,28 +366,59 @@ class ServerOptimizer(Optimizer):
             for parameter, key in self._keys.items():
                 mean_gradients.check_rows(parameter, key)
 
+    def _find_changed_rows(self) -> dict[Tensor, Tensor]:
+        """The parameters of which only some rows change in this step, with their ids. All ranks get the same."""
+        # An async rank cannot know the others' rows. Nor can an elastic one those that a worker pushed before it died.
+        if (not self._sync and self.store.num_workers > 1) or (self._elastic and self._overlap):
+            return {}
+        if not (self._has_sparse or self._kind is optim.SparseAdam):
+            return {}
+        lazy = [
+            parameter
+            for group, settings in zip(self.param_groups, self._in_force, strict=True)
+            if not as_codec(group.get("compression", self._compression))
+            for parameter in group["params"]
+            if changed_rows.moves_only_rows(settings, parameter)
+        ]
+        return changed_rows.agree(self.store, lazy)
+
     def _exchange(self) -> None:
         self._check_rows()
+        changed = self._find_changed_rows()
         published, self._published = set(self._published), []
         pushes, self._pushes = self._pushes, {}
         handles: list[Handle[Any]] = list(pushes.values())
-        unused, updated = [], []
+        unpulled, updated = [], []
         for parameter, key in self._keys.items():
-            if parameter in pushes:
+            if parameter in pushes and parameter not in changed:
                 handles.append(self._pull(parameter))
-            elif parameter.grad is not None and self._kind is optim.SparseAdam:
-                handles += [self._push(parameter), self._pull(parameter)]
+            elif parameter in pushes:
+                unpulled.append(parameter)
+            elif parameter.grad is not None and (parameter in changed or self._kind is optim.SparseAdam):
+                handles.append(self._push(parameter, by_rows=True))
+                unpulled.append(parameter)
             elif parameter.grad is not None:
                 handles.append(self.store.pushpull_async(key, plain(parameter.grad.to_dense()), plain(parameter), -key))
             elif parameter.requires_grad or parameter in published:
-                unused.append(parameter)
+                unpulled.append(parameter)  # Another rank may have used it.
             else:
                 continue
             updated.append(parameter)
         if self._sync:
             self.store.send_barrier()
-        # Another rank may have used them.
-        self._receive(updated, [*handles, *map(self._pull, unused)])
+        in_part = changed.keys() - published
+        by_rows = {one: self._pull_rows(one, changed[one]) for one in unpulled if one in in_part}
+        handles += [self._pull(parameter) for parameter in unpulled if parameter not in by_rows]
+        for parameter, pull in by_rows.items():
+            plain(parameter).index_copy_(0, changed[parameter].to(parameter.device), pull.wait().to(parameter.device))
+        self._receive(updated, handles)
+
+    def _pull_rows(self, parameter: Tensor, ids: Tensor) -> Handle[Tensor]:
+        key, rows = (
+            self._keys[parameter],
+            torch.empty(len(ids), parameter.shape[1], dtype=parameter.dtype, device="cpu"),
+        )
+        return self.store.row_sparse_pull_async(key, ids, rows, -key)
 
     def _share_weights(self, parameters: list[Tensor]) -> None:
         self._receive(parameters, list(map(self._pull, parameters)))
