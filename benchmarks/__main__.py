@@ -48,6 +48,7 @@ SECTIONS = {
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
+    "embeddings": "a step of 26 embedding tables, beside TorchRec and beside DDP with sparse gradients",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 USUAL_SECTIONS = [name for name in SECTIONS if name != "chaos"]

@@ -17,7 +17,8 @@ WORKER = "benchmarks.sparse_worker"
 KINDS = {"key": "fixed-height key", "table": "hash table"}
 DEDICATED, EMBEDDED = "1 server", "embedded servers"
 NATIVE = "native dist_sync"
-LEAST_SPEEDUP, MOST_SLOWDOWN, MOST_MEMORY = 3.0, 1.5, 1.3
+LEAST_SPEEDUP, LEAST_SPEEDUP_FROM_MXNET = 4.0, 3.0
+MOST_SLOWDOWN, MOST_MEMORY = 1.5, 1.3
 # float32 weights, and Adagrad's sum for each.
 ROW_BYTES = 2 * 4 * COLUMNS
 
@@ -46,7 +47,8 @@ def beside_mxnet(height: int, settings: Settings) -> Report:
     with jobs.start(commands, workers) as started:
         timings = time_steps(started, settings)
     scores = Scores(settings)
-    pairs = {name: Versus(NATIVE, LEAST_SPEEDUP) for name in timings if name != NATIVE}
+    pairs = {name: Versus(NATIVE, LEAST_SPEEDUP_FROM_MXNET if "mxnet" in name else LEAST_SPEEDUP) for name in timings}
+    del pairs[NATIVE]
     scores.add(f"{height:,} rows", timings, pairs, rows=height)
     return scores.report()
 
