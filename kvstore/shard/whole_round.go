@@ -9,13 +9,13 @@ import (
 // A round of rows, or of staged pushes, closes all at once.
 
 // skippers counts the members that gave a round zeros, and so count towards its mean.
-func (y *synchronous) skippers(open *round) (count int) {
+func (y *synchronous) skippers(open *round) (skippers int) {
 	for member := range y.members {
 		if y.membership.Counts(member, open.Step) && open.State.heldFrom(member) == nil {
-			count++
+			skippers++
 		}
 	}
-	return count
+	return skippers
 }
 
 // closeWhole queues a round of whole pushes, which waits in its turn until all of them are decided.
