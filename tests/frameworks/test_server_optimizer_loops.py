@@ -170,14 +170,14 @@ def only_the_rows_that_changed_travel(rank):
             optimizer.zero_grad()
             for own in ranks:
                 if (step, own) != (1, 0):
-                    (table(torch.tensor([own, 19_999 - step, 5, 5])).square().sum() / len(RANKS)).backward()
+                    (table(torch.tensor([own, 19_999 - step, 5, 5])).square().sum() / len(ranks)).backward()
             optimizer.step()
         assert before is None or optimizer.store.stats()["bytes_received"] - before < table.weight.nbytes / 10
         if kind is torch.optim.SGD:
             # One rank's gradient is dense, so every row changes.
             optimizer.zero_grad()
             for own in ranks:
-                ((table.weight if own else table(torch.tensor([3]))).sum() / len(RANKS)).backward()
+                ((table.weight if own else table(torch.tensor([3]))).sum() / len(ranks)).backward()
             optimizer.step()
         return table.weight
 
