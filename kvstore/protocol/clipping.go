@@ -16,7 +16,7 @@ type Stage uint8
 // The stages.
 const (
 	Empty   Stage = iota // it has nothing to clip before Round
-	Held                 // it waits for the norm, and Value is its sum of squares
+	Waiting              // it waits for the norm, and Value is its sum of squares
 	Clipped              // Value is the norm, which another member has brought
 	Passed               // it has clipped a later one, which Round follows, so every part is done with this
 )

@@ -170,7 +170,7 @@ func (y *synchronous) answerNormRequest(r *normRequest) protocol.Message {
 	case bound == c.last.Next:
 		return &protocol.Measured{Stage: protocol.Clipped, Value: c.last.Norm}
 	case c.held != nil && c.held.Round == r.Round && y.mayMeasure(r.from, r.Round.Step):
-		return &protocol.Measured{Stage: protocol.Held, Value: c.squares}
+		return &protocol.Measured{Stage: protocol.Waiting, Value: c.squares}
 	case committed:
 		return &protocol.Measured{Stage: protocol.Empty, Round: y.firstUnclipped()}
 	}
