@@ -48,9 +48,11 @@ SECTIONS = {
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
+    "tiers": "a step on a table with a tenth of its bytes in memory, or with 16-bit rows, beside float32 in memory",
+    "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 120 GB of disk, and runs only if named",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
-USUAL_SECTIONS = [name for name in SECTIONS if name != "chaos"]
+USUAL_SECTIONS = [name for name in SECTIONS if name not in ("chaos", "huge_table")]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -69,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         default=(),
         metavar="SIZE",
-        help="only these, such as 16MiB, in the sections of collectives, and for mxnet_store's keys",
+        help="only these, such as 16MiB, in the sections of collectives, for mxnet_store's keys and for huge_table",
     )
     duration = f"for how long chaos kills processes (default: {Settings.duration})"
     parser.add_argument("--duration", type=at_least(1), default=Settings.duration, metavar="SECONDS", help=duration)

@@ -1,5 +1,6 @@
 """A pull and a push of a batch of rows: beside MXNet's native dist_sync, as the key grows, and the server's memory."""
 
+import secrets
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -78,7 +79,7 @@ def measure_kind(
 ) -> tuple[list[Timing], list[tuple[int, str, int]]]:
     """The step's time at each height, and the server's bytes as (height, when, bytes). Only the smaller is saved."""
     with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
-        commands = {f"{kind} of {height}": job_commands(kind, height, settings.workers, folder) for height in heights}
+        commands = {f"{kind} of {height}": job_commands(folder, settings, WORKER, height, kind) for height in heights}
         with jobs.start_by_hand(commands, settings.workers) as started:
             timings = list(time_steps(started, settings).values())
             sizes = [
@@ -95,12 +96,13 @@ def measure_kind(
     return timings, sizes
 
 
-def job_commands(kind: str, height: int, workers: int, folder: str) -> list[list[str]]:
+def job_commands(folder: str, settings: Settings, *worker: object) -> list[list[str]]:
     """With no launcher, and the server first, so that the job's pid is the server's."""
-    job = [f"GRADWIRE_NUM_WORKERS={workers}", "GRADWIRE_NUM_SERVERS=1", f"GRADWIRE_RENDEZVOUS=file://{folder}/{height}"]
+    meeting = f"GRADWIRE_RENDEZVOUS=file://{folder}/{secrets.token_hex(4)}"
+    job = [f"GRADWIRE_NUM_WORKERS={settings.workers}", "GRADWIRE_NUM_SERVERS=1", meeting]
 
     def command(rank: int, *module: str) -> list[str]:
         return ["env", *job, f"GRADWIRE_RANK={rank}", sys.executable, "-m", *module]
 
     roles = [command(0, "gradwire", role) for role in ("server", "scheduler")]
-    return roles + [command(rank, WORKER, str(height), kind) for rank in range(workers)]
+    return roles + [command(rank, *map(str, worker)) for rank in range(settings.workers)]

@@ -62,13 +62,13 @@ class Client(Protocol):
 class OwnClient:
     """Passes a row for every id, repeats included, and gets one back for each."""
 
-    def __init__(self, kind: str, height: int) -> None:
+    def __init__(self, kind: str, height: int, **table_options: Any) -> None:
         self.store = gw.create("dist_sync")
         self._spread = _SPREAD if kind == "table" else 1
         self._out = np.zeros((BATCH_IDS, COLUMNS), np.float32)
         self.store.set_optimizer(gw.optim.Adagrad(LEARNING_RATE))
         if kind == "table":
-            self.store.init_table(KEY, COLUMNS)
+            self.store.init_table(KEY, COLUMNS, **table_options)
         else:
             self.store.init(KEY, np.zeros((height, COLUMNS), np.float32))
 
@@ -121,7 +121,8 @@ class MXNetClient:
 
 
 class Worker:
-    def __init__(self, client: Client, height: int) -> None:
+    def __init__(self, client: Client, height: int, tolerance: float = 1e-4) -> None:
+        self._tolerance = tolerance
         self._client, self._height, self._step = client, height, 0
         self._rank, self._size = client.store.rank, client.store.num_workers
         self._fill()
@@ -160,7 +161,8 @@ class Worker:
             rows, sums = summed(*map(np.concatenate, everyone))
             self._history[rows] += sums**2
             self._weights[rows] -= LEARNING_RATE * sums / np.sqrt(self._history[rows])
-        if not np.allclose(self._client.pulled(last_rows), np.outer(self._weights[last_rows], _SIGNS), 1e-4, 0):
+        wanted = np.outer(self._weights[last_rows], _SIGNS)
+        if not np.allclose(self._client.pulled(last_rows), wanted, self._tolerance, 0):
             raise jobs.BenchmarkError(f"{self._client.store.type} gave wrong rows after step {steps[-1]}")
 
 

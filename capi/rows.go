@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"cmp"
+	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -13,8 +14,28 @@ import (
 	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
-func readTableSpec(options *C.gw_table_options) (table.Spec, error) {
-	if _, err := arrayOf("options", options, 1); err != nil {
+// readTableOptions takes a struct that ends before dtype, as the first header's did, to have zeros from there on.
+func readTableOptions(given *C.gw_table_options) (options C.gw_table_options, err error) {
+	known := unsafe.Sizeof(options)
+	if first := unsafe.Offsetof(options.dtype); given != nil && uintptr(given.struct_size) == first {
+		known = first
+	}
+	if _, err = arrayOfKnown("options", given, 1, known); err == nil {
+		copy(unsafe.Slice((*byte)(unsafe.Pointer(&options)), known), unsafe.Slice((*byte)(unsafe.Pointer(given)), known))
+	}
+	return options, err
+}
+
+func readTableSpec(given *C.gw_table_options) (table.Spec, error) {
+	options, err := readTableOptions(given)
+	if err != nil {
+		return table.Spec{}, err
+	}
+	if options.dtype < 0 || options.dtype > 255 {
+		return table.Spec{}, status.Errorf(status.Argument, "unknown dtype(%d)", options.dtype)
+	}
+	precision, err := table.PrecisionOf(cmp.Or(tensor.DType(options.dtype), tensor.Float32))
+	if err != nil {
 		return table.Spec{}, err
 	}
 	if options.initializer < 0 || options.initializer > 255 {
@@ -24,7 +45,7 @@ func readTableSpec(options *C.gw_table_options) (table.Spec, error) {
 		Dim: int(options.dim), Height: int64(options.height), Initializer: table.Initializer(options.initializer),
 		Mean: float64(options.mean), Scale: float64(options.scale), Seed: uint64(options.seed),
 		Evict: options.evict != 0, MaxRows: int64(options.max_rows), MaxBytes: int64(options.max_bytes),
-		MaxAge: int64(options.max_age), AdmitAfter: int64(options.admit_after),
+		MaxAge: int64(options.max_age), AdmitAfter: int64(options.admit_after), DType: precision, MaxMemory: int64(options.max_memory),
 	}, nil
 }
 

@@ -314,7 +314,7 @@ enum {
 /* Start from GW_TABLE_INIT, and set `dim`. A limit of 0 is no limit. */
 typedef struct gw_table_options {
   size_t struct_size;
-  int64_t dim;    /* float32 elements in a row, from 1 to GW_MAX_ROW_ELEMENTS. */
+  int64_t dim;    /* Elements in a row, from 1 to GW_MAX_ROW_ELEMENTS. */
   int64_t height; /* Ids must be from 0 to height - 1. 0 allows any int64. */
 
   /* A row's first value depends on these four and its id alone. Rank 0's seed is
@@ -335,12 +335,19 @@ typedef struct gw_table_options {
   /* Above 1, an id reads as zeros and its gradients are dropped until it has
    * occurred this many times in pushes. */
   int64_t admit_after;
+
+  /* What the servers store weights as: GW_FLOAT32 (or 0), GW_FLOAT16 or
+   * GW_BFLOAT16. Calls take and give float32 in any case. */
+  int32_t dtype;
+  /* Bytes in memory, of which each server gets an equal share. The other rows go
+   * under GRADWIRE_STORAGE. If a server lacks that, it is GW_ERR_CONFIG. */
+  int64_t max_memory;
 } gw_table_options;
 
 #define GW_RANDOM_SEED UINT64_C(0xffffffff7fffffff)
 #define GW_TABLE_INIT                                                       \
   {sizeof(gw_table_options), 0, 0, 0.0, 1.0, GW_RANDOM_SEED, GW_ZEROS, 0, 0, \
-   0, 0, 0}
+   0, 0, 0, GW_FLOAT32, 0}
 #define GW_MAX_ROW_ELEMENTS 16384
 
 /* gw_init for a hash table of rows, which is sharded over the servers by id. A

@@ -113,6 +113,8 @@ type Config struct {
 	JobsFolder string
 	// Trace is the folder for timelines, or empty for none.
 	Trace string
+	// Storage is the folder for the rows that do not fit a table's max_memory, or empty for none.
+	Storage string
 }
 
 // Ranks counts the job's ranks, vacant ones included. The node IDs of its servers follow them.

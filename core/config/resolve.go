@@ -200,6 +200,7 @@ func (c *Config) resolveTuning(arguments Arguments, env environment) (err error)
 	}
 	c.RDMADevice = env("GRADWIRE_RDMA_DEVICE")
 	c.Trace = env("GRADWIRE_TRACE")
+	c.Storage = env("GRADWIRE_STORAGE")
 	if c.Connections, err = env.first("GRADWIRE_CONNECTIONS").integer(0, 1, MaxConnections); err != nil {
 		return err
 	}

@@ -174,6 +174,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	}
 	links.Contact.HostID = cmp.Or(j.hostID, links.Contact.HostID)
 	links.Contact.Loops = j.Config.Threads
+	links.Contact.Storage = j.Config.Storage != ""
 	connection.Volunteer(j.Log, jobRecorder(j.Config, j.Log))
 	connection.Send(scheduler.Message{Kind: scheduler.Join, Application: j.application(links.Contact, ownCores())})
 	keep := context.AfterFunc(ctx, func() {

@@ -24,6 +24,8 @@ type Contact struct {
 	Unix string `json:"unix,omitempty"`
 	// RDMA is set if the node takes RDMA links.
 	RDMA bool `json:"rdma,omitempty"`
+	// Storage is set if the node has a folder for rows that do not fit its memory.
+	Storage bool `json:"storage,omitempty"`
 	// Share is how many cores the scheduler finds to be the node's own.
 	Share int `json:"share,omitempty"`
 	// Loops is how many it runs. If it applies with 0, the scheduler chooses.

@@ -50,6 +50,8 @@ struct TableOptions {
   uint64_t seed = GW_RANDOM_SEED;
   int64_t height = 0, admit_after = 1, max_age = 0, max_rows = 0, max_bytes = 0;
   bool evict = false;
+  int32_t dtype = GW_FLOAT32;
+  int64_t max_memory = 0;
 
   gw_table_options c(int64_t dim) const noexcept {
     gw_table_options options = GW_TABLE_INIT;
@@ -64,6 +66,8 @@ struct TableOptions {
     options.max_bytes = max_bytes;
     options.max_age = max_age;
     options.admit_after = admit_after;
+    options.dtype = dtype;
+    options.max_memory = max_memory;
     return options;
   }
 };

@@ -182,8 +182,8 @@ func (k *Key) checkPlanes() error {
 		return fmt.Errorf("it is %v, so it cannot have optimizer state", k.Spec.DType)
 	}
 	if len(slots) > 0 && slots[0] == Master {
-		if !k.Spec.DType.IsHalf() {
-			return errors.New("it has master weights, but is not a 16-bit float")
+		if !k.Spec.DType.IsHalf() || k.Table != nil {
+			return errors.New("it has master weights, but is not a 16-bit float or is a table")
 		}
 		slots = slots[1:]
 	}

@@ -28,7 +28,7 @@ type Table struct {
 
 // Spec is that of the table's Key: its rows, stacked in no particular order.
 func (t *Table) Spec() tensor.Spec {
-	return tensor.Spec{DType: tensor.Float32, Shape: []int64{t.Rows, int64(t.Options.Dim)}}
+	return tensor.Spec{DType: t.Options.DType.DType(), Shape: []int64{t.Rows, int64(t.Options.Dim)}}
 }
 
 func indexSpec(count int64) tensor.Spec {

@@ -41,7 +41,7 @@ var kinds = []Message{
 	(*Done)(nil), (*Describe)(nil), (*State)(nil), (*Reset)(nil), (*Export)(nil), (*Import)(nil),
 	(*DescribeResidual)(nil), (*Residual)(nil), (*SetResidual)(nil), (*DropResiduals)(nil), (*UndoResiduals)(nil),
 	(*Page)(nil), (*ImportTable)(nil), (*ImportEnd)(nil), (*Initialize)(nil),
-	(*SetRows)(nil), (*DeleteRows)(nil), (*CountRows)(nil), (*Room)(nil), (*ScanRows)(nil),
+	(*SetRows)(nil), (*DeleteRows)(nil), (*CountRows)(nil), (*Room)(nil), (*ReserveRows)(nil), (*ScanRows)(nil),
 	(*HoldSnapshot)(nil), (*ReleaseSnapshot)(nil), (*DescribeSnapshot)(nil), (*Held)(nil), (*ReadSnapshot)(nil), (*SnapshotRead)(nil),
 	(*Resume)(nil), (*Replay)(nil), (*Replayed)(nil), (*Fence)(nil), (*Leave)(nil), (*Confirm)(nil), (*Taken)(nil), (*Deposit)(nil),
 	(*Doubt)(nil), (*Poll)(nil), (*Standing)(nil), (*Resolution)(nil),

@@ -128,7 +128,7 @@ func (l *Layout) PartOfRow(id int64) int {
 
 // MayRefuse reports whether one part of the key may have to refuse an update that the others could take.
 func (l *Layout) MayRefuse() bool {
-	return len(l.Parts) > 1 && l.Table != nil && l.Table.Budgeted() && !l.Table.Evict
+	return len(l.Parts) > 1 && l.Table != nil && (l.Table.Budgeted() && !l.Table.Evict || l.Table.Tiered())
 }
 
 // Staged reports whether a push counts only once every part has all of it. That matters where a store outlives a

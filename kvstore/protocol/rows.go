@@ -105,6 +105,11 @@ func (m *Room) code(c *codec) {
 	number(c, &m.Free)
 }
 
+// ReserveRows has a table with MaxMemory reserve its disk for Count new rows. The reply is Done, which may refuse.
+type ReserveRows struct{ Count int }
+
+func (m *ReserveRows) code(c *codec) { number(c, &m.Count) }
+
 // ScanRows asks a table for a Page of up to Count rows from Cursor on, in WriteFormat.
 type ScanRows struct{ Cursor, Count int }
 

@@ -70,7 +70,7 @@ func (m *State) code(c *codec) {
 	number(c, &present)
 	form := Form{Spec: tensor.Spec{DType: tensor.Float32}, Table: m.Table}
 	c.form(&form)
-	for _, count := range []*int64{&m.Stats.Rows, &m.Stats.Candidates, &m.Stats.Evicted, &m.Stats.Bytes} {
+	for _, count := range []*int64{&m.Stats.Rows, &m.Stats.Candidates, &m.Stats.Evicted, &m.Stats.Bytes, &m.Stats.Fetched, &m.Stats.Stalls} {
 		number(c, count)
 	}
 	if !c.reading {
@@ -181,10 +181,16 @@ const ImportHeadBytes = 16
 type ImportTable struct {
 	Candidates  bool
 	Heads, Data []byte
+	// DType is that of the weights in Data, which need not be the table's.
+	DType table.Precision
 }
 
 func (m *ImportTable) code(c *codec) {
 	c.flag(&m.Candidates)
+	number(c, &m.DType)
+	if m.DType > table.BFloat16 {
+		c.check(wire.Malformed("saved rows are of an unknown type"))
+	}
 	c.bytes(&m.Heads)
 	c.data(&m.Data)
 }

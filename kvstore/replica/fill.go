@@ -87,7 +87,7 @@ func (f *fill) next(frame *wire.Frame, fields wire.Fields) (*buffer.Buffer, bool
 			f.learner.finishFill(frame, fields)
 			return nil, true
 		}
-		if !l.check(p.partition, f.choose()) {
+		if f.mustWait() || !l.check(p.partition, f.choose()) {
 			return nil, false
 		}
 		if p.tail.Len() > 0 {

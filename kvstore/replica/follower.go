@@ -14,9 +14,11 @@ type follower struct {
 	ackDue    bool
 	committed uint64
 	assembler assembler
+	paused    bool // by the Pacer
 
 	// A learner's:
 	fillBytes int
+	learning  uint64   // the object of the latest record
 	restorer  Restorer // of the object whose snapshot is arriving
 }
 
@@ -44,7 +46,7 @@ func (f *follower) next(frame *wire.Frame, fields wire.Fields) (memory *buffer.B
 	case f.helloDue:
 		f.helloDue = false
 		hello{version: f.log.version, last: f.last()}.encode(frame, fields)
-	case f.ackDue:
+	case f.ackDue && !f.paused:
 		f.ackDue = false
 		ack{whole: f.whole, last: f.last(), fillBytes: f.fillBytes}.encode(frame, fields)
 	default:
@@ -104,7 +106,7 @@ func (f *follower) commit(last uint64) error {
 }
 
 func (f *follower) advance() {
-	for f.applied < f.committed {
+	for !f.mustWait() && f.applied < f.committed {
 		if !f.applyNext() {
 			return
 		}
@@ -133,7 +135,10 @@ func (f *follower) takeRecord(frame *wire.Frame) error {
 		f.acknowledge()
 		return f.commit(a.committed)
 	}
-	l.check(f.partition, f.learn(a.kind, e.Record))
+	f.learning = e.Object
+	if l.check(f.partition, f.learn(a.kind, e.Record)) {
+		f.mustWait()
+	}
 	l.entries.free(e)
 	return nil
 }

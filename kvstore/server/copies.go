@@ -48,6 +48,7 @@ type partition struct {
 func newCopies(s *Server, id uint64) *copies {
 	c := &copies{server: s, id: id, workspace: shard.NewWorkspace(&s.site.Loop.Pool), partitions: map[int]*partition{}}
 	c.workspace.Trace = s.site.Node.Trace
+	c.workspace.Disk = &s.disk
 	c.log = replica.OnLoop(s.site.Loop, id, c)
 	return c
 }

@@ -55,6 +55,7 @@ func newGroup(s *Server, id uint64, spec protocol.GroupSpec, routes Routes) *gro
 	g.Server = s.site.Name(s.site.Node.ID)
 	g.Programmed = s.program.takes(UpdateEvent)
 	g.Trace = s.site.Node.Trace
+	g.Disk = &s.disk
 	for position, node := range spec.Members {
 		g.positions[node] = position
 	}

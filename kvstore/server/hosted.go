@@ -22,6 +22,10 @@ type hosted struct {
 	readers   []*reader // by member, as they are needed
 	active    bool      // it is in group.active
 	freed     bool
+	// awaitsDisk is set while it is in disk.waiting.
+	awaitsDisk bool
+	// reads of its snapshot wait here for the disk. The saving worker bounds them.
+	reads fifo.Queue[waitingRead]
 
 	// The rest is for a replicated group. settling has the functions that wait for a count in Effects.Settled.
 	copy       *shard.Copy
@@ -35,6 +39,10 @@ func (h *hosted) receive(member int, ticket uint64, message protocol.Message) er
 		h.describeSnapshot(member, ticket, message)
 		return nil
 	case *protocol.ReadSnapshot:
+		if h.reads.Len() > 0 || !h.fetch(message) {
+			h.reads.Push(waitingRead{member, h.group.members[member].peer, ticket, protocol.Clone(message).(*protocol.ReadSnapshot)})
+			return nil
+		}
 		return h.readSnapshot(member, ticket, message)
 	}
 	return h.step(shard.Event{Member: member, Ticket: ticket, Body: message})
@@ -66,6 +74,9 @@ func (h *hosted) step(event shard.Event) error {
 	}
 	for _, offer := range effects.Offers {
 		g.server.program.offer(h, offer)
+	}
+	if effects.AwaitsDisk {
+		g.server.disk.await(h)
 	}
 	if h.copy != nil {
 		h.replicate(effects)

@@ -27,6 +27,7 @@ type Server struct {
 	early      map[uint64]*early
 	program    *Program // nil unless a server program started this node
 
+	disk    disk
 	decoder protocol.Decoder
 	// An answer is encoded while other messages are posted, so each has its own encoder.
 	posts, answers protocol.Encoder
@@ -39,6 +40,7 @@ func Install(site *node.Site) node.Server { return install(site, nil) }
 
 func install(site *node.Site, program *Program) *Server {
 	s := &Server{site: site, groups: map[uint64]*group{}, replicated: map[uint64]*copies{}, early: map[uint64]*early{}, program: program}
+	s.disk.server = s
 	site.Loop.Handle(wire.ServiceReplica, s.receiveRecords)
 	site.Loop.Handle(wire.ServiceKeyServer, s.receive)
 	return s

@@ -110,7 +110,13 @@ func (q *queue) write(from *member, ticket uint64, request protocol.Message) {
 	}
 	record, err := NewRecord(q.group.Pool, &protocol.Write{Session: from.session(), Ticket: ticket, Request: request})
 	if q.check(err) {
+		if q.tiered() {
+			request = protocol.Clone(request)
+		}
 		q.exclusive(func() bool {
+			if !q.hasRequested(request) {
+				return false
+			}
 			q.propose(record, wholePart, reply)
 			return true
 		}, record.Release)
@@ -140,13 +146,16 @@ func (q *queue) transact(t *transaction) bool {
 	id := protocol.TransactionID{Epoch: q.group.Epoch, Number: t.number}
 	switch outcome := q.vote.outcome; {
 	case !q.layout.Voted(&q.group.GroupSpec):
+		if !q.hasPushed(t.pushes) {
+			return false
+		}
 		q.propose(q.recordOf(t, protocol.TransactionID{}), wholePart, t.done)
 		return true
 	case outcome != nil:
 		q.vote = vote{}
 		q.proposeMessage(&protocol.Decision{ID: id, Outcome: *outcome}, t.done)
 		return true
-	case !t.prepared && (q.proposed.none() || !q.layout.MayRefuse()): // A table's room depends on every earlier record.
+	case !t.prepared && (q.proposed.none() || !q.layout.MayRefuse()) && q.hasPushed(t.pushes): // A table's room depends on every earlier record.
 		t.prepared = true
 		q.propose(q.recordOf(t, id), wholePart, func(error) {
 			q.vote.cast = true
@@ -164,8 +173,11 @@ func (q *queue) recordOf(t *transaction, id protocol.TransactionID) (record Reco
 		sum := &q.group.rowSum
 		defer sum.Shrink()
 		sum.Sum(q.layout.Form, t.pushes)
-		if q.layout.MayRefuse() {
-			t.refusal = q.refusal(&t.rowUpdate, q.table.Fits(sum, q.how(&t.rule, t.contributors)))
+		switch rule := q.how(&t.rule, t.contributors); {
+		case q.layout.MayRefuse():
+			t.refusal = q.refusal(&t.rowUpdate, q.table.Fits(sum, rule))
+		case q.tiered():
+			t.refusal = q.refusal(&t.rowUpdate, q.table.FitsDisk(sum, rule))
 		}
 		var err error
 		t.gradients, err = sum.Encode(q.group.Pool, q.layout.Form)

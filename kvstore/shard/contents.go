@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // Workspace is what the parts of one store on one loop need to apply updates.
@@ -20,6 +21,8 @@ type Workspace struct {
 	Pool *buffer.Pool
 	// Trace may be nil. Nothing depends on what it records.
 	Trace *trace.Recorder
+	// Disk may be nil if no table has MaxMemory. Nothing depends on when its transfers end.
+	Disk table.Disk
 
 	optimizers cache[optim.Settings]
 	codecs     cache[compress.Settings]
@@ -89,13 +92,13 @@ type contents struct {
 	table   *storage.Table
 }
 
-func newContents(pool *buffer.Pool, layout *protocol.Layout, index int) contents {
+func newContents(w *Workspace, layout *protocol.Layout, index int) contents {
 	c := contents{layout: layout, index: index, part: layout.Parts[index]}
 	if layout.Table != nil {
-		c.table = storage.NewTable(pool, layout)
+		c.table = storage.NewTable(w.Pool, w.Disk, layout)
 		c.storage = c.table
 	} else {
-		c.dense = storage.NewDense(pool, layout, c.part)
+		c.dense = storage.NewDense(w.Pool, layout, c.part)
 		c.storage = c.dense
 	}
 	return c

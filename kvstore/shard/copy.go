@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // Copy is all that one part of a replicated key has committed. Only records change it, so the primary's and each
@@ -20,6 +21,7 @@ type Copy struct {
 	// prepared is the record of a Transaction that waits for its Decision. Its Meta is nil if there is none.
 	prepared Record
 	deposits deposits
+	fetch    table.Fetch // for the next record
 }
 
 // Record is an entry of a partition's log. If its message has data, that is the only buffer of Payload.
@@ -63,7 +65,7 @@ func (r *Record) Release() {
 
 // NewCopy makes an empty copy of the part at index in the layout.
 func NewCopy(workspace *Workspace, layout *protocol.Layout, index int) *Copy {
-	return &Copy{contents: newContents(workspace.Pool, layout, index), workspace: workspace}
+	return &Copy{contents: newContents(workspace, layout, index), workspace: workspace}
 }
 
 // Apply takes a committed record, with its message. The record is lent, and its buffers may be written.
@@ -100,7 +102,7 @@ func (c *Copy) Apply(record Record, message protocol.Message) (refusal, err erro
 		err = wire.Malformed("a record of key %s is of type %T", c.layout.Name, message)
 	}
 	c.deposits.drop(func(id protocol.DepositID) bool { return id.Round.Before(c.ledger.Next) })
-	return refusal, err
+	return refusal, cmp.Or(err, c.checkDisk())
 }
 
 func (c *Copy) beginSpan(name string, of protocol.Origin) *trace.Span {

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // member is what a shard has from one worker process, and what it owes it.
@@ -48,6 +49,9 @@ type pull struct {
 	priority int32
 	byRows   bool
 	ids      []int64
+	// The rows of the answer's first fetchedFrames pieces have been brought from the disk.
+	fetchedFrames int
+	fetch         table.Fetch
 }
 
 func (m *member) session() protocol.Session {

@@ -8,6 +8,7 @@ import (
 	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/storage"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // origin is what an update came from: a round, or else the unit of a member's asynchronous pushes with the given number.
@@ -46,7 +47,7 @@ type task struct {
 }
 
 // queue applies a shard's updates and serves its requests, in order. Most run at once. A task waits only for
-// the server's program, or for a word from the key's coordinator.
+// the server's program, for the disk, or for a word from the key's coordinator.
 type queue struct {
 	*scope
 	adds bool // a gradient that has no optimizer is added to the weights
@@ -56,6 +57,7 @@ type queue struct {
 	vote     vote
 	ballots  ballots
 	proposed proposals
+	fetch    table.Fetch // for the oldest task
 }
 
 // clear reports whether nothing that is queued comes before an update of a range of chunks.
@@ -180,10 +182,13 @@ func (q *queue) request(from *member, ticket uint64, request protocol.Message) {
 		q.write(from, ticket, request)
 		return
 	}
-	if q.busy() {
+	if q.busy() || q.tiered() {
 		request = protocol.Clone(request)
 	}
-	q.afterCommits(func() {
+	q.exclusive(func() bool {
+		if !q.proposed.none() || !q.hasRequested(request) {
+			return false
+		}
 		replied := false
 		reply := func(message protocol.Message, memory *buffer.Buffer) {
 			replied = true
@@ -192,7 +197,8 @@ func (q *queue) request(from *member, ticket uint64, request protocol.Message) {
 		if q.check(q.storage.Serve(request, reply)) && !replied {
 			reply(new(protocol.Done), nil)
 		}
-	})
+		return true
+	}, nil)
 }
 
 func (q *queue) reply(to *member, ticket uint64, message protocol.Message, memory *buffer.Buffer) {
@@ -213,11 +219,14 @@ type rowUpdate struct {
 	contributors int
 }
 
-// applyRows is for a task that has the whole shard. It returns false while it waits for the other parts' votes.
+// applyRows is for a task that has the whole shard. It returns false while it waits for the disk or for votes.
 // A refusal means that no row has changed on any part, and is returned on one part at least.
 func (q *queue) applyRows(u *rowUpdate) (done bool, refusal error) {
 	if q.programmed(&u.rule) {
 		return true, q.refusal(u, status.Errorf(status.Argument, "its program's updater takes whole values, not rows; call set_optimizer for this key"))
+	}
+	if !q.vote.cast && !q.hasPushed(u.pushes) {
+		return false, nil
 	}
 	rule := q.how(&u.rule, u.contributors)
 	if q.layout.MayRefuse() {
@@ -226,6 +235,13 @@ func (q *queue) applyRows(u *rowUpdate) (done bool, refusal error) {
 	sum := &q.group.rowSum
 	span := q.beginSpan("update rows", u.origin)
 	sum.Sum(q.layout.Form, u.pushes)
+	if q.tiered() {
+		if err := q.table.FitsDisk(sum, rule); err != nil {
+			span.End(err)
+			q.table.Skip()
+			return true, q.refusal(u, err)
+		}
+	}
 	err := q.updateRows(sum, rule, span)
 	if len(q.layout.Parts) > 1 && (q.table == nil || !q.layout.Table.Budgeted()) {
 		// Memory has run out, and the other parts have gone ahead.

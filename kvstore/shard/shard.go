@@ -47,7 +47,7 @@ type Shard struct {
 
 // New makes the shard of the part at index in the layout. It takes only Fill until it has every chunk.
 func New(group *Group, layout *protocol.Layout, index int) *Shard {
-	return newShard(group, newContents(group.Pool, layout, index))
+	return newShard(group, newContents(group.Workspace, layout, index))
 }
 
 func newShard(group *Group, of contents) *Shard {
@@ -102,6 +102,7 @@ func (s *Shard) stepUnfilled(from *member, body any) error {
 		switch {
 		case s.dense != nil && len(body.Data) != 0 && len(body.Data) != s.dense.ChunkBytes(s.filled, s.layout.Spec.DType):
 			return wire.Malformed("chunk %d of key %s was created at the wrong size", s.part.First+s.filled, s.layout.Name)
+		case s.table != nil && !s.check(s.table.Err()):
 		case s.replicated():
 			s.queue.proposeMessage(body, nil)
 		case s.dense != nil:
@@ -259,12 +260,13 @@ func (s *Shard) pullRows(reader *member, asked *protocol.PullRows) error {
 	if asked.Last {
 		s.pull(reader, pull{bound: asked.Round, priority: asked.Priority, byRows: true, ids: reader.asking})
 		reader.asking = nil
+		s.expectPull(reader)
 	}
 	return nil
 }
 
 func (s *Shard) answerable(reader *member) bool {
-	return reader.pulls.Len() > 0 && s.policy.answerable(reader)
+	return reader.pulls.Len() > 0 && s.policy.answerable(reader) && s.hasPulled(reader)
 }
 
 // answer makes the next piece of a member's oldest pull, and reports whether there was one.
@@ -285,6 +287,10 @@ func (s *Shard) answer(reader *member) bool {
 			return false
 		}
 		s.storage.ReadRows(oldest.ids[first:end], memory.Data)
+		if s.tiered() && !s.check(s.table.Err()) {
+			memory.Release()
+			return false
+		}
 		pieces = format.Frames(len(oldest.ids))
 	} else {
 		memory, codec = s.dense.Read(reader.answered)

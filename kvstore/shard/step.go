@@ -34,7 +34,7 @@ type (
 	Departed struct{}
 	// Joining says that the member is a replacement, and is about to become present.
 	Joining struct{}
-	// Changed follows any change of the group's membership.
+	// Changed follows any change of the group's membership, and Effects.AwaitsDisk.
 	Changed struct{}
 	// Updated returns an Offer, with the new weights written over its Gradient.
 	Updated struct{ Offer *Offer }
@@ -61,6 +61,8 @@ type Effects struct {
 	Sends    []Send
 	Readable []Readable
 	Offers   []*Offer
+	// AwaitsDisk asks for a Changed once a transfer of the workspace's Disk has ended.
+	AwaitsDisk bool
 	// Records are for the partition's log, which takes their buffers. Each is followed by an Applied.
 	Records  []Record
 	Resolved bool

@@ -80,6 +80,8 @@ func (s *Stream) Describe(key *protocol.Layout) (total protocol.State, err error
 		stats.Candidates += state.Stats.Candidates
 		stats.Evicted += state.Stats.Evicted
 		stats.Bytes += state.Stats.Bytes
+		stats.Fetched += state.Stats.Fetched
+		stats.Stalls += state.Stats.Stalls
 		return nil
 	})
 	total.Stats = stats

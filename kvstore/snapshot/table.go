@@ -117,6 +117,7 @@ func (t *tableImport) deletions(ids *column, entries int) (requests []Request) {
 // deal gives each entry to its part. The first two columns are the ids and the ages.
 func (t *tableImport) deal(columns []*column, entries int) {
 	for part := range t.byPart {
+		t.byPart[part].DType = t.from.Table.Options.DType
 		t.byPart[part].Heads = t.byPart[part].Heads[:0]
 		t.byPart[part].Data = t.byPart[part].Data[:0]
 	}
@@ -138,7 +139,7 @@ func cut(byPart []protocol.ImportTable, candidates bool, bodyBytes int) (request
 		for first, entries := 0, len(all.Heads)/headBytes; first < entries; first += most {
 			end := min(first+most, entries)
 			requests = append(requests, Request{part, &protocol.ImportTable{
-				Candidates: candidates, Heads: all.Heads[first*headBytes : end*headBytes], Data: all.Data[first*bodyBytes : end*bodyBytes],
+				Candidates: candidates, DType: all.DType, Heads: all.Heads[first*headBytes : end*headBytes], Data: all.Data[first*bodyBytes : end*bodyBytes],
 			}})
 		}
 	}

@@ -163,3 +163,5 @@ func (v *denseView) close() {
 	v.snapshot.Close()
 	v.originals.Free()
 }
+
+func (*denseView) Fetch(*protocol.ReadSnapshot) bool { return true }

@@ -31,17 +31,20 @@ func (s *RowSum) Encode(pool *buffer.Pool, of protocol.Form) ([]*buffer.Buffer, 
 	return payload, nil
 }
 
+func encodedRows(format protocol.RowFormat, memory *buffer.Buffer) int {
+	return len(memory.Data) / (format.Bytes(2) / 2) // Two rows, with their ids and counts, have no padding.
+}
+
 // Decode makes the sum what Encode was given. It points into the buffers, which an update then spoils.
 func (s *RowSum) Decode(of protocol.Form, payload []*buffer.Buffer) error {
 	format := of.PushFormat(of.Spec.DType.Accumulator())
-	rowBytes := format.Bytes(2) / 2 // with its id and count, and no padding
 	count := 0
 	for _, memory := range payload {
-		count += len(memory.Data) / rowBytes
+		count += encodedRows(format, memory)
 	}
 	s.begin(of, count)
 	for _, memory := range payload {
-		batch, err := format.Read(memory.Data, len(memory.Data)/rowBytes)
+		batch, err := format.Read(memory.Data, encodedRows(format, memory))
 		if err != nil {
 			return err
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/rows"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // blockBytes of weights, with their gradients and state, stay in cache from being gathered to being scattered.
@@ -64,13 +65,17 @@ type RowSum struct {
 	width     int
 	slotBytes [optim.MaxSlots]int // of a row
 	block     []rowPlace
-	planes    [2 + optim.MaxSlots][]uint64
+	planes    [3 + optim.MaxSlots][]uint64
+	rounding  table.Rounding
 }
 
 // rowPlace is one row's memory. All is of the accumulator's type but narrowed, a 16-bit key's value.
 type rowPlace struct {
 	gradient, weights, narrowed []byte
 	state                       [optim.MaxSlots][]byte
+	// rounded is a 16-bit table's row, of which weights is then a copy.
+	rounded []byte
+	id      int64
 }
 
 // Sum adds each id's gradients into its first, in the order of the pushes. They must outlive the sum.
@@ -134,6 +139,9 @@ func (s *RowSum) apply(rule Rule, step uint64, find func(number int)) {
 		for number := first; number < min(first+perBlock, len(s.IDs)); number++ {
 			find(number)
 		}
+		if len(s.block) > 0 && s.block[0].rounded != nil {
+			s.widen()
+		}
 		if rule.Optimizer != nil && len(s.block) > 0 {
 			s.optimize(rule.Optimizer, &work)
 		}
@@ -144,6 +152,17 @@ func (s *RowSum) apply(rule Rule, step uint64, find func(number int)) {
 func (s *RowSum) addToBlock(number int) *rowPlace {
 	s.block = append(s.block, rowPlace{gradient: s.gradients[number]})
 	return &s.block[len(s.block)-1]
+}
+
+// widen gives the block of a 16-bit table float32 copies of its weights.
+func (s *RowSum) widen() {
+	bytes := s.rowBytes()
+	copies := s.plane(2+optim.MaxSlots, len(s.block)*bytes)
+	for i := range s.block {
+		row := &s.block[i]
+		row.weights = copies[i*bytes:][:bytes]
+		reduce.Widen(s.rounding.DType(), row.weights, row.rounded)
+	}
 }
 
 // prefetch starts to fetch a row while the block's others are found.
@@ -197,6 +216,10 @@ func (s *RowSum) scatter(adds bool) {
 		row := &s.block[i]
 		if adds {
 			reduce.Accumulate(s.dtype.Accumulator(), row.gradient, row.weights)
+		}
+		if row.rounded != nil {
+			s.rounding.Store(row.id, row.rounded, tensor.View[float32](row.gradient))
+			continue
 		}
 		copy(row.weights, row.gradient)
 		if row.narrowed != nil {

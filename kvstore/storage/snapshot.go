@@ -7,6 +7,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/storage/pieces"
+	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // Snapshot is a part as it was at one moment, and is read in pieces while the part changes, or after it has been freed.
@@ -52,6 +53,12 @@ type checkedSnapshot struct {
 	digest digest
 	meta   wire.Fields
 	ended  bool
+}
+
+// Ready reports whether Next would not wait for the disk.
+func (s *checkedSnapshot) Ready() bool {
+	rows, isTable := s.Snapshot.(*table.Snapshot)
+	return !isTable || rows.Ready()
 }
 
 func (s *checkedSnapshot) Next() ([]byte, *buffer.Buffer, error) {

@@ -16,6 +16,7 @@ import (
 
 // transfer reads a snapshot bit by bit. Like a link, it holds pieces for a while before the restorer sees them.
 type transfer struct {
+	from     *subject
 	snapshot Snapshot
 	taken    int // after so many changes
 	inFlight []heldPiece
@@ -38,11 +39,13 @@ func (p heldPiece) bytes() []byte {
 
 func beginTransfer(t *testing.T, from *subject, taken int) *transfer {
 	restored := newEmptySubject(t, from.layout)
-	return &transfer{snapshot: from.part.Snapshot(), taken: taken, restored: restored, restorer: restored.part.Restore()}
+	return &transfer{from: from, snapshot: from.part.Snapshot(), taken: taken, restored: restored, restorer: restored.part.Restore()}
 }
 
 func (x *transfer) advance(t *testing.T, pieces, held int) {
 	for ; pieces > 0 && !x.ended; pieces-- {
+		x.from.fetch(func(*Table, *table.Fetch) bool { return x.snapshot.(*checkedSnapshot).Ready() })
+		x.restored.disk.advance()
 		meta, data, err := x.snapshot.Next()
 		must(t, err)
 		x.ended = meta == nil
@@ -136,8 +139,10 @@ func TestARestoredTableIsItsTwin(t *testing.T) {
 		{MaxAge: 4},
 		{AdmitAfter: 3},
 		{MaxBytes: 120 << 10, Evict: true, AdmitAfter: 2, MaxAge: 9},
+		{MaxMemory: 100 << 10},
+		{MaxMemory: 40 << 10, MaxAge: 4, DType: table.Float16},
 	}
-	for seed := range seeds(36) {
+	for seed := range seeds(40) {
 		spec := specs[seed%uint64(len(specs))]
 		spec.Dim, spec.Initializer, spec.Scale, spec.Seed = 33, table.Normal, 1, seed
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { checkSnapshots(t, seed, tableLayout(spec)) })

@@ -91,7 +91,7 @@ func TestAFullTableRefusesNewRowsAndTakesOldOnes(t *testing.T) {
 	var pool buffer.Pool
 	defer pool.Close()
 	form := protocol.TableForm(table.Spec{Dim: 1, MaxRows: 1})
-	rows := NewTable(&pool, &protocol.Layout{Form: form, Parts: make([]placement.Part, 1)})
+	rows := NewTable(&pool, nil, &protocol.Layout{Form: form, Parts: make([]placement.Part, 1)})
 	defer rows.Free()
 	must(t, pushRow(t, rows, &pool, form, 5, 1, Rule{Adds: true}))
 	if err := pushRow(t, rows, &pool, form, 6, 1, Rule{Adds: true}); status.CodeOf(err) != status.Resource {

@@ -30,6 +30,7 @@ type subject struct {
 	layout   *protocol.Layout
 	part     Part
 	dense    *Dense // nil for a table
+	disk     *memoryDisk
 	sum      RowSum
 	outcomes []string
 }
@@ -46,14 +47,14 @@ func tableLayout(spec table.Spec) *protocol.Layout {
 }
 
 func newEmptySubject(t *testing.T, layout *protocol.Layout) *subject {
-	s := &subject{t: t, pool: new(buffer.Pool), layout: layout}
+	s := &subject{t: t, pool: new(buffer.Pool), layout: layout, disk: newMemoryDisk()}
 	// Huge pages would take longer to fault in than the tests take.
 	s.pool.Source = func(bufferBytes, _ int) (buffer.Mapping, error) { return buffer.Private(bufferBytes, 4*bufferBytes) }
 	if layout.Table == nil {
 		s.dense = NewDense(s.pool, layout, layout.Parts[0])
 		s.part = s.dense
 	} else {
-		s.part = NewTable(s.pool, layout)
+		s.part = NewTable(s.pool, s.disk, layout)
 	}
 	t.Cleanup(s.close)
 	return s
@@ -69,6 +70,10 @@ func newSubject(t *testing.T, layout *protocol.Layout) *subject {
 
 func (s *subject) close() {
 	s.part.Free()
+	s.disk.drain()
+	if s.disk.open > 0 && !s.t.Failed() {
+		s.t.Error("a file has leaked")
+	}
 	s.pool.Trim()
 	s.pool.Trim()
 	if s.pool.MappedBytes() > 0 && !s.t.Failed() {
@@ -109,6 +114,7 @@ func (s *subject) ruleOf(seed uint64) Rule {
 }
 
 func (s *subject) change(next change, byRecord bool) {
+	s.disk.advance()
 	random := rand.New(rand.NewPCG(next.seed, 0))
 	switch kind := random.IntN(10); {
 	case kind == 0:
@@ -165,6 +171,7 @@ func (s *subject) pushRows(random *rand.Rand, ids []int64, rule Rule, byRecord b
 		given := protocol.RowBatch{IDs: batch, Counts: slices.Repeat([]uint32{1}, len(batch)), Rows: drawValues(random, wide, len(batch)*form.Width())}
 		must(s.t, push.Append(s.pool, form, wide, given))
 	}
+	s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchPushes(wait, []*RowPush{&push}) })
 	sum := &s.sum
 	sum.Sum(form, []*RowPush{&push})
 	if byRecord {
@@ -181,6 +188,7 @@ func (s *subject) pushRows(random *rand.Rand, ids []int64, rule Rule, byRecord b
 
 // serve describes each reply.
 func (s *subject) serve(request protocol.Message) (replies []string) {
+	s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchRequest(wait, request) })
 	must(s.t, s.part.Serve(request, func(reply protocol.Message, memory *buffer.Buffer) {
 		defer memory.Release()
 		var seen any = reply
@@ -276,6 +284,10 @@ func (s *subject) changeDense(random *rand.Rand) {
 func (s *subject) observe() []string {
 	var state *protocol.State
 	must(s.t, s.part.Serve(new(protocol.Describe), func(reply protocol.Message, _ *buffer.Buffer) { state = reply.(*protocol.State) }))
+	state.Stats.Fetched, state.Stats.Stalls = 0, 0
+	if state.Table != nil {
+		state.Table.MaxMemory = 0
+	}
 	var ids []int64
 	for id, end := s.idRange(); id < end; id++ {
 		ids = append(ids, id)

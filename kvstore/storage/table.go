@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
@@ -20,9 +21,11 @@ type Table struct {
 	heldView
 }
 
-// NewTable makes an empty part.
-func NewTable(pool *buffer.Pool, layout *protocol.Layout) *Table {
-	return &Table{pool: pool, form: layout.Form, rows: table.New(*layout.Table, len(layout.Parts))}
+// NewTable makes an empty part. Only a table with MaxMemory needs a disk, and Err says if it cannot use that.
+func NewTable(pool *buffer.Pool, disk table.Disk, layout *protocol.Layout) *Table {
+	t := &Table{pool: pool, form: layout.Form, rows: table.New(*layout.Table, len(layout.Parts))}
+	t.rows.UseDisk(disk)
+	return t
 }
 
 // CheckIDs implements Part. A table holds any id.
@@ -32,7 +35,9 @@ func (*Table) CheckIDs([]int64) error { return nil }
 func (t *Table) ReadRows(ids []int64, into []byte) { t.rows.Read(ids, tensor.View[float32](into)) }
 
 // Bytes implements Part.
-func (t *Table) Bytes() int { return int(t.rows.Stats().Rows) * 4 * t.form.Width() }
+func (t *Table) Bytes() int {
+	return int(t.rows.Stats().Rows) * t.form.Table.DType.DType().Size() * t.form.Width()
+}
 
 // Free implements Part.
 func (t *Table) Free() {
@@ -54,9 +59,14 @@ func (s *RowSum) makeSlots() []int32 {
 	return s.slots
 }
 
-// Fits returns the error that UpdateRows would, and changes nothing.
+// Fits returns the error that UpdateRows or FitsDisk would, and changes no row.
 func (t *Table) Fits(sum *RowSum, rule Rule) error {
-	return t.rows.Fits(t.stateFor(rule), sum.IDs, sum.counts, sum.makeSlots())
+	if t.form.Table.Budgeted() {
+		if err := t.rows.Fits(t.stateFor(rule), sum.IDs, sum.counts, sum.makeSlots()); err != nil {
+			return err
+		}
+	}
+	return t.FitsDisk(sum, rule)
 }
 
 // Skip counts a refused update as one of no rows. Rows go on ageing, which may make room.
@@ -64,6 +74,7 @@ func (t *Table) Skip() { _ = t.rows.Round(nil, nil, nil) }
 
 // UpdateRows implements Part. An update that fails counts as Skip does.
 func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
+	defer t.rows.Tidy()
 	if err := t.rows.SetState(t.stateFor(rule)); err != nil {
 		t.Skip()
 		return err
@@ -74,13 +85,22 @@ func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
 	if rule.Optimizer != nil {
 		t.rows.Steps++
 	}
+	halves := t.form.Table.DType != table.Float32
+	sum.rounding = t.rows.Rounding(rule.Optimizer != nil)
 	sum.apply(rule, t.rows.Steps, func(number int) {
 		at := sum.slots[number]
 		if at < 0 {
 			return
 		}
 		row := sum.addToBlock(number)
-		row.weights = tensor.BytesOf(t.rows.Weights(at))
+		row.weights = t.rows.Stored(at)
+		switch {
+		case halves && rule.replaces():
+			// A value that is given, and not accumulated, loses least by going to the nearest.
+			row.gradient = append(row.gradient[:0], t.rows.Narrow(tensor.View[float32](row.gradient))...)
+		case halves:
+			row.rounded, row.id = row.weights, sum.IDs[number]
+		}
 		for slot, bytes := range sum.slotBytes {
 			if bytes > 0 {
 				row.state[slot] = tensor.BytesOf(t.rows.Slot(slot, at))
@@ -93,6 +113,7 @@ func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
 
 // Serve implements Part.
 func (t *Table) Serve(request protocol.Message, reply Reply) error {
+	defer t.rows.Tidy()
 	switch request := request.(type) {
 	case *protocol.Describe:
 		reply(t.describe(), nil)
@@ -113,6 +134,8 @@ func (t *Table) Serve(request protocol.Message, reply Reply) error {
 		absent, free := t.rows.Count(given.IDs)
 		reply(&protocol.Room{Absent: absent, Free: free}, nil)
 		return err
+	case *protocol.ReserveRows:
+		reply(&protocol.Done{Refusal: t.rows.CheckRoom(t.rows.State(), request.Count)}, nil)
 	case *protocol.ScanRows:
 		return t.scanRows(request, reply)
 	case *protocol.HoldSnapshot:
@@ -122,7 +145,7 @@ func (t *Table) Serve(request protocol.Message, reply Reply) error {
 	case *protocol.Reset:
 		return t.reset(&request.State)
 	case *protocol.ImportTable:
-		return t.importEntries(request)
+		return cmp.Or(t.importEntries(request), t.rows.CheckOverflow())
 	case *protocol.ImportEnd:
 		t.rows.Restored()
 	default:
@@ -149,7 +172,7 @@ func (t *Table) setRows(given protocol.RowBatch) error {
 		if err != nil {
 			return err
 		}
-		weights, row := tensor.BytesOf(t.rows.Weights(at)), given.Rows[i*rowBytes:][:rowBytes]
+		weights, row := t.rows.Stored(at), t.rows.Narrow(tensor.View[float32](given.Rows[i*rowBytes:][:rowBytes]))
 		if slot := optim.WeightSlot(t.rows.State().Class); slot >= 0 && !bytes.Equal(weights, row) {
 			clear(t.rows.Slot(slot, at))
 		}
@@ -158,9 +181,13 @@ func (t *Table) setRows(given protocol.RowBatch) error {
 	return nil
 }
 
+func (t *Table) pageRows(request *protocol.ScanRows) int {
+	return min(request.Count, wire.MaxPayloadBytes/t.form.WriteFormat().Bytes(1))
+}
+
 func (t *Table) scanRows(request *protocol.ScanRows, reply Reply) error {
 	format := t.form.WriteFormat()
-	slots := make([]int32, min(request.Count, wire.MaxPayloadBytes/format.Bytes(1)))
+	slots := make([]int32, t.pageRows(request))
 	count, cursor := t.rows.Scan(request.Cursor, slots)
 	page, err := t.pool.Get(format.Bytes(count))
 	if err != nil {
@@ -169,7 +196,11 @@ func (t *Table) scanRows(request *protocol.ScanRows, reply Reply) error {
 	batch := format.View(page.Data, count)
 	for i, at := range slots[:count] {
 		batch.IDs[i] = t.rows.ID(at)
-		copy(batch.Rows[i*format.RowBytes:], tensor.BytesOf(t.rows.Weights(at)))
+		t.rows.ReadWeights(at, tensor.View[float32](batch.Rows[i*format.RowBytes:][:format.RowBytes]))
+	}
+	if err := t.rows.Err(); err != nil {
+		page.Release()
+		return err
 	}
 	reply(&protocol.Page{Cursor: cursor, Data: page.Data}, page)
 	return nil

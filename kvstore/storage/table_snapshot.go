@@ -16,7 +16,9 @@ func (t *Table) reset(saved *protocol.State) error {
 			state.Widths[plane-protocol.FirstSlotPlane] = classWidth(saved.Class, t.form.Width())
 		}
 	}
-	t.rows.Free()
+	if err := t.rows.Reset(); err != nil {
+		return err
+	}
 	err := t.rows.SetState(state)
 	t.rows.Steps = saved.Steps
 	return err
@@ -24,7 +26,8 @@ func (t *Table) reset(saved *protocol.State) error {
 
 func (t *Table) importEntries(request *protocol.ImportTable) error {
 	widths := t.rows.State().Widths
-	restore, bodyBytes := t.restoreRow, 4*(t.form.Width()+widths[0]+widths[1]+widths[2])
+	bodyBytes := request.DType.DType().Size()*t.form.Width() + 4*(widths[0]+widths[1]+widths[2])
+	restore := func(id, age int64, body []byte) error { return t.restoreRow(id, age, request.DType, body) }
 	if request.Candidates {
 		restore, bodyBytes = t.restoreCandidate, 8
 	}
@@ -43,12 +46,14 @@ func (t *Table) importEntries(request *protocol.ImportTable) error {
 
 func readInt64(data []byte) int64 { return int64(binary.LittleEndian.Uint64(data)) }
 
-func (t *Table) restoreRow(id, age int64, body []byte) error {
+func (t *Table) restoreRow(id, age int64, saved table.Precision, body []byte) error {
 	row, err := t.rows.Restore(id, age)
 	if err != nil {
 		return err
 	}
-	body = body[copy(tensor.BytesOf(t.rows.Weights(row)), body):]
+	weightBytes := saved.DType().Size() * t.form.Width()
+	copy(t.rows.Stored(row), t.rows.Convert(saved, body[:weightBytes]))
+	body = body[weightBytes:]
 	for slot, width := range t.rows.State().Widths {
 		if width > 0 {
 			body = body[copy(tensor.BytesOf(t.rows.Slot(slot, row)), body):]

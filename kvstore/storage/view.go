@@ -10,6 +10,8 @@ import (
 type View interface {
 	// Describe says what the part was, and how much of it had changed.
 	Describe() *protocol.Held
+	// Fetch reports whether Read would not wait for the disk. If not, it is called again when a transfer has ended.
+	Fetch(request *protocol.ReadSnapshot) bool
 	// Read fills a slice for each of the request's columns.
 	Read(request *protocol.ReadSnapshot, columns [][]byte) error
 	close()
@@ -54,6 +56,10 @@ func (v *tableView) Describe() *protocol.Held {
 	held := &protocol.Held{State: *v.state}
 	held.Changes, held.HasDelta = v.rows.Changes()
 	return held
+}
+
+func (v *tableView) Fetch(request *protocol.ReadSnapshot) bool {
+	return v.rows.Fetch(request.List, request.Delta, request.First, request.Count)
 }
 
 func (v *tableView) Read(request *protocol.ReadSnapshot, columns [][]byte) error {

@@ -43,6 +43,7 @@ func (s *subject) readView(mark uint64, list table.List, delta bool, between fun
 		}
 		for range 2 {
 			between()
+			s.fetch(func(*Table, *table.Fetch) bool { return view.Fetch(request) })
 			must(s.t, view.Read(request, columns))
 		}
 		for i := range all {
@@ -58,6 +59,8 @@ func (s *subject) rowBytes(plane protocol.Plane, class string) int {
 		return 8
 	case plane.IsSlot():
 		return size * classWidth(class, s.layout.Width())
+	case s.dense == nil:
+		return s.layout.Table.DType.DType().Size() * s.layout.Width()
 	default:
 		return size * s.layout.Width()
 	}
@@ -175,6 +178,7 @@ func TestAViewIsThePartAsItWas(t *testing.T) {
 	layouts := []*protocol.Layout{
 		denseLayout(tensor.Float32, 1000, 16), denseLayout(tensor.BFloat16, 3000, 5), denseLayout(tensor.Float64, 700, 20),
 		tableLayout(table.Spec{Dim: 4}), tableLayout(table.Spec{Dim: 3, AdmitAfter: 2, MaxAge: 3}), tableLayout(table.Spec{Dim: 8, MaxRows: 400, Evict: true}),
+		tableLayout(table.Spec{Dim: 8, MaxAge: 5, MaxMemory: 40 << 10}),
 	}
 	for i, layout := range layouts {
 		deltas := 0

@@ -100,7 +100,7 @@ func (p *keyProcedure) newRowWrite(ids tensor.Tensor) (*rowWrite, error) {
 
 // checkRoom refuses a write that some part could not hold, before any has changed.
 func (w *rowWrite) checkRoom() error {
-	if !w.key.Table.Budgeted() {
+	if !w.key.Table.Budgeted() && !w.key.Table.Tiered() {
 		return nil
 	}
 	needed, free := make([]int, len(w.key.channels)), make([]int, len(w.key.channels))
@@ -116,7 +116,14 @@ func (w *rowWrite) checkRoom() error {
 				w.key.name, w.key.Table, w.store.Node.Roster.Name(w.key.channels[part].peer.ID), free[part], needed[part])
 		}
 	}
-	return err
+	if err != nil || !w.key.Table.Tiered() {
+		return err
+	}
+	var requests []snapshot.Request
+	for part, count := range needed {
+		requests = append(requests, snapshot.Request{Part: part, Message: &protocol.ReserveRows{Count: count}})
+	}
+	return w.Ask(w.key.layout, requests, nil)
 }
 
 // send gives each part its ids, with their rows unless values is nil. take may be nil.

@@ -23,6 +23,9 @@ func (s *Store) startTable(key Key, spec table.Spec) (*node.Request, error) {
 	if err := spec.Check(); err != nil {
 		return nil, err
 	}
+	if err := s.checkStorage(key, spec); err != nil {
+		return nil, err
+	}
 	if spec.Seed == table.RandomSeed {
 		spec.Seed = s.newSeed(key, spec)
 	}

@@ -69,9 +69,9 @@ static PyObject *configure_table(PyObject *args, __typeof__(gw_init_table) start
   PyObject *given;
   gw_key key;
   gw_table_options table = {.struct_size = sizeof table};
-  if (!PyArg_ParseTuple(args, "KO(LLddKiiLLLL)|O!", &store, &given, &table.dim, &table.height, &table.mean, &table.scale,
+  if (!PyArg_ParseTuple(args, "KO(LLddKiiLLLLiL)|O!", &store, &given, &table.dim, &table.height, &table.mean, &table.scale,
                         &table.seed, &table.initializer, &table.evict, &table.max_rows, &table.max_bytes, &table.max_age,
-                        &table.admit_after, handle_type, &call.handle) ||
+                        &table.admit_after, &table.dtype, &table.max_memory, handle_type, &call.handle) ||
       !read_key(&call.loan, given, &key)) {
     return call_abandon(&call);
   }

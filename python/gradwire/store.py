@@ -247,17 +247,22 @@ class Store:
         max_rows: int | None = None,
         max_bytes: int | None = None,
         evict: bool = False,
+        dtype: Any = "float32",
+        max_memory: int | None = None,
     ) -> None:
-        """Like init, for a hash table of float32 rows. It takes any int64 id, or with `height` those from 0 below it.
+        """Like init, for a hash table of rows. It takes any int64 id, or with `height` those from 0 below it.
 
         A row starts as "zeros", "uniform" in mean ± scale or "normal", by its id and rank 0's `seed`, which by default
         is drawn at random. An id reads as zeros until it has been pushed `admit_after` times, and is dropped after
         `max_age` rounds without a push. At `max_rows` or `max_bytes`, `evict` drops the rows pushed longest ago;
         without it, new rows raise ResourceError.
+
+        With a `dtype` of "float16" or "bfloat16" the servers store weights so, and calls still take float32. Rows
+        that do not fit `max_memory`, in bytes over all servers, are kept on disk under GRADWIRE_STORAGE.
         """
-        budget = {"max_age": max_age, "max_rows": max_rows, "max_bytes": max_bytes}
+        budget = {"max_age": max_age, "max_rows": max_rows, "max_bytes": max_bytes, "max_memory": max_memory}
         options = row_calls.table_options(
-            dim, initializer, mean, scale, seed, evict, height=height, admit_after=admit_after, **budget
+            dim, initializer, mean, scale, seed, evict, dtype, height=height, admit_after=admit_after, **budget
         )
         self._tracker.run(Loan(), abi.library().gw_init_table, self._customer.handle, one_key(key), options)
 

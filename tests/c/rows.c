@@ -77,6 +77,23 @@ static void tables_take_any_id(team *job) {
   team_close(job);
 }
 
+static void rows_are_stored_in_16_bits_unless_the_header_lacked_dtype(team *job) {
+  team_open(job, "dist_sync", GW_UNSET);
+  gw_table_options options = GW_TABLE_INIT;
+  options.dim = WIDTH;
+  options.dtype = GW_BFLOAT16;
+  init_table(job, "narrow", options);
+  options.struct_size = offsetof(gw_table_options, dtype);
+  init_table(job, "wide", options);
+  for (int rank = 0; rank < WORKERS; rank++) {
+    OK(on_rows(gw_row_sparse_push, job->workers[rank], "narrow", IDS(rank), ROWS(257, 3)));
+    OK(on_rows(gw_row_sparse_push, job->workers[rank], "wide", IDS(rank), ROWS(257, 3)));
+  }
+  CHECK(holds(job->workers[0], "narrow", IDS(1), ROWS(256, 3)));
+  CHECK(holds(job->workers[0], "wide", IDS(1), ROWS(257, 3)));
+  team_close(job);
+}
+
 static void a_full_table_refuses_new_rows(team *job) {
   float rows[MOST_IDS * WIDTH] = {0};
   gw_table_options options = GW_TABLE_INIT;
@@ -144,6 +161,7 @@ static void bad_arguments_use_no_round(team *job) {
 static void check_all(team *job) {
   rounds_replace_the_pushed_rows(job);
   tables_take_any_id(job);
+  rows_are_stored_in_16_bits_unless_the_header_lacked_dtype(job);
   a_full_table_refuses_new_rows(job);
   bad_arguments_use_no_round(job);
 }

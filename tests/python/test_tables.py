@@ -49,6 +49,7 @@ def test_first_values_depend_on_the_seed_and_the_id_alone(run_threads):
 def test_init_table_again_only_checks(local):
     options = {"dim": 2, "initializer": "uniform", "mean": 0.5, "scale": 0.25, "seed": 2**63 + 1, "height": 50}
     options |= {"admit_after": 1, "max_age": None, "max_rows": 20, "max_bytes": None, "evict": True}
+    options |= {"dtype": "float32", "max_memory": None}
     local.init_table("table", **options)
     local.row_sparse_push("table", *ones([3]))
     assert local.table_info("table")["options"] == options

@@ -219,5 +219,10 @@ func Map(size int) ([]byte, error) {
 	return memory, nil
 }
 
+// Discard gives back the pages of a part of what Map returned. The part must start on a page, and may read as zeros afterwards.
+func Discard(memory []byte) {
+	_ = unix.Madvise(memory[:len(memory)&^(unix.Getpagesize()-1)], unix.MADV_DONTNEED)
+}
+
 // Unmap frees what Map returned.
 func Unmap(memory []byte) { _ = unix.Munmap(memory) }

@@ -210,7 +210,7 @@ func (d *Directory) appoint(key *listing, creator declaration) {
 	layout.Grid = placement.GridOf(layout.Spec, d.async && !layout.IsReduction())
 	d.nextID++
 	if layout.Table != nil {
-		layout.Parts = d.balancer.PlaceTable(layout.Table.Budgeted())
+		layout.Parts = d.balancer.PlaceTable(layout.Table.Budgeted() || layout.Table.Tiered())
 	} else {
 		layout.Parts = d.balancer.Place(layout.Grid, layout.Spec.DType)
 	}

@@ -31,7 +31,11 @@ type capacity struct{ rows, candidates int }
 func (s Spec) ordersRows() bool { return s.Evict || s.MaxAge > 0 }
 
 func (s Spec) rowBytes(state State) int {
-	bytes := 4*(s.Dim+state.Widths[0]+state.Widths[1]+state.Widths[2]) + recordBytes + indexBytes
+	return s.storedBytes() + 4*(state.Widths[0]+state.Widths[1]+state.Widths[2]) + s.bookkeepingBytes()
+}
+
+func (s Spec) bookkeepingBytes() int {
+	bytes := recordBytes + indexBytes
 	if s.ordersRows() {
 		bytes += linkBytes
 	}

@@ -1,5 +1,11 @@
 package table
 
+import (
+	"slices"
+
+	"github.com/gradwire/gradwire/core/base/buffer"
+)
+
 // cell is an id's tag and its slot plus one, so that fresh memory is empty.
 type cell struct{ tag, occupant uint32 }
 
@@ -64,10 +70,14 @@ func (x *index) reserve(count int) error {
 	}
 	old := x.slab
 	x.slab = grown
-	for _, moved := range old.items {
-		if !moved.empty() {
-			x.insert(moved)
+	// The old cells are given back as they go, so that growing never holds much more than the new ones.
+	for cells := range slices.Chunk(old.items, 4*hugePageBytes/sizeOf[cell]()) {
+		for _, moved := range cells {
+			if !moved.empty() {
+				x.insert(moved)
+			}
 		}
+		buffer.Discard(slab[cell]{items: cells}.bytes())
 	}
 	old.free()
 	return nil

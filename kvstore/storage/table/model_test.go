@@ -255,7 +255,7 @@ func (m *model) compare(t *rapid.T) {
 		t.Fatalf("read %v, want %v", got, want)
 	}
 	stats, slots, candidates := m.table.Stats(), scanAll(m.table.Scan), scanAll(m.table.ScanCandidates)
-	if stats != (Stats{int64(len(m.rows)), int64(len(m.candidates)), m.evicted, stats.Bytes}) || m.table.State() != m.state ||
+	if stats != (Stats{Rows: int64(len(m.rows)), Candidates: int64(len(m.candidates)), Evicted: m.evicted, Bytes: stats.Bytes}) || m.table.State() != m.state ||
 		len(slots) != len(m.rows) || len(candidates) != len(m.candidates) {
 		t.Fatalf("got %+v, %v, %v and %v, want %+v", stats, m.table.State(), slots, candidates, m)
 	}

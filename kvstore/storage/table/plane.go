@@ -126,6 +126,19 @@ func (p *plane[T]) slot(slot int32) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(&p.row(slot)[0])), p.slotBytes())
 }
 
+func (p *plane[T]) overwrite(slot int32) []byte { return p.slot(slot) }
+
+// release gives back the memory of the slots from first on, which are then undefined.
+func (p *plane[T]) release(first int) {
+	for _, held := range p.slabs {
+		memory := held.bytes()
+		if kept := (max(0, first)*p.slotBytes() + hugePageBytes - 1) &^ (hugePageBytes - 1); kept < len(memory) {
+			buffer.Discard(memory[kept:])
+		}
+		first -= len(held.items) / p.width
+	}
+}
+
 // memory is that of the first slots, in a span for each slab.
 func (p *plane[T]) memory(slots int) (spans [][]byte) {
 	for _, held := range p.slabs {

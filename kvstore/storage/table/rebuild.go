@@ -1,6 +1,7 @@
 package table
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 
@@ -31,7 +32,11 @@ func (b *Rebuilder) Add(meta, data []byte) error {
 		return nil
 	}
 	if b.arrays[0] != nil {
-		return pieces.Unpack(meta, data, b.addRun)
+		defer b.table.Tidy()
+		return cmp.Or(pieces.Unpack(meta, data, b.addRun), b.table.CheckOverflow())
+	}
+	if err := b.table.Err(); err != nil {
+		return err
 	}
 	if err := b.readHead(meta); err != nil {
 		return err
@@ -121,7 +126,7 @@ func (b *Rebuilder) addRun(run pieces.Run, items []byte) error {
 			return pieces.Damaged("it has a slot twice")
 		}
 		b.left--
-		items = items[copy(b.arrays[run.Array].slot(slot), items):]
+		items = items[copy(b.arrays[run.Array].overwrite(slot), items):]
 		sound := true
 		switch run.Array {
 		case rowRecords:

@@ -29,7 +29,7 @@ func (t *Table) ScanCandidates(cursor int, into []Candidate) (filled, next int) 
 	})
 }
 
-// Restore adds a saved row, whose Weights and Slots the caller must fill. Rows may come in any order, if Restored
+// Restore adds a saved row, whose weights and Slots the caller must fill. Rows may come in any order, if Restored
 // follows the last. It ignores the budget, so that a checkpoint loads whole on any number of servers.
 func (t *Table) Restore(id, age int64) (slot int32, err error) {
 	if err := t.checkSaved(id, age); err != nil {
@@ -39,7 +39,7 @@ func (t *Table) Restore(id, age int64) (slot int32, err error) {
 		return none, err
 	}
 	slot = t.rows.add(id, t.clock-age)
-	t.preserveRows(slot)
+	t.renewRow(slot)
 	return slot, nil
 }
 

@@ -139,8 +139,8 @@ func (t *Table) createRows(slots []int32, room int) {
 // addRow gives an absent id its first value and fresh state. The caller has reserved room.
 func (t *Table) addRow(id int64) (slot int32) {
 	slot = t.rows.add(id, t.clock)
-	t.preserveRows(slot)
-	t.spec.firstValue(id, t.Weights(slot))
+	t.renewRow(slot)
+	t.storeFirst(id, slot)
 	for which, width := range t.state.Widths {
 		if width > 0 {
 			fill(t.Slot(which, slot), t.state.Initial[which])

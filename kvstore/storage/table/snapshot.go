@@ -15,6 +15,7 @@ type array interface {
 	reserve(count int) error
 	slotBytes() int
 	slot(slot int32) []byte
+	overwrite(slot int32) []byte
 	memory(slots int) [][]byte
 	watch(*image)
 	unwatch(*image)
@@ -28,6 +29,7 @@ const (
 	candidateRecords
 	candidateLinks
 	candidateOccurrences
+	rowTier
 	rowWeights
 	arrayCount = rowWeights + 1 + len(State{}.Widths)
 )
@@ -35,7 +37,7 @@ const (
 func (t *Table) arrays() [arrayCount]array {
 	return [...]array{
 		&t.rows.records, &t.rows.recency.links, &t.candidates.records, &t.candidates.recency.links, &t.occurrences,
-		&t.weights, &t.planes[0], &t.planes[1], &t.planes[2],
+		t.tier, &t.weights, &t.planes[0], &t.planes[1], &t.planes[2],
 	}
 }
 
@@ -84,6 +86,10 @@ type Snapshot struct {
 	packer pieces.Packer
 	images []*image // that are not finished
 	bytes  int      // of all slots
+	// cold is the image of a tier, until it is finished. Its slots below fetched have been asked for.
+	cold    *image
+	fetched int
+	fetch   Fetch
 }
 
 // Snapshot copies no row.
@@ -95,6 +101,9 @@ func (t *Table) Snapshot(pool *buffer.Pool) *Snapshot {
 			held.watch(m)
 			s.images = append(s.images, m)
 			s.bytes += slots * held.slotBytes()
+			if number == rowTier {
+				s.cold = m
+			}
 		}
 	}
 	return s
@@ -104,6 +113,9 @@ func (t *Table) Snapshot(pool *buffer.Pool) *Snapshot {
 const blankBytes = 512 << 10
 
 func (t *Table) blanks() int {
+	if t.tier != nil {
+		return t.bookkeepingBytes(t.rows.used) / blankBytes
+	}
 	return (t.rows.used*t.spec.rowBytes(t.state) + t.candidates.used*candidateBytes) / blankBytes
 }
 
@@ -120,6 +132,41 @@ func (t *Table) appendHead(fields wire.Fields) wire.Fields {
 	return fields
 }
 
+// Ready reports whether Next would not wait for the disk. If not, a transfer is running.
+func (s *Snapshot) Ready() bool {
+	m := s.cold
+	if m == nil || s.packer.Ready() {
+		return true
+	}
+	from := m.array.(*tier)
+	perPiece := pieces.DataBytes/from.slotBytes() + 1
+	if s.fetch.tally == nil {
+		if m.untaken(s.fetched, perPiece+1) > perPiece || s.fetched == m.slots {
+			return true
+		}
+		from.tidy()
+	}
+	return s.fetch.poll(from, func() {
+		wanted := max(2*perPiece, min(sweepBytes, from.slack)/from.slotBytes())
+		for s.fetched = m.cursor; s.fetched < m.slots && wanted > 0; s.fetched++ {
+			if !m.taken.Has(s.fetched) {
+				from.want(int32(s.fetched), bySweep)
+				wanted--
+			}
+		}
+	})
+}
+
+// untaken counts, up to most, the slots before end that the sweep has yet to take.
+func (m *image) untaken(end, most int) (count int) {
+	for slot := m.cursor; slot < end && count < most; slot++ {
+		if !m.taken.Has(slot) {
+			count++
+		}
+	}
+	return count
+}
+
 // Next returns the head, the blanks, pieces of the arrays, and then a nil meta. The caller releases data, which may be nil.
 func (s *Snapshot) Next() (meta []byte, data *buffer.Buffer, err error) {
 	if head := s.head; head != nil {
@@ -132,7 +179,9 @@ func (s *Snapshot) Next() (meta []byte, data *buffer.Buffer, err error) {
 	}
 	for !s.packer.Ready() && len(s.images) > 0 {
 		// An orphan goes first, since its memory is then freed.
-		s.sweep(max(0, slices.IndexFunc(s.images, func(m *image) bool { return m.orphan != nil })))
+		if err := s.sweep(max(0, slices.IndexFunc(s.images, (*image).holdsMemory))); err != nil {
+			return nil, nil, err
+		}
 	}
 	if len(s.images) == 0 {
 		s.packer.Flush()
@@ -140,22 +189,35 @@ func (s *Snapshot) Next() (meta []byte, data *buffer.Buffer, err error) {
 	return s.packer.Pop()
 }
 
-func (s *Snapshot) sweep(which int) {
+// holdsMemory reports whether a plane lasts for the image's sake. A tier that does is on disk.
+func (m *image) holdsMemory() bool {
+	_, tiered := m.array.(*tier)
+	return m.orphan != nil && !tiered
+}
+
+func (s *Snapshot) sweep(which int) (err error) {
 	m := s.images[which]
 	for ; m.left > 0 && !s.packer.Ready(); m.cursor++ {
 		m.take(int32(m.cursor))
 	}
+	if m == s.cold {
+		err = m.array.(*tier).err()
+	}
 	if m.left == 0 {
 		m.close()
 		s.images = slices.Delete(s.images, which, which+1)
+		if m == s.cold {
+			s.cold = nil
+		}
 	}
+	return err
 }
 
 // Copied is the memory that the snapshot holds because the table has changed.
 func (s *Snapshot) Copied() int {
 	bytes := s.packer.Bytes()
 	for _, m := range s.images {
-		if m.orphan != nil {
+		if m.holdsMemory() {
 			bytes += m.slots * m.array.slotBytes()
 		}
 	}
@@ -176,13 +238,31 @@ func (s *Snapshot) Close() {
 	for _, m := range s.images {
 		m.close()
 	}
-	s.images = nil
+	s.images, s.cold = nil, nil
 	s.packer.Free()
 }
 
 // preserveRows comes before the weights or state of rows are written. Slots that are none are passed over.
 func (t *Table) preserveRows(slots ...int32) {
-	for _, floats := range [...]*plane[float32]{&t.weights, &t.planes[0], &t.planes[1], &t.planes[2]} {
-		floats.preserveAll(slots)
+	if t.tier != nil {
+		for _, slot := range slots {
+			if slot != none {
+				t.tier.modify(slot, true)
+			}
+		}
+		return
+	}
+	t.weights.preserveAll(slots)
+	for which := range t.planes {
+		t.planes[which].preserveAll(slots)
+	}
+}
+
+// renewRow is preserveRows for a row that is about to be written whole.
+func (t *Table) renewRow(slot int32) {
+	if t.tier != nil {
+		t.tier.modify(slot, false)
+	} else {
+		t.preserveRows(slot)
 	}
 }

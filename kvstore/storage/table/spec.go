@@ -72,6 +72,8 @@ type Spec struct {
 	MaxBytes    int64       `json:"max_bytes"`
 	MaxAge      int64       `json:"max_age"`
 	AdmitAfter  int64       `json:"admit_after"`
+	DType       Precision   `json:"dtype,omitempty"`
+	MaxMemory   int64       `json:"max_memory,omitempty"`
 }
 
 // Agrees reports whether two workers mean the same table. Their seeds may differ: the creator's is used.
@@ -93,10 +95,10 @@ type limit struct {
 }
 
 // limits are in their order on the wire.
-func (s *Spec) limits() [5]limit {
+func (s *Spec) limits() [6]limit {
 	return [...]limit{
 		{"height", &s.Height}, {"max_rows", &s.MaxRows}, {"max_bytes", &s.MaxBytes},
-		{"max_age", &s.MaxAge}, {"admit_after", &s.AdmitAfter},
+		{"max_age", &s.MaxAge}, {"admit_after", &s.AdmitAfter}, {"max_memory", &s.MaxMemory},
 	}
 }
 
@@ -117,12 +119,14 @@ func (s Spec) Check() error {
 		return status.Errorf(status.Argument, "a table's dim must be from 1 to %d, not %d", MaxWidth, s.Dim)
 	case s.Initializer > Normal:
 		return unknownInitializer(s.Initializer.String())
+	case s.DType > BFloat16:
+		return unknownPrecision(s.DType.String())
 	case math.IsNaN(s.Mean) || math.IsInf(s.Mean, 0):
 		return status.Errorf(status.Argument, "a table's mean must be finite, not %v", s.Mean)
 	case math.IsNaN(s.Scale) || math.IsInf(s.Scale, 0) || s.Scale < 0:
 		return status.Errorf(status.Argument, "a table's scale must be finite and not negative, not %v", s.Scale)
-	case math.Abs(s.Mean)+float64(maxDeviations*s.Scale) > math.MaxFloat32: // unfused, so that all CPUs agree
-		return status.Errorf(status.Argument, "a table's mean of %v and scale of %v are too large for float32", s.Mean, s.Scale)
+	case math.Abs(s.Mean)+float64(maxDeviations*s.Scale) > s.DType.largest(): // unfused, so that all CPUs agree
+		return status.Errorf(status.Argument, "a table's mean of %v and scale of %v are too large for %v", s.Mean, s.Scale, s.DType)
 	case s.Evict && !s.Budgeted():
 		return status.Errorf(status.Argument, "a table's evict needs a budget: set max_rows or max_bytes (max_age works without evict)")
 	case s.capacity(1, State{}).rows == 0:
@@ -139,6 +143,7 @@ func (s Spec) String() string {
 			options = append(options, fmt.Sprintf("%s=%v", name, value))
 		}
 	}
+	show("dtype", s.DType, Float32)
 	show("initializer", s.Initializer, Zeros)
 	show("mean", s.Mean, 0.0)
 	show("scale", s.Scale, 1.0)
@@ -155,7 +160,7 @@ func (s Spec) String() string {
 
 // Append encodes a spec that passed Check.
 func (s Spec) Append(fields wire.Fields) wire.Fields {
-	fields = fields.Int(s.Dim).Int(int(s.Initializer)).Bool(s.Evict)
+	fields = fields.Int(s.Dim).Int(int(s.Initializer)).Bool(s.Evict).Int(int(s.DType))
 	for _, option := range s.limits() {
 		fields = fields.Int(int(*option.value))
 	}
@@ -169,6 +174,7 @@ func (s Spec) Append(fields wire.Fields) wire.Fields {
 // ReadSpec decodes a spec that passes Check.
 func ReadSpec(reader *wire.Reader) (Spec, error) {
 	s := Spec{Dim: reader.Int(MaxWidth), Initializer: Initializer(reader.Int(int(Normal))), Evict: reader.Bool()}
+	s.DType = Precision(reader.Int(int(BFloat16)))
 	for _, option := range s.limits() {
 		*option.value = int64(reader.Int(math.MaxInt64))
 	}

@@ -17,8 +17,13 @@ type State struct {
 func (t *Table) State() State { return t.state }
 
 // Slot is the memory of one part of a row's state, until the next Round, Restore or SetState.
-// The part must exist.
-func (t *Table) Slot(which int, slot int32) []float32 { return t.planes[which].row(slot) }
+// The part must exist. Stored says when it may be written.
+func (t *Table) Slot(which int, slot int32) []float32 {
+	if t.tier != nil {
+		return t.tier.format.state(which, t.tier.slot(slot))
+	}
+	return t.planes[which].row(slot)
+}
 
 // SetState gives every row the parts that wanted has. The same class keeps the parts that exist, even those that
 // it no longer asks for. Another class, or none, drops them and resets Steps.
@@ -32,9 +37,15 @@ func (t *Table) SetState(wanted State) error {
 	}
 	continued := wanted.Class != "" && wanted.Class == t.state.Class
 	if wanted != t.state {
-		if err := t.replaceState(wanted, continued); err != nil {
+		replace := t.replacePlanes
+		if t.tier != nil {
+			replace = t.replaceTier
+		}
+		if err := replace(wanted, continued); err != nil {
 			return err
 		}
+		t.state = wanted
+		t.rows.journal.Forget()
 	}
 	if !continued {
 		t.Steps = 0
@@ -69,7 +80,7 @@ func (t *Table) checkState(wanted State) error {
 	return nil
 }
 
-func (t *Table) replaceState(wanted State, continued bool) error {
+func (t *Table) replacePlanes(wanted State, continued bool) error {
 	// After the exchange below, spare holds the old planes. Before it, it holds the new.
 	var spare [3]plane[float32]
 	defer func() {
@@ -98,7 +109,5 @@ func (t *Table) replaceState(wanted State, continued bool) error {
 			}
 		}
 	}
-	t.state = wanted
-	t.rows.journal.Forget()
 	return nil
 }

@@ -1,12 +1,14 @@
-// Package table is one part of a hash table of float32 rows. It does no I/O and takes no locks.
+// Package table is one part of a hash table of rows. It takes no locks, and does I/O only through a Disk that it is given.
 //
 // An index maps each id to a slot, and a slot is a position in several planes: the weights, each part of the
-// optimizer's state, and the bookkeeping. All of them are mapped outside the Go heap.
+// optimizer's state, and the bookkeeping. All of them are mapped outside the Go heap. With MaxMemory, a tier holds
+// the weights and the state in place of their planes.
 package table
 
 import (
+	"cmp"
+
 	"github.com/gradwire/gradwire/core/base/buffer"
-	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
 // rowsAhead is how far prefetching runs ahead of copying.
@@ -23,31 +25,47 @@ type Table struct {
 	evicted int64
 
 	rows    directory
-	weights plane[float32]
+	weights plane[byte]
 	state   State
 	planes  [3]plane[float32] // of the state
 
 	candidates  directory    // ids that were pushed, but are not yet admitted
 	occurrences plane[int64] // by candidate
 
+	// tier is nil unless the spec is Tiered. unusable is why it could not be made.
+	tier     *tier
+	disk     Disk
+	unusable error
+
 	newcomers newcomers
+	// Scratch memory for a 16-bit row.
+	widened  []float32
+	narrowed []byte
 }
 
 // New makes one of a table's parts, for a spec that passed Check. It maps nothing until it has something to hold.
 func New(spec Spec, parts int) *Table {
-	return &Table{
+	t := &Table{
 		spec:        spec,
 		parts:       parts,
 		rows:        newDirectory(spec.ordersRows()),
-		weights:     newPlane[float32](spec.Dim),
 		candidates:  newDirectory(spec.Budgeted() || spec.MaxAge > 0),
 		occurrences: newPlane[int64](1),
 	}
+	if !spec.Tiered() {
+		t.weights = newPlane[byte](spec.storedBytes())
+	}
+	return t
 }
 
-// Weights is a row's memory, until the next Round or Restore. It, and the row's Slots, may be written only if Round,
-// Place or Restore has returned the row since the last Snapshot.
-func (t *Table) Weights(slot int32) []float32 { return t.weights.row(slot) }
+// Stored is a row's weights, of the spec's DType. They, and the row's Slots, may be written if the latest Round, Place
+// or Restore returned the row, and then last until the table next changes or is tidied. Any other row lasts until the next call.
+func (t *Table) Stored(slot int32) []byte {
+	if t.tier != nil {
+		return t.tier.slot(slot)[:t.tier.format.weights]
+	}
+	return t.weights.row(slot)
+}
 
 // Read copies the rows of ids, which may repeat, and never changes the table. An id with no row reads as its
 // first value, or as zeros if it has yet to be admitted.
@@ -65,11 +83,11 @@ func (t *Table) Read(ids []int64, into []float32) {
 			}
 			switch row := into[i*dim:][:dim]; {
 			case slots[i] != none:
-				copy(row, t.Weights(slots[i]))
+				t.ReadWeights(slots[i], row)
 			case t.spec.admits():
 				clear(row)
 			default:
-				t.spec.firstValue(id, row)
+				t.readFirst(id, row)
 			}
 		}
 		ids, into = ids[len(batch):], into[len(batch)*dim:]
@@ -77,8 +95,8 @@ func (t *Table) Read(ids []int64, into []float32) {
 }
 
 func (t *Table) prefetchRow(slot int32) {
-	if slot != none {
-		buffer.PrefetchRow(tensor.BytesOf(t.Weights(slot)))
+	if slot != none && (t.tier == nil || t.tier.addresses.at(slot).resident()) {
+		buffer.PrefetchRow(t.Stored(slot))
 	}
 }
 
@@ -88,20 +106,37 @@ type Stats struct {
 	Candidates int64 `json:"candidates"`
 	Evicted    int64 `json:"evicted"` // rows dropped so far, for their age or for room
 	Bytes      int64 `json:"bytes"`   // what MaxBytes bounds: live rows and candidates, with their state and bookkeeping
+	// With MaxMemory, the rows that this copy has fetched from disk, and those that it had to read on the spot.
+	Fetched int64 `json:"fetched,omitempty"`
+	Stalls  int64 `json:"stalls,omitempty"`
 }
 
 // Stats takes constant time.
 func (t *Table) Stats() Stats {
-	return Stats{
+	stats := Stats{
 		Rows:       int64(t.rows.count),
 		Candidates: int64(t.candidates.count),
 		Evicted:    t.evicted,
 		Bytes:      int64(t.rows.count*t.spec.rowBytes(t.state) + t.candidates.count*candidateBytes),
 	}
+	if t.tier != nil {
+		stats.Fetched = int64(t.tier.reads.tally.fetched)
+		stats.Stalls = int64(t.tier.reads.tally.stalls)
+	}
+	return stats
+}
+
+// Reset empties the table.
+func (t *Table) Reset() error {
+	disk := t.disk
+	t.Free()
+	t.UseDisk(disk)
+	return t.Err()
 }
 
 // Free unmaps everything, and leaves the table as New made it.
 func (t *Table) Free() {
+	t.tier.free()
 	t.rows.free()
 	t.weights.free()
 	for which := range t.planes {
@@ -117,8 +152,11 @@ func (t *Table) reserve(rows, candidates int) error {
 	if err := t.rows.reserve(rows); err != nil {
 		return err
 	}
-	for _, floats := range [...]*plane[float32]{&t.weights, &t.planes[0], &t.planes[1], &t.planes[2]} {
-		if err := floats.reserve(rows); err != nil {
+	if err := cmp.Or(t.weights.reserve(rows), t.tier.reserve(rows)); err != nil {
+		return err
+	}
+	for which := range t.planes {
+		if err := t.planes[which].reserve(rows); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,7 @@
 package table
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 
@@ -44,6 +45,8 @@ type viewList struct {
 	originals pieces.Originals
 	touched   pieces.Marks
 	cursor    pieces.Cursor
+	// spill is nil unless the rows are in a tier. That is then the only image after the records.
+	spill *spill
 	// narrowed is set once only the delta can be read.
 	narrowed bool
 }
@@ -52,7 +55,7 @@ type viewList struct {
 func (t *Table) View(pool *buffer.Pool, mark, since uint64) *View {
 	v := &View{clock: t.clock, known: true}
 	columns := [Removed][]array{
-		Rows:       {&t.rows.records, &t.weights, &t.planes[0], &t.planes[1], &t.planes[2]},
+		Rows:       {&t.rows.records, t.tier, &t.weights, &t.planes[0], &t.planes[1], &t.planes[2]},
 		Candidates: {&t.candidates.records, &t.occurrences},
 	}
 	for list, from := range [Removed]*directory{Rows: &t.rows, Candidates: &t.candidates} {
@@ -73,6 +76,10 @@ func (l *viewList) watch(pool *buffer.Pool, arrays []array, slots int) {
 	for _, held := range arrays {
 		if held.slotBytes() > 0 {
 			m := &image{keeper: &l.originals, number: len(l.images), array: held, slots: slots, left: slots, taken: pieces.NewMarks(slots)}
+			if from, tiered := held.(*tier); tiered {
+				l.spill = &spill{from: from, slots: slots}
+				m.keeper = l.spill
+			}
 			held.watch(m)
 			l.images = append(l.images, m)
 		}
@@ -107,25 +114,51 @@ func (v *View) entryBytes(list List) []int {
 		return []int{8}
 	}
 	bytes := []int{8, 8}
+	if cold := v.lists[list].spill; cold != nil {
+		return append(bytes, cold.columnBytes()...)
+	}
 	for _, m := range v.lists[list].images[1:] {
 		bytes = append(bytes, m.array.slotBytes())
 	}
 	return bytes
 }
 
+// Fetch is Table.Fetch for the rows of a Read.
+func (v *View) Fetch(list List, delta bool, first, count int) bool {
+	l := &v.lists[Rows]
+	if list != Rows || l.spill == nil || delta && !v.known || l.err() != nil {
+		return true
+	}
+	return l.spill.poll(func(visit func(i, slot int)) {
+		cursor := l.cursor
+		cursor.Walk(first, count, l.order(delta), visit)
+	})
+}
+
+func (l *viewList) err() error { return cmp.Or(l.originals.Err(), l.spill.err()) }
+
+// order gives the first slot of the list from a given one on.
+func (l *viewList) order(delta bool) func(from int) int {
+	if !delta {
+		return l.nextLive
+	}
+	l.narrow()
+	return l.touched.Next
+}
+
 func (l *viewList) read(clock int64, delta bool, first, count int, columns [][]byte) error {
-	if err := l.originals.Err(); err != nil {
+	if err := l.err(); err != nil {
 		return err
 	}
-	next := l.nextLive
-	if delta {
-		l.narrow()
-		next = l.touched.Next
-	}
+	next := l.order(delta)
 	found := delta == l.narrowed && l.cursor.Walk(first, count, next, func(i, slot int) {
 		held := l.record(slot)
 		binary.LittleEndian.PutUint64(columns[0][8*i:], uint64(held.id))
 		binary.LittleEndian.PutUint64(columns[1][8*i:], uint64(clock-held.pushed))
+		if l.spill != nil {
+			l.spill.read(slot, i, count, columns[2:])
+			return
+		}
 		for number := 1; number < len(l.images); number++ {
 			item := l.item(number, slot)
 			copy(columns[1+number][i*len(item):], item)
@@ -135,7 +168,10 @@ func (l *viewList) read(clock int64, delta bool, first, count int, columns [][]b
 		return errBadRead()
 	}
 	l.originals.Pass(l.cursor.Passed())
-	return nil
+	if l.spill != nil {
+		l.spill.passed = l.cursor.Passed()
+	}
+	return l.err()
 }
 
 // narrow spares updates the copying of entries that the delta lacks.
@@ -177,6 +213,7 @@ func (l *viewList) nextLive(from int) int {
 // Close must be called once.
 func (v *View) Close() {
 	for i := range v.lists {
+		v.lists[i].spill.free()
 		for _, m := range v.lists[i].images {
 			m.close()
 		}

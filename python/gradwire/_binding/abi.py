@@ -113,6 +113,8 @@ class TableOptions(NamedTuple):
     max_bytes: int
     max_age: int
     admit_after: int
+    dtype: int
+    max_memory: int
 
 
 class Event(NamedTuple):

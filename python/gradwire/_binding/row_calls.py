@@ -21,7 +21,8 @@ from gradwire.optim import to_number
 _POSITIVE = range(1, 2**63)
 _SEEDS = range(-(2**63), 2**64)
 _SCAN_BYTES = 4 << 20
-_LIMITS = ("height", "admit_after", "max_age", "max_rows", "max_bytes")
+_LIMITS = ("height", "admit_after", "max_age", "max_rows", "max_bytes", "max_memory")
+_DTYPES = ("float32", "float16", "bfloat16")
 
 # Keys, ids and rows.
 _Arguments = tuple[list[Key], list[View], list[View]]
@@ -96,7 +97,14 @@ class RowBatch(Batch):
 
 
 def table_options(
-    dim: int, initializer: str, mean: float, scale: float, seed: int | None, evict: bool, **limits: int | None
+    dim: int,
+    initializer: str,
+    mean: float,
+    scale: float,
+    seed: int | None,
+    evict: bool,
+    dtype: Any = "float32",
+    **limits: int | None,
 ) -> abi.TableOptions:
     """The library judges the whole. To it a limit of 0 is no limit, which Python spells None."""
     if not (isinstance(initializer, str) and initializer in abi.INITIALIZERS):
@@ -110,8 +118,17 @@ def table_options(
         scale=to_number(scale, "a table's scale"),
         seed=abi.RANDOM_SEED if seed is None else abi.c_integer(seed, "a table's seed", _SEEDS) % 2**64,
         evict=bool(evict),
+        dtype=_stored_type(dtype),
         **{name: _limit(name, limits.get(name)) for name in _LIMITS},
     )
+
+
+def _stored_type(dtype: Any) -> int:
+    """Takes a name, or NumPy's or torch's type."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ArgumentError(f"a table's dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    return abi.DTYPES[name]
 
 
 def _limit(name: str, limit: int | None) -> int:
@@ -156,6 +173,6 @@ def table_info(customer: Customer, key: Any) -> dict[str, Any]:
     info: dict[str, Any] = json.loads(library.gw_table_info(customer.handle, key))
     # In init_table's own terms, so that they can be passed back to it.
     options = info["options"]
-    options |= {name: options.get(name) or None for name in ("height", "max_age", "max_rows", "max_bytes")}
+    options |= {name: options.get(name) or None for name in _LIMITS} | {"dtype": options.get("dtype", "float32")}
     options |= {"admit_after": options.get("admit_after") or 1, "evict": bool(options.get("evict"))}
     return info

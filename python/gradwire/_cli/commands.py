@@ -128,6 +128,8 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replicas", type=at_least(1), metavar="N", help=copies)
     most = "let an elastic job grow to this many workers (default: its first size)"
     parser.add_argument("--max-workers", type=at_least(1), metavar="N", help=most)
+    storage = "where each server keeps the rows that do not fit a table's max_memory (default: GRADWIRE_STORAGE)"
+    parser.add_argument("--storage", type=os.path.abspath, metavar="DIR", help=storage)
     join = "add the workers to a running job: that of GRADWIRE_RENDEZVOUS, or else your only one on this host"
     parser.add_argument("--join", action="store_true", help=join)
     parser.add_argument("--no-pin", action="store_true", help="do not pin workers to NUMA nodes")
@@ -142,6 +144,8 @@ def _requested_job(arguments: argparse.Namespace) -> Job:
     servers = _slots(arguments.server_hostfile, arguments.num_servers, "-s")
     flags = {"ELASTIC": arguments.elastic, "REPLICAS": arguments.replicas, "MAX_WORKERS": arguments.max_workers}
     variables |= {f"GRADWIRE_{name}": str(int(value)) for name, value in flags.items() if value}
+    if arguments.storage:
+        variables["GRADWIRE_STORAGE"] = arguments.storage
     return Job(
         tuple(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command),
         arguments.num_workers or len(workers),

@@ -1,0 +1,121 @@
+package table
+
+// frameState says whether a row in memory is on disk too.
+type frameState uint8
+
+const (
+	clean     frameState = iota // it is
+	dirty                       // it is not
+	queued                      // it waits for the next write
+	writing                     // a copy is being written
+	rewritten                   // it has changed since that copy was made
+)
+
+// maxUses is how many turns of the clock's hand a row that was popular outlasts.
+const maxUses = 15
+
+// frame describes one row in memory.
+type frame struct {
+	slot  int32
+	home  address // where a clean row is on disk
+	uses  uint8
+	state frameState
+	// round is the latest in which it was used, or 0. A pull and the push that follows it are one use.
+	round use
+}
+
+// use is how a row is wanted: by the number of a round, which is odd, or else as one of these.
+type use uint16
+
+const (
+	bySweep  use = 0
+	byNotice use = 2 // It will soon be wanted by a round.
+)
+
+func byRound(clock int64) use { return use(2*clock + 1) }
+
+// count makes a row that is used in several rounds outlast those that are used in one.
+func (f *frame) count(by use) {
+	if by == bySweep {
+		return
+	}
+	f.uses = max(f.uses, 1)
+	if by == byNotice {
+		return
+	}
+	if f.round != 0 && f.round != by {
+		f.uses = min(f.uses+3, maxUses)
+	}
+	f.round = by
+}
+
+// cache holds a tier's hot rows, and chooses which to drop by the CLOCK algorithm.
+// Its frames are packed at the start of their planes, so that a cache that shrinks can give memory back.
+type cache struct {
+	frames      plane[frame]
+	rows        plane[byte]
+	count, peak int
+	hand        int32
+}
+
+func newCache(rowBytes int) cache {
+	return cache{frames: newPlane[frame](1), rows: newPlane[byte](rowBytes)}
+}
+
+func (c *cache) frameBytes() int { return c.rows.width + sizeOf[frame]() }
+
+// add returns a frame whose row is undefined.
+func (c *cache) add(added frame) (int32, error) {
+	if err := c.frames.reserve(c.count + 1); err != nil {
+		return none, err
+	}
+	if err := c.rows.reserve(c.count + 1); err != nil {
+		return none, err
+	}
+	index := int32(c.count)
+	*c.frames.at(index) = added
+	c.count++
+	c.peak = max(c.peak, c.count)
+	return index, nil
+}
+
+// remove fills the gap with the last frame, and returns that one's slot.
+func (c *cache) remove(index int32) (moved int32) {
+	c.count--
+	last := int32(c.count)
+	*c.frames.at(index) = *c.frames.at(last)
+	copy(c.rows.row(index), c.rows.row(last))
+	return c.frames.at(index).slot
+}
+
+// victim needs a frame that is clean or dirty.
+func (c *cache) victim() int32 {
+	for {
+		if c.hand++; int(c.hand) >= c.count {
+			c.hand = 0
+		}
+		switch held := c.frames.at(c.hand); {
+		case held.state > dirty:
+		case held.uses > 0:
+			held.uses--
+		default:
+			return c.hand
+		}
+	}
+}
+
+// shrink gives back the memory of the frames past keep, once there is enough of it.
+func (c *cache) shrink(keep int) {
+	keep = max(keep, c.count)
+	if (c.peak-keep)*c.frameBytes() >= 2*hugePageBytes {
+		c.frames.release(keep)
+		c.rows.release(keep)
+		c.peak = keep
+	}
+}
+
+func (c *cache) free() {
+	c.frames.free()
+	c.rows.free()
+	*c = newCache(c.rows.width)
+}
