@@ -59,6 +59,19 @@ def test_a_load_converts_rows_to_the_tables_own_dtype(local, tmp_path):
             np.testing.assert_array_equal(later.row_sparse_pull("t", range(50)), saved.astype(dtype).astype(np.float32))
 
 
+def test_a_module_takes_both_options(storage):
+    # Imported here, so that this file's worker processes do without torch.
+    import torch
+
+    from gradwire.torch import Embedding
+
+    with gw.create("local") as kv:
+        module = Embedding(None, 8, store=kv, name="t", row_dtype=torch.bfloat16, max_memory=MAX_MEMORY)
+        rows = module(torch.arange(5)).detach()
+        assert rows.dtype == torch.float32 and torch.equal(rows, rows.bfloat16().float())
+        assert kv.table_info("t")["options"]["max_memory"] == MAX_MEMORY
+
+
 def test_options_that_no_table_can_have(local):
     for options in ({"dtype": "int8"}, {"dtype": None}, {"dtype": "float16", "scale": 1e4}, {"max_memory": 0}):
         with pytest.raises(gw.ArgumentError, match=r"dtype|float16|max_memory"):

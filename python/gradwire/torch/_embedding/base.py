@@ -280,6 +280,7 @@ def shape_of(embeddings: Tensor) -> tuple[int, int]:
 def _with_seed(table_options: dict[str, Any]) -> dict[str, Any]:
     """Every rank draws, though only rank 0's seed counts, so that generators which were in step stay so."""
     options = {"initializer": "normal", **table_options}
+    options["dtype"] = options.pop("row_dtype", "float32")  # A module's own dtype is that of its output.
     if options.get("seed") is None and options["initializer"] != "zeros":
         options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
     return options
