@@ -31,10 +31,11 @@ func roundTrip(t *testing.T, message Message) Message {
 func populate(field reflect.Value) {
 	spec := tensor.Spec{DType: tensor.Float32, Shape: []int64{1000, 300}}
 	special := map[reflect.Type]any{
-		reflect.TypeFor[error]():       &status.Error{Code: status.Mismatch, Message: "no"},
-		reflect.TypeFor[Message]():     &Fill{Index: 1, Data: []byte{2}},
-		reflect.TypeFor[Form]():        Form{Spec: spec},
-		reflect.TypeFor[*table.Spec](): &table.Spec{Dim: 3, MaxRows: 7},
+		reflect.TypeFor[error]():           &status.Error{Code: status.Mismatch, Message: "no"},
+		reflect.TypeFor[Message]():         &Fill{Index: 1, Data: []byte{2}},
+		reflect.TypeFor[Form]():            Form{Spec: spec},
+		reflect.TypeFor[*table.Spec]():     &table.Spec{Dim: 3, MaxRows: 7},
+		reflect.TypeFor[table.Precision](): table.BFloat16,
 		reflect.TypeFor[*Layout](): &Layout{Name: "w", ID: 9, Form: Form{Spec: spec}, Grid: placement.GridOf(spec, false),
 			Parts: placement.NewBalancer(placement.NewMap([]int{1, 2})).Place(placement.GridOf(spec, false), spec.DType)},
 	}

@@ -31,8 +31,8 @@ func (s *Store) beginBarrier(arrival node.Arrival) *node.Meeting {
 	return s.Customer.Barrier(arrival)
 }
 
-// awaitVotes lets a barrier report a round that a table's parts are still voting on. A request to the table's
-// coordinator takes its turn behind that round.
+// awaitVotes lets a barrier report a round that a table's parts are still voting on, or fetching rows for.
+// A request to the table's coordinator takes its turn behind that round.
 func (s *Store) awaitVotes(done func()) {
 	remaining := 1
 	count := func(error) {

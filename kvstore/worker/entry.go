@@ -138,7 +138,7 @@ func (e *entry) place(placed *protocol.Placed) {
 	}
 	delete(s.placing, e.name)
 	s.placed[layout.ID] = e
-	if layout.MayRefuse() && !e.async() {
+	if (layout.MayRefuse() || layout.Table != nil && layout.Table.Tiered()) && !e.async() {
 		s.voting = append(s.voting, e)
 	}
 	switch {

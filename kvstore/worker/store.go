@@ -54,7 +54,7 @@ type Store struct {
 	next            nextMessages
 	windows         map[int]*window // by server
 	staged          window          // over all servers
-	voting          []*entry        // the tables whose parts vote on each update
+	voting          []*entry        // the tables whose updates may wait for a vote or a disk, and then be refused
 	defaultSettings *optim.Settings
 	codecs          codecs
 	lastCodec       *compress.Settings // that an answer named
