@@ -96,6 +96,9 @@ func (s *seat) perform(effect quorum.Effect) {
 func (s *seat) takeOffice(sessions []quorum.Inherited) {
 	s.log("%v leads the scheduler", s)
 	s.tookOffice = s.events
+	for other := range s.severed { // Changes of leader can let a voter outlive its own outage.
+		other.suspect = true
+	}
 	for _, each := range sessions {
 		s.served[each.ID] = &served{proposed: int(each.Received), given: int(each.Acknowledged), silence: each.Silent}
 		if c := s.all.byID[each.ID]; c != nil {
