@@ -37,6 +37,8 @@ type session struct {
 	news     *path
 	roster   scheduler.Roster
 	attempts int // that remain
+	// early says that it applied before any store had opened, when the scheduler could not know the job to be elastic.
+	early bool
 }
 
 // apply asks for a place in the job. A replacement tries again until its predecessor is known to be gone.
@@ -76,7 +78,7 @@ func (s *session) hear(message scheduler.Message) {
 	switch message.Kind {
 	case scheduler.Stale, scheduler.Refused:
 		late := p.doomed || !p.elastic && p.anyDeparted() || p.copies.dissolved
-		p.require(p.formed() && (message.Kind == scheduler.Stale || late), "%v is refused: %v", p, message.Failure)
+		p.require(p.formed() && (message.Kind == scheduler.Stale || late || s.early), "%v is refused: %v", p, message.Failure)
 		p.note(p, "replacement is told to try again")
 		p.session = nil
 		s.channel.Close()

@@ -16,6 +16,7 @@ type singleScheduler struct {
 	connections []*connection // by session
 	newsPause   time.Duration
 	flushDue    bool
+	opened      bool // by any worker
 }
 
 // connection is a session's node.Channel.
@@ -42,6 +43,10 @@ func (c *connection) Send(message scheduler.Message) {
 	c.up.send(packet{kind: messageKind{control: message.Kind}, arrive: func() {
 		if c.transcript != nil {
 			c.log("the scheduler gets from %v: %s", c.process, describeMessage(message))
+		}
+		c.to.opened = c.to.opened || message.Kind == scheduler.Open
+		if message.Kind == scheduler.Join {
+			c.early = c.formed() && !c.to.opened
 		}
 		c.to.machine.Receive(c.number, message)
 		c.to.answer()
