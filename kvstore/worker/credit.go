@@ -37,6 +37,8 @@ type credit struct {
 	window    *window // of the part's server
 	throttled bool
 	parked    *parked
+	// granted is the part's own count of released units. It is behind only after a replay.
+	granted uint64
 }
 
 // unit is a chunk, or a push that is held whole.
@@ -232,6 +234,7 @@ func (c *channel) reject(rejected *protocol.Rejected) {
 
 // grant takes the part's counts. An asynchronous push is done when its last unit has been released.
 func (c *channel) grant(given protocol.Credit) {
+	c.granted = max(c.granted, given.Released)
 	if c.committed.Before(given.Committed) {
 		c.commit(given.Committed)
 	}
@@ -244,6 +247,9 @@ func (c *channel) grant(given protocol.Credit) {
 	}
 	c.resume()
 }
+
+// awaitsCredit may hold after the calls have ended, since a new primary answers a pull before it has taken the replay.
+func (c *channel) awaitsCredit() bool { return c.held.Len() > 0 || c.granted < c.released }
 
 func (c *channel) releaseUnit() {
 	oldest := c.held.Pop()
@@ -264,5 +270,6 @@ func (c *channel) restartCredit(pushes uint64, units int) {
 	}
 	c.pushes, c.closed = pushes, 0
 	c.released = uint64(units - c.held.Len())
+	c.granted = 0
 	c.stranded = nil
 }

@@ -87,10 +87,10 @@ func (e *entry) idle() bool {
 	return e.usable()
 }
 
-// keeps reports whether the store may have to send any of the key's parts something again.
+// keeps reports whether the store may have to send any of the key's parts something again, or is owed credit for that.
 func (e *entry) keeps() bool {
 	for i := range e.channels {
-		if c := &e.channels[i]; len(c.kept)+c.resent.Len() > 0 {
+		if c := &e.channels[i]; len(c.kept)+c.resent.Len() > 0 || c.awaitsCredit() {
 			return true
 		}
 	}

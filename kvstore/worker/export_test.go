@@ -18,3 +18,14 @@ func SetHiddenKeyRoom(t *testing.T, keys int) { set(t, &hiddenKeyRoom, keys) }
 func (s *Store) ForgetOldestHiddenKey() {
 	s.Node.Loop.Do(func() { s.hidden.forget(s.hidden.byRecency.Back().Value.(*entry)) })
 }
+
+// TrimHiddenKeys forgets what the start of another all-reduce would. It reports whether none is left.
+func (s *Store) TrimHiddenKeys() (none bool) {
+	s.Node.Loop.Do(func() {
+		if latest := s.hidden.byRecency.Front(); latest != nil {
+			s.hidden.use(latest.Value.(*entry))
+		}
+		none = s.hidden.byRecency.Len() == 0
+	})
+	return none
+}

@@ -7,7 +7,9 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
+	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -232,4 +234,27 @@ func TestForgottenAllReducesAreFreedThroughAFailover(t *testing.T) {
 	})
 	stopped()
 	eventually(t, "the last server has freed the forgotten keys", func() bool { return storedBytes(j.dedicated[1]) == room*of.Bytes() })
+}
+
+// The answer of a committed round may be whole before the servers have given credit for the push that was sent again.
+func TestAnAllReduceMayBeForgottenAsSoonAsAFailoverHasEndedIt(t *testing.T) {
+	worker.SetHiddenKeyRoom(t, 0)
+	worker.SetServerShare(t, 1<<20)
+	j, of := startJob(t, layout{2, 3, "tcp"}), floats(48*chunk)
+	stores := j.open(elastic)
+	// By then it has moved its third of two pushes, of the records to and from it, and of a quarter of the answers.
+	stopped := stopAfter(t, j.dedicated[1], of.Bytes()*3/2)
+	each(t, stores, func(_ int, store *worker.Store) (err error) {
+		for call := 0; err == nil && call < 2; call++ {
+			err = allReduce(store, fmt.Sprint(call), zeros(of)).wait()
+			for deadline := time.Now().Add(patience); err == nil && !store.TrimHiddenKeys(); runtime.Gosched() {
+				if time.Now().After(deadline) {
+					err = fmt.Errorf("the key is never forgotten")
+				}
+			}
+		}
+		return err
+	})
+	stopped()
+	awaitRefill(t, stores[0], 1)
 }
