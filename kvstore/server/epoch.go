@@ -227,8 +227,21 @@ func (e *epoch) serve() {
 			}
 		}
 	}
+	e.dropVacant()
 	g.findDeparted()
 	g.notifyAll(0, shard.Recovered{})
+}
+
+// dropVacant drops the members that had gone before this epoch. The new shards and directory hold nothing of theirs,
+// so they are not told, which would take a step of every shard for each rank that a job may yet grow to.
+func (e *epoch) dropVacant() {
+	g := e.group
+	for position, node := range g.Members {
+		if g.Elastic && g.members[position].peer == nil && g.server.site.Vacated(g.id, node) {
+			g.members[position].departed()
+			g.Membership.Drop(position)
+		}
+	}
 }
 
 // admit is greet for a member that has resumed.

@@ -264,8 +264,9 @@ func (a *asynchronous) restore() {
 			newcomers = append(newcomers, m)
 		}
 	}
+	head := a.fewestPushes(newcomers)
 	for _, m := range newcomers {
-		m.progress.head = a.fewestPushes(newcomers)
+		m.progress.head = head
 	}
 	if chosen := a.copy.ledger.Choice; chosen.Changes > 0 {
 		a.choice = choice{a.members[chosen.By.Member], chosen.Class, chosen.Changes}

@@ -14,6 +14,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 	"github.com/gradwire/gradwire/kvstore/worker"
@@ -257,4 +258,27 @@ func TestAnAllReduceMayBeForgottenAsSoonAsAFailoverHasEndedIt(t *testing.T) {
 	})
 	stopped()
 	awaitRefill(t, stores[0], 1)
+}
+
+func TestRanksThatAreVacantAddNoWorkToAFailover(t *testing.T) {
+	const tables, vacant = 16, 60
+	framesOf := func(transport string) (frames int) {
+		j := startJob(t, layout{2, 3, transport})
+		stores := j.open(elastic)
+		each(t, stores, func(_ int, store *worker.Store) (err error) {
+			for key := 0; err == nil && key < tables; key++ {
+				err = began(store.InitTable(keys(key)[0], table.Spec{Dim: 1})).wait()
+			}
+			return err
+		})
+		sent := func() int { return int(statsOf(j.dedicated[0]).BytesSent+statsOf(j.dedicated[2]).BytesSent) / wire.HeaderBytes }
+		before := sent()
+		j.dedicated[1].Done.Cancel()
+		awaitRefill(t, stores[0], 1)
+		each(t, stores, func(_ int, store *worker.Store) error { return began(store.Barrier()).wait() })
+		return sent() - before
+	}
+	if full, roomy := framesOf("tcp"), framesOf(fmt.Sprint("tcp/", 2+vacant)); roomy-full >= tables*vacant {
+		t.Errorf("a failover takes about %d frames, and %d with %d vacant ranks", full, roomy, vacant)
+	}
 }

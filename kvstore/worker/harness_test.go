@@ -33,6 +33,7 @@ type reporter interface {
 
 // layout is a job's shape. Transport "auto" is shared memory here, and "tcpx3" has 3 connections to a peer.
 // A store has as many copies as follow "*", or else its default. Each node has one loop, or as many as follow "@".
+// The job may grow to as many workers as follow "/".
 type layout struct {
 	workers, servers int
 	transport        string
@@ -97,12 +98,13 @@ func startJob(t reporter, shape layout, hosts ...string) *job {
 }
 
 func (j *job) getenv(name string) string {
-	links, loops, _ := strings.Cut(j.transport, "@")
+	links, maxWorkers, _ := strings.Cut(j.transport, "/")
+	links, loops, _ := strings.Cut(links, "@")
 	links, replicas, _ := strings.Cut(links, "*")
 	transport, connections, _ := strings.Cut(links, "x")
 	return map[string]string{
 		"GRADWIRE_TRANSPORT": transport, "GRADWIRE_CONNECTIONS": connections, "GRADWIRE_THREADS": cmp.Or(loops, "1"), "GRADWIRE_LOG": "error",
-		"GRADWIRE_REPLICAS": replicas,
+		"GRADWIRE_REPLICAS": replicas, "GRADWIRE_MAX_WORKERS": maxWorkers,
 	}[name]
 }
 
