@@ -14,6 +14,7 @@ from harness import wait_until
 import gradwire as gw
 from gradwire._binding.survey import survey
 
+# As a script, which is all that the spawner can start.
 GRADWIRE = [sys.executable, str(Path(gw.__file__).with_name("__main__.py"))]
 SIZE, ROWS, WIDTH, RATE = 70_000, 512, 8, 0.05
 SAMPLED = np.r_[0:SIZE:997, -5:0]

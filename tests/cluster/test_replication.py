@@ -1,12 +1,13 @@
 """A replicated job loses, regains and hands over any process, and computes what an undisturbed one does."""
 
+import re
 import signal
 import time
 
 import numpy as np
 from harness import wait_until
 from replicas import GRADWIRE, Watcher, replay_in_one_process, train_every_kind, train_with_whoever_is_there
-from roster import NOTICE_SECONDS, Roster, announce, await_job, failure_of, free_address, kill, send_signal
+from roster import NOTICE_SECONDS, Roster, announce, await_job, failure_of, kill, send_signal
 
 import gradwire as gw
 
@@ -36,9 +37,13 @@ def failovers(survey):
     return max(store["failovers"] for store in survey["stores"])
 
 
-def test_training_is_bit_for_bit_that_of_an_undisturbed_job(new_job, run_workers, transport):
-    rendezvous = {"rendezvous": free_address()} if transport == "tcp" else {}
-    run = Replicated(new_job(), train_every_kind, 2, 3, replicas=2, peer_timeout=3, **rendezvous)
+def test_training_is_bit_for_bit_that_of_an_undisturbed_job(new_job, run_workers):
+    disturb_in_every_way(new_job, run_workers, freeze=False)
+
+
+def disturb_in_every_way(new_job, run_workers, freeze, **settings):
+    """A freeze takes the peer timeout, so only tests/hosts has one, in its run over TCP."""
+    run = Replicated(new_job(), train_every_kind, 2, 3, replicas=2, **settings)
 
     def settle(holders, copies=2):
         run.await_steps(0, 1)
@@ -64,7 +69,7 @@ def test_training_is_bit_for_bit_that_of_an_undisturbed_job(new_job, run_workers
     assert run.job.processes["second"].wait() == 0, run.job.log("second")
     assert settle(2) == 3
 
-    if transport == "tcp":
+    if freeze:
         run.expected["third"] = 1
         send_signal(run.job, "third", signal.SIGSTOP)
         try:
@@ -138,6 +143,17 @@ def test_losing_every_copy_is_a_named_error(new_job):
 def test_a_job_that_loses_most_of_the_schedulers_copies_stops(new_job):
     for error, _ in errors_after_killing(new_job(), "scheduler0", "server0", "server1"):
         assert "majority" in error
+
+
+def serve_with_a_handler():
+    gw.run_server(command_handler=print)
+
+
+def test_a_custom_handler_is_refused(new_job):
+    roster = Roster(new_job(), serve_with_a_handler, workers=1, servers=2, replicas=2)
+    roster.start("scheduler")
+    assert roster.start("worker", name="program").wait() == 1
+    assert re.search(r"ConfigError: .*handler.*GRADWIRE_REPLICAS", roster.job.log("program"))
 
 
 def test_with_one_copy_no_server_joins_and_sigterm_ends_a_server(new_job):

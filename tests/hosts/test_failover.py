@@ -1,4 +1,4 @@
-"""Replicated jobs that lose a whole host, or are split in two."""
+"""Replicated jobs that lose a whole host, are split in two, or have a server freeze."""
 
 import contextlib
 import os
@@ -14,7 +14,8 @@ from harness import Job, wait_until
 sys.path.append(str(Path(__file__).parents[1] / "cluster"))
 
 from replicas import Watcher, replay_in_one_process, train_with_whoever_is_there
-from roster import Roster
+from roster import Roster, free_address
+from test_replication import disturb_in_every_way
 
 
 class ThreeHosts(Job):
@@ -45,6 +46,10 @@ def job(tmp_path):
         made = ThreeHosts(tmp_path / "job", Cables(wires.hosts))
         yield made
         made.stop()
+
+
+def test_over_tcp_and_through_a_freeze_training_is_bit_for_bit_the_same(new_job, run_workers):
+    disturb_in_every_way(new_job, run_workers, True, transport="tcp", rendezvous=free_address(), peer_timeout=3)
 
 
 def test_the_smaller_side_of_a_split_stops_although_it_has_the_scheduler(job):

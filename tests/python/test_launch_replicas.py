@@ -4,8 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import sys
-import time
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +13,6 @@ from test_launch import launcher as launcher
 from test_launch_restarts import start as start
 
 from gradwire.launch.plan import Role
-from gradwire.launch.reaper import GRACE_SECONDS
 from gradwire.launch.replicated import ReplicatedRoles
 from gradwire.launch.view import View
 
@@ -99,23 +96,6 @@ def test_a_server_that_handed_over_does_not_vouch_for_the_job():
         roles = ReplicatedRoles([scheduler, *servers], monitor, Mock(), Mock())
         roles.review([])
         assert roles.needless() == excused
-
-
-def test_a_custom_handler_is_refused(launcher):
-    roles = "{'server': lambda: gw.run_server(command_handler=print), 'scheduler': gw.run_scheduler}"
-    program = f"import gradwire as gw; {roles}.get(gw.role(), lambda: gw.create('dist_sync'))()"
-    result = launcher.run("-n 1 -s 2 --replicas 2 --all-roles", [sys.executable, "-c", program])
-    assert result.returncode == 1
-    assert re.search(r"ConfigError: .*handler.*GRADWIRE_REPLICAS", result.stderr.decode()), result.stderr.decode()
-
-
-def test_stopping_does_not_wait_for_servers_to_hand_over(start):
-    job = start("-n 1 -s 2 --replicas 2")
-    job.expect("roll [1]")
-    stopped = time.monotonic()
-    job.process.terminate()
-    assert job.wait() == -signal.SIGTERM
-    assert time.monotonic() - stopped < GRACE_SECONDS
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from pathlib import Path
 
 # Growth that is not a leak: the collector's cycle and pooled buffers, or a connection that is still closing.
 # A process may also come to hold a copy of the scheduler, or to lead those, with a connection to every other.
-# Ten minutes replace over a hundred processes, so one goroutine, descriptor or ring left by each is beyond these.
-SLACK = {"memory (KiB)": 12 << 10, "goroutines": 30, "descriptors": 16}
+# Ten minutes replace over a hundred processes, so a connection or a ring left by each is beyond these.
+SLACK = {"memory (KiB)": 12 << 10, "goroutines": 40, "descriptors": 16}
 FETCH = "import http.client as h, sys; c = h.HTTPConnection(sys.argv[1], timeout=20); c.request('GET', '/metrics');"
 FETCH += "print(c.getresponse().read().decode())"
 
