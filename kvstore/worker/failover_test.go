@@ -271,7 +271,9 @@ func TestRanksThatAreVacantAddNoWorkToAFailover(t *testing.T) {
 			}
 			return err
 		})
-		sent := func() int { return int(statsOf(j.dedicated[0]).BytesSent+statsOf(j.dedicated[2]).BytesSent) / wire.HeaderBytes }
+		sent := func() int {
+			return int(statsOf(j.dedicated[0]).BytesSent+statsOf(j.dedicated[2]).BytesSent) / wire.HeaderBytes
+		}
 		before := sent()
 		j.dedicated[1].Done.Cancel()
 		awaitRefill(t, stores[0], 1)
