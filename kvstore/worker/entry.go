@@ -88,10 +88,10 @@ func (e *entry) idle() bool {
 	return e.usable()
 }
 
-// keeps reports whether the store may have to send any of the key's parts something again.
+// keeps reports whether the store may have to send any of the key's parts something again, or is owed credit for that.
 func (e *entry) keeps() bool {
 	for i := range e.channels {
-		if c := &e.channels[i]; len(c.kept)+c.resent.Len() > 0 {
+		if c := &e.channels[i]; len(c.kept)+c.resent.Len() > 0 || c.awaitsCredit() {
 			return true
 		}
 	}
@@ -139,7 +139,7 @@ func (e *entry) place(placed *protocol.Placed) {
 	}
 	delete(s.placing, e.name)
 	s.placed[layout.ID] = e
-	if layout.MayRefuse() && !e.async() {
+	if (layout.MayRefuse() || layout.Table != nil && layout.Table.Tiered()) && !e.async() {
 		s.voting = append(s.voting, e)
 	}
 	switch {
