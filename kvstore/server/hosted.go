@@ -116,9 +116,6 @@ func (h *hosted) free() {
 }
 
 func (h *hosted) wait() scheduler.Wait {
-	if !h.shard.Active() {
-		return scheduler.Wait{}
-	}
 	nodes, since := h.shard.Wait()
 	if len(nodes) == 0 {
 		return scheduler.Wait{}

@@ -118,6 +118,9 @@ func (s *Server) StoredBytes() (bytes int) {
 // ClosedRounds implements node.Server. A key's round counts once for each of its parts.
 func (s *Server) ClosedRounds() uint64 { return s.closedRounds }
 
+// mostInspected bounds the shards of a group that one call of OpenRounds asks, since it runs at every tick and holds the loop up.
+const mostInspected = 4096
+
 // OpenRounds implements node.Server.
 func (s *Server) OpenRounds() iter.Seq[scheduler.Wait] {
 	return func(yield func(scheduler.Wait) bool) {
@@ -128,7 +131,11 @@ func (s *Server) OpenRounds() iter.Seq[scheduler.Wait] {
 			}
 		}
 		for _, g := range groups {
-			for i := 0; g.failure == nil && i < len(g.active); i++ {
+			for i, inspected := 0, 0; g.failure == nil && i < len(g.active) && inspected < mostInspected; i++ {
+				if !g.active[i].shard.Active() {
+					continue
+				}
+				inspected++
 				if wait := g.active[i].wait(); len(wait.Awaiting) > 0 && !yield(wait) {
 					return
 				}
