@@ -63,7 +63,7 @@ func (d *memoryDisk) drain() {
 
 func (s *subject) fetch(poll func(*Table, *table.Fetch) bool) {
 	var wait table.Fetch
-	for s.dense == nil && !poll(s.part.(*Table), &wait) && !(s.disk.lazy && s.disk.random.IntN(40) == 0) {
+	for s.dense == nil && !poll(s.part.(*Table), &wait) && (!s.disk.lazy || s.disk.random.IntN(40) > 0) {
 		s.disk.step()
 	}
 }

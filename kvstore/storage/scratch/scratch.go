@@ -132,8 +132,9 @@ func (f *File) Read(offsets []int64, into []byte) error {
 func (f *File) readShare(offsets []int64, into []byte) error {
 	var slow []span
 	size := len(into) / max(1, len(offsets))
-	for first, end := 0, 0; first < len(offsets); first = end {
-		for end = first + 1; end < len(offsets) && offsets[end] == offsets[end-1]+int64(size); {
+	for first := 0; first < len(offsets); {
+		end := first + 1
+		for end < len(offsets) && offsets[end] == offsets[end-1]+int64(size) {
 			end++
 		}
 		run := span{offsets[first], into[first*size : end*size]}
@@ -141,6 +142,7 @@ func (f *File) readShare(offsets []int64, into []byte) error {
 			_ = unix.Fadvise(f.descriptor, run.offset, int64(len(run.data)), unix.FADV_WILLNEED)
 			slow = append(slow, run)
 		}
+		first = end
 	}
 	for _, run := range slow {
 		if err := f.read(run); err != nil {
