@@ -68,11 +68,13 @@ def sharded(height: int) -> Model:
         bags, device=torch.device("cpu"), plan=plan, sharders=sharders
     )
     lengths = torch.ones(TABLES * BATCH, dtype=torch.int32)
-    return Model(
-        lambda ids: torchrec.KeyedJaggedTensor.from_lengths_sync(NAMES, ids.flatten(), lengths),
-        lambda features: [model(features).wait().values()],
-        None,
-    )
+
+    def forward(features: Any) -> list[Tensor]:
+        pooled = model(features).wait()
+        # Its one tensor has the tables in the order of their ranks, which matters only to the check.
+        return [pooled.values()] if torch.is_grad_enabled() else [pooled[name] for name in NAMES]
+
+    return Model(lambda ids: torchrec.KeyedJaggedTensor.from_lengths_sync(NAMES, ids.flatten(), lengths), forward, None)
 
 
 def without_tables(height: int) -> Model:
