@@ -95,7 +95,8 @@ class EmbeddingBagCollection(nn.Module):
         try:
             if not 1 <= len(parts) <= 3:
                 raise ArgumentError(f"expected ids, (ids, offsets) or (ids, offsets, weights), not {len(parts)} items")
-            ids, offsets, weights = (*parts, None, None)[:3]
+            padded: list[Any] = [*parts, None, None]
+            ids, offsets, weights = padded[:3]
             if offsets is None and isinstance(ids, Tensor) and ids.ndim == 1:
                 ids, weights = ids[:, None], weights[..., None] if isinstance(weights, Tensor) else weights
             return Bags.of(ids, offsets, weights, module.mode, module.include_last_offset)

@@ -101,7 +101,9 @@ def _local_twin(table: Table) -> Table:
     """An untrained table of the same kind, in a store of its own."""
     store, like = create("local"), table.new_rows(0)
     if table.is_hashed:
-        store.init_table(table.name, **{**options_of(table), "dim": table.dim, "max_memory": None})
+        options = options_of(table)
+        options.update(dim=table.dim, max_memory=None)
+        store.init_table(table.name, **options)
     else:
         assert table.height is not None
         store.init(table.name, table.new_rows(table.height).zero_())

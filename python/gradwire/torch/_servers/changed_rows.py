@@ -38,19 +38,19 @@ def agree(store: Store, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     counts = torch.zeros(len(parameters), store.num_workers, dtype=torch.int64, device="cpu")
     for index, parameter in enumerate(parameters):
         if parameter.grad is not None and has_rows(parameter):
-            own[parameter] = parameter.grad._indices()[0].unique().cpu()
+            own[parameter] = torch.unique(parameter.grad._indices()[0]).cpu()
             counts[index, store.rank] = len(own[parameter])
         elif parameter.grad is not None:
             counts[index, store.rank] = _DENSE
     _sum(store, counts)
     sparse = [(one, sizes) for one, sizes in zip(parameters, counts.tolist(), strict=True) if _DENSE not in sizes]
     ids = torch.zeros(sum(sum(sizes) for _, sizes in sparse), dtype=torch.int64, device="cpu")
-    shares = ids.split([sum(sizes) for _, sizes in sparse]) if sparse else ()
+    shares = torch.split(ids, [sum(sizes) for _, sizes in sparse]) if sparse else ()
     for (parameter, sizes), share in zip(sparse, shares, strict=True):
         if parameter in own:
-            share.split(sizes)[store.rank].copy_(own[parameter])
+            torch.split(share, sizes)[store.rank].copy_(own[parameter])
     _sum(store, ids)
-    return {parameter: share.unique() for (parameter, _), share in zip(sparse, shares, strict=True)}
+    return {parameter: torch.unique(share) for (parameter, _), share in zip(sparse, shares, strict=True)}
 
 
 def _sum(store: Store, values: Tensor) -> None:
