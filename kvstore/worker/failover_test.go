@@ -147,6 +147,8 @@ func TestASaveAndALoadEachOutliveAServer(t *testing.T) {
 	trainAll(t, stores, []embedding{rows}, 0, 2)
 	want, undisturbed := rows.look(t, stores[0]), saveAll(t, stores)
 
+	// A server that writes its own part sends too little to be stopped by.
+	inSmallReads(t, never, func() {})
 	stopped := stopAfter(t, j.dedicated[1], of.Bytes()/8)
 	folder := saveAll(t, stores)
 	stopped()
