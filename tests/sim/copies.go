@@ -180,7 +180,10 @@ func (c *copies) checkAtRest() {
 		c.require(!p.draining || p.exited || p.writtenOff || len(places) == 0, "at rest, %v has yet to hand over", p)
 	}
 	for _, p := range places {
-		c.require(p.role != config.Server || len(c.keepers)*c.replicas < len(c.holders) || slices.Contains(c.latest.Servers(), p.id), "at rest, %v holds nothing", p)
+		// Keeping a partition's copies on different hosts comes first, so a crowded host may have too few to go round.
+		neighbors := slices.DeleteFunc(slices.Clone(places), func(other *process) bool { return other.host != p.host })
+		scarce := len(c.keepers)*c.replicas < len(c.holders) || hosts > 1 && len(c.keepers) < len(neighbors)
+		c.require(p.role != config.Server || scarce || slices.Contains(c.latest.Servers(), p.id), "at rest, %v holds nothing", p)
 	}
 	c.checkIdentical()
 	if c.latest.Version > 1 {
