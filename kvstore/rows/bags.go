@@ -183,7 +183,7 @@ func (k *kernel[T]) add(sum, row []T, factor T) {
 	}
 	sum = sum[:len(row)]
 	for i, element := range row {
-		sum[i] += T(factor * element) // The conversion forbids a fused multiply-add, which only some CPUs have.
+		sum[i] += T(factor * element) //nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.
 	}
 }
 
@@ -266,7 +266,7 @@ func (k *kernel[T]) scatterToLargest(sums, gradient []T, numbers []int32) {
 
 func dot[T float32 | float64](a, b []T) (sum T) {
 	for i, element := range a {
-		sum += T(element * b[i])
+		sum += T(element * b[i]) //nolint:unconvert // It forbids a fused multiply-add.
 	}
 	return sum
 }
