@@ -234,6 +234,24 @@ func TestLoadRefusesAnotherKindOfTableAndChangesNothing(t *testing.T) {
 	}
 }
 
+func TestLoadRefusesATableOnDiskWithoutStorageAndChangesNothing(t *testing.T) {
+	m := embedding{key: keyNamed("t"), options: table.Spec{Dim: 4, MaxMemory: 1 << 20}, span: 20, batch: 9}
+	j := startJob(t, layout{2, 0, "auto"})
+	j.storage = t.TempDir()
+	savers, loaders := j.open(), startJob(t, layout{2, 0, "auto"}).open()
+	trainAll(t, savers, []embedding{m}, 0, 1)
+	directory, want := saveAll(t, savers), m.look(t, savers[0])
+	each(t, loaders, func(_ int, store *worker.Store) error {
+		return failsWith(finished(store.Load(directory)), status.Config, "GRADWIRE_STORAGE", "nothing was loaded")
+	})
+	m.options.MaxMemory = 0
+	each(t, loaders, func(_ int, store *worker.Store) error { return m.create(store) })
+	loadAll(t, loaders, directory)
+	if !slices.Equal(m.look(t, loaders[1]).rows, want.rows) {
+		t.Error("the table in memory has other rows")
+	}
+}
+
 func TestTheStoresLimitsOutlastALoad(t *testing.T) {
 	j := startJob(t, layout{1, 0, "auto"})
 	m, savers := embedding{key: keyNamed("t"), options: table.Spec{Dim: 1, AdmitAfter: 5}}, j.open()

@@ -53,6 +53,7 @@ type job struct {
 	t          reporter
 	folder     string
 	rendezvous string
+	storage    string // of the nodes that start next
 	timeout    time.Duration // of the stores that open next
 	processes  []*node.Process
 	dedicated  []*node.Node
@@ -104,7 +105,7 @@ func (j *job) getenv(name string) string {
 	transport, connections, _ := strings.Cut(links, "x")
 	return map[string]string{
 		"GRADWIRE_TRANSPORT": transport, "GRADWIRE_CONNECTIONS": connections, "GRADWIRE_THREADS": cmp.Or(loops, "1"), "GRADWIRE_LOG": "error",
-		"GRADWIRE_REPLICAS": replicas, "GRADWIRE_MAX_WORKERS": maxWorkers,
+		"GRADWIRE_REPLICAS": replicas, "GRADWIRE_MAX_WORKERS": maxWorkers, "GRADWIRE_STORAGE": j.storage,
 	}[name]
 }
 

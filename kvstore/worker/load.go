@@ -180,6 +180,10 @@ func (l *loader) list(reader *checkpoint.Reader) (wire.Fields, error) {
 		}
 		if known != nil {
 			form = known.Form // The store's limits stay in force.
+		} else if form.Table != nil {
+			if err := l.locked(func() error { return l.store.checkStorage(key, *form.Table) }); err != nil {
+				return nil, fmt.Errorf("%w, or make the table without max_memory before the load; nothing was loaded", err)
+			}
 		}
 		listing, err = appendOptimizer(form.Append(listing.Text(key.String())), saved.Optimizer)
 		l.keepAlive()
