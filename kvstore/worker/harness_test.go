@@ -53,7 +53,7 @@ type job struct {
 	t          reporter
 	folder     string
 	rendezvous string
-	storage    string // of the nodes that start next
+	storage    string        // of the nodes that start next
 	timeout    time.Duration // of the stores that open next
 	processes  []*node.Process
 	dedicated  []*node.Node
