@@ -80,6 +80,8 @@ class Relay:
 
     def __init__(self, source: IO[bytes], console: Console, descriptor: int, prefix: bytes) -> None:
         self.prefix = prefix
+        self.muted = False
+        """Once it is set, what comes is read and not shown."""
         self._source = source
         self._console = console
         self._descriptor = descriptor
@@ -124,5 +126,5 @@ class Relay:
         self._console.end_line(self._descriptor, self.prefix)
 
     def _emit(self, data: bytes) -> None:
-        if data:
+        if data and not self.muted:
             self._console.write(self._descriptor, self.prefix, data)

@@ -120,6 +120,10 @@ class _Supervisor:
 
     def stop(self) -> None:
         self._stopping = True
+        if not (self.failed or self.interruption):
+            # Our own roles end in any order, and the later would report the loss of the earlier.
+            for process, task in self.processes.items():
+                process.stderr.muted = not (task.awaited or process.gone)
         number = signal.SIGINT if self.interruption == signal.SIGINT else signal.SIGTERM
         for process, task in self.processes.items():
             # TERM would make our own server hand its state over, which nobody needs now.
