@@ -19,6 +19,7 @@ ELSEWHERE = [
     ("docs/cuda.md", "gradient = torch.ones", "needs a GPU"),
     ("docs/elastic.md", "gradwire launch -n 3 -s", "tests/frameworks/test_elastic_example.py, with 2 workers"),
     ("docs/elastic.md", "gradwire launch -n 3 --max-workers", JOINING),
+    ("docs/embeddings.md", "gradwire launch", "tests/frameworks/test_torch_collection.py, with fewer steps"),
     ("docs/horovod.md", "gradwire launch", "tests/frameworks/test_horovod_example.py"),
     ("docs/hosts.md", "printf 'node1", "tests/hosts/test_ssh.py and tests/hosts/test_doctor_hosts.py"),
     ("docs/hosts.md", "export DMLC_", "tests/python/test_launch_roles.py, on one host"),
