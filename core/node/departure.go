@@ -238,6 +238,16 @@ func (c *Customer) failAfterGrace(cause error) {
 	}
 }
 
+// LastDeparted is the latest incarnation of a member that is known to have departed, or -1.
+// Loops may still take its frames, since a loss has a grace.
+func (n *Node) LastDeparted(group uint64, member int) int {
+	incarnation := n.Roster.Contacts[member].Incarnation
+	if n.absent[member] != nil || n.Vacated(group, member) {
+		return incarnation
+	}
+	return incarnation - 1
+}
+
 // HasLostPeers reports whether any node was ever lost.
 func (n *Node) HasLostPeers() bool { return n.activity.lostPeers > 0 }
 

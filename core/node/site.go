@@ -131,6 +131,12 @@ func (s *Site) IsReplacement(node int) bool {
 	return s.roster.Contacts != nil && s.roster.Contacts[node].Incarnation > 0
 }
 
+// HasDeparted reports whether this loop has cut off one incarnation of a member, or has heard that it left the group.
+func (s *Site) HasDeparted(group uint64, member, incarnation int) bool {
+	known := s.roster.Contacts[member].Incarnation
+	return known > incarnation || known == incarnation && s.Vacated(group, member)
+}
+
 // IsDissolved reports whether the group is among the last few thousand to have dissolved.
 func (s *Site) IsDissolved(group uint64) bool { return s.dissolved[group] }
 

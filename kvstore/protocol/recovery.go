@@ -35,9 +35,17 @@ func (*Replay) code(*codec) {}
 type Replayed struct{ EndStep }
 
 // Fence asks a loop for a Done. With Settle, that follows the commit of every round that the loop can close.
-type Fence struct{ Settle bool }
+// A group with one copy takes it too, for the sake of Without.
+type Fence struct {
+	Settle bool
+	// Without lists processes that have departed. The loop first waits until it has acted on that.
+	Without []Session
+}
 
-func (m *Fence) code(c *codec) { c.flag(&m.Settle) }
+func (m *Fence) code(c *codec) {
+	c.flag(&m.Settle)
+	c.inPayload(func(c *codec) { list(c, &m.Without, (*codec).session) })
+}
 
 // Leave has a loop commit the last EndStep of a member that is closing, which cannot resume to say it again.
 type Leave struct{ EndStep }

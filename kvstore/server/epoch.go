@@ -270,12 +270,6 @@ func (e *epoch) receiveFromMember(sender int, address protocol.Address, message 
 		g.endStep(sender, message.Step)
 		delete(e.replaying, g.Members[sender])
 		e.advance()
-	case *protocol.Fence:
-		if message.Settle {
-			e.onceReplayed(func() { e.settle(g.replier(sender, address.Ticket)) })
-		} else {
-			g.replier(sender, address.Ticket)()
-		}
 	case *protocol.Leave:
 		committed := countDown(len(e.led), g.replier(sender, address.Ticket))
 		for _, number := range e.led {

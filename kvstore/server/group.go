@@ -28,6 +28,8 @@ type group struct {
 
 	shards map[shardID]*hosted
 	active []*hosted // that the end of a step may let advance
+	// fences wait for departures. A member has one at most.
+	fences []fence
 	// directory is nil unless this loop owns its partition.
 	directory *directory.Directory
 	failure   error
@@ -166,6 +168,7 @@ func (g *group) receiveFromPart(address protocol.Address, message protocol.Messa
 		delete(g.shards, id)
 		return nil
 	}
+	defer g.passFences()
 	return h.step(shard.Event{Body: message})
 }
 
@@ -177,6 +180,8 @@ func (g *group) receiveFromMember(sender int, address protocol.Address, message 
 		return g.create(address.Partition, message.Layout)
 	case *protocol.EndStep:
 		g.endStep(sender, message.Step)
+	case *protocol.Fence:
+		return g.fence(sender, address.Ticket, message)
 	case *protocol.Reserve, *protocol.Admit:
 		return g.join(sender, address.Ticket, message)
 	case *protocol.Command:
@@ -273,6 +278,7 @@ func (g *group) findDeparted() {
 			g.perform(g.directory.Changed())
 		}
 	}
+	g.passFences()
 }
 
 // notifyAll goes in the order of the keys, so that a simulation repeats.

@@ -124,6 +124,18 @@ func (c *certifier) decide(certificate *protocol.Certified) {
 	}
 }
 
+// Undecided reports whether a push of one of the sessions is whole here, and may yet count or be dropped.
+func (s *Shard) Undecided(among func(protocol.Session) bool) bool {
+	if s.certifier != nil {
+		for id, own := range s.certifier.sessions {
+			if own.undecided.Len() > 0 && among(id) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // free may be called on nil.
 func (c *certifier) free() {
 	if c == nil {

@@ -101,6 +101,26 @@ func TestAnElasticStoreLosesAndRegainsAnyWorker(t *testing.T) {
 	}
 }
 
+// The save's barrier passes as soon as the scheduler has lost the worker, which is before the servers drop it.
+func TestASaveHasTheRoundThatALossCloses(t *testing.T) {
+	for _, shape := range []layout{{2, 1, "auto"}, {2, 2, "auto"}} {
+		j, folder, of := startJob(t, shape), t.TempDir(), floats(3*chunk)
+		stores := j.open(elastic)
+		each(t, stores, setUpMean)
+		check(t, cmp.Or(push(stores[0], 0, filled(of, 1)).wait(), began(stores[0].SendBarrier()).wait()))
+		stores[1].Node.Done.Cancel()
+		check(t, finished(stores[0].Save(folder)))
+
+		reader := startJob(t, layout{1, 0, "auto"}).open()[0]
+		saved := filled(of, 7)
+		check(t, finished(reader.Load(folder)))
+		check(t, pull(reader, 0, saved).wait())
+		if !slices.Equal(saved.Data, filled(of, -1).Data) {
+			t.Errorf("with %v, the checkpoint lacks a step that had ended", shape)
+		}
+	}
+}
+
 func TestAReplacementDoesNotPushIntoASave(t *testing.T) {
 	j, folder, of := startJob(t, layout{2, 2, "auto"}), t.TempDir(), floats(3*chunk)
 	async := func(options *worker.Options) { options.Type = worker.DistAsync }

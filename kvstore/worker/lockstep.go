@@ -13,6 +13,7 @@ import (
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/core/wire"
+	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
 // lockstep keeps the members' procedures in step: by collectives, or in an elastic store, whose members may die at
@@ -69,11 +70,38 @@ func (l *lockstep) attempt(work func() error) error {
 	}
 	for {
 		l.heard = l.store.Node.Now()
+		if err := l.awaitDepartures(); err != nil {
+			return err
+		}
 		if err := work(); !errors.Is(err, errLeaderLost) {
 			return err
 		}
 		l.leader = slices.Index(l.store.Members, l.participants[0])
 	}
+}
+
+// awaitDepartures has the leader wait until every loop has dropped the members that the meetings went on without.
+// A departure closes rounds, and each loop acts on it in its own time, so a save could find a round in some parts only.
+func (l *lockstep) awaitDepartures() error {
+	s := l.store
+	if !s.Elastic || !l.leads() {
+		return nil
+	}
+	return l.do(func() (*node.Request, error) {
+		fence := &protocol.Fence{Settle: true}
+		for position, member := range s.Members {
+			if last := s.Node.LastDeparted(s.Group, member); last >= 0 && !slices.Contains(l.participants, member) {
+				fence.Without = append(fence.Without, protocol.Session{Member: position, Incarnation: last})
+			}
+		}
+		if fence.Without == nil {
+			return nil, nil
+		}
+		dropped := &milestone{name: l.verb, servers: s.servers()}
+		s.Begin(&dropped.Request, dropped)
+		s.callRoll(&rollCall{message: fence, done: func() { dropped.Complete(nil) }})
+		return &dropped.Request, nil
+	})
 }
 
 func (l *lockstep) leads() bool { return l.store.Rank == l.leader }
