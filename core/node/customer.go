@@ -56,6 +56,8 @@ type Customer struct {
 	Opened Request
 	// Collectives counts those that it has finished, and so does change. The other members hear it when it leaves.
 	Collectives uint32
+	// EndedSteps changes too. The scheduler hears it when this member leaves, so that no replacement repeats one of them.
+	EndedSteps uint32
 
 	timeout     time.Duration
 	settings    string
@@ -170,7 +172,7 @@ func (c *Customer) leave() {
 	peers := c.contacted(slices.Concat(c.Members, c.Servers))
 	done := func() {
 		if c.announced {
-			n.channel.Send(scheduler.Message{Kind: scheduler.Leave, Group: c.Group, Step: c.Collectives, Failure: status.From(c.failure)})
+			n.channel.Send(scheduler.Message{Kind: scheduler.Leave, Group: c.Group, Step: c.Collectives, Ended: c.EndedSteps, Failure: status.From(c.failure)})
 		}
 		c.announced = false
 		if c.closing != nil {

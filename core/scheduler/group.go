@@ -27,7 +27,7 @@ type group struct {
 	dispute    *status.Error
 
 	meetings map[string]meeting
-	// from is the first step of each member, and latestStep the last that any has arrived in.
+	// from is the first step of each member, and latestStep the last that any has arrived or left in.
 	from       map[int]uint32
 	latestStep uint32
 	// excluding are the members that are in a save or load. The replacements in joining wait until there is none.
@@ -147,11 +147,14 @@ func (s *Scheduler) openedBy(node int, id uint64) *group {
 	return nil
 }
 
-func (s *Scheduler) leave(node int, id uint64, step uint32, failure *status.Error) {
+func (s *Scheduler) leave(node int, message Message) {
+	id, failure := message.Group, message.Failure
 	if g := s.openedBy(node, id); g != nil {
 		g.states[node] = left
 		s.nodes[node].failed = s.nodes[node].failed || failure != nil
-		about := topic{kind: Left, group: id, step: step}
+		// A new epoch's loops learn the step only from members that remain, and from the rounds that had pushes.
+		g.latestStep = max(g.latestStep, message.Ended)
+		about := topic{kind: Left, group: id, step: message.Step}
 		if failure != nil {
 			about.failure = *failure
 		}

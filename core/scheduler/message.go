@@ -83,6 +83,7 @@ type Message struct {
 	Failure     *status.Error `json:"failure,omitempty"`
 	Contact     *Contact      `json:"contact,omitempty"`
 	Step        uint32        `json:"step,omitempty"`
+	Ended       uint32        `json:"ended,omitempty"` // in a Leave, the steps that the member had ended
 	Share       []byte        `json:"share,omitempty"`
 	Shares      [][]byte      `json:"shares,omitempty"`
 	Exclusive   bool          `json:"exclusive,omitempty"`

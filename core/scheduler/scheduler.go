@@ -130,7 +130,7 @@ func (s *Scheduler) receiveFromWorker(node int, message Message) {
 	case Open:
 		s.open(node, message.Group, message.Spec)
 	case Leave:
-		s.leave(node, message.Group, message.Step, message.Failure)
+		s.leave(node, message)
 	case Arrive:
 		s.arrive(node, message)
 	case Inquire:

@@ -114,7 +114,7 @@ func (s *Store) tellDirectory(message protocol.Message, then func()) {
 // endStep tells every loop, now or at the end of a replay.
 func (s *Store) endStep(step uint32) {
 	s.connect()
-	s.recovery.ended = step
+	s.EndedSteps = step
 	if s.recovery.phase == live {
 		s.links.postToEveryLoop(protocol.Address{}, &protocol.EndStep{Step: step})
 	}

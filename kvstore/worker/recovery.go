@@ -25,9 +25,9 @@ type recovery struct {
 	phase phase
 	// unready counts the loops that are still rebuilding, and unsent the channels that are still replaying.
 	unready, unsent int
-	// ended is the last EndStep, and from the step at which a replacement joined.
-	ended, from uint32
-	servers     []int
+	// from is the step at which a replacement joined.
+	from    uint32
+	servers []int
 
 	// requests has every kept request, by ticket.
 	requests  map[uint64]*kept
@@ -106,7 +106,7 @@ func (s *Store) replayed() {
 			return
 		}
 		r.phase = live
-		s.links.postToEveryLoop(protocol.Address{}, &protocol.Replayed{EndStep: protocol.EndStep{Step: r.ended}})
+		s.links.postToEveryLoop(protocol.Address{}, &protocol.Replayed{EndStep: protocol.EndStep{Step: s.EndedSteps}})
 		for _, call := range s.rollCalls {
 			s.askEveryLoop(call)
 		}
@@ -141,10 +141,10 @@ func (s *Store) handOver() {
 		r.closing.done()
 	})
 	leave := current(func() {
-		if s.Elastic || r.ended == 0 {
+		if s.Elastic || s.EndedSteps == 0 {
 			finish()
 		} else {
-			s.callRoll(&rollCall{message: &protocol.Leave{EndStep: protocol.EndStep{Step: r.ended}}, done: finish})
+			s.callRoll(&rollCall{message: &protocol.Leave{EndStep: protocol.EndStep{Step: s.EndedSteps}}, done: finish})
 		}
 	})
 	r.uncommitted.after(current(func() {
