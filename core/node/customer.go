@@ -77,6 +77,7 @@ type Customer struct {
 
 	refusal   error // of new requests
 	failure   error
+	damage    error // that it has done to the group's keys
 	abandoned bool
 	closing   *Request
 	announced bool // to the scheduler, which is then owed a Leave
@@ -137,6 +138,9 @@ func (c *Customer) Fail(cause error) {
 	c.Node.Loop.Defer(func() { c.abandon(c.failure) })
 }
 
+// ReportDamage has the scheduler fail the other members when this one leaves. The first cause stands.
+func (c *Customer) ReportDamage(cause error) { c.damage = cmp.Or(c.damage, cause) }
+
 // abandon takes the caller's memory back from the attachments and the links, and only then completes the requests.
 func (c *Customer) abandon(outcome error) {
 	first := !c.abandoned
@@ -172,7 +176,9 @@ func (c *Customer) leave() {
 	peers := c.contacted(slices.Concat(c.Members, c.Servers))
 	done := func() {
 		if c.announced {
-			n.channel.Send(scheduler.Message{Kind: scheduler.Leave, Group: c.Group, Step: c.Collectives, Ended: c.EndedSteps, Failure: status.From(c.failure)})
+			n.channel.Send(scheduler.Message{
+				Kind: scheduler.Leave, Group: c.Group, Step: c.Collectives, Ended: c.EndedSteps, Failure: status.From(c.failure), Damage: status.From(c.damage),
+			})
 		}
 		c.announced = false
 		if c.closing != nil {

@@ -152,6 +152,9 @@ func (s *Scheduler) leave(node int, message Message) {
 	if g := s.openedBy(node, id); g != nil {
 		g.states[node] = left
 		s.nodes[node].failed = s.nodes[node].failed || failure != nil
+		if message.Damage != nil && g.dispute == nil {
+			s.dispute(id, message.Damage.Err())
+		}
 		// A new epoch's loops learn the step only from members that remain, and from the rounds that had pushes.
 		g.latestStep = max(g.latestStep, message.Ended)
 		about := topic{kind: Left, group: id, step: message.Step}

@@ -52,7 +52,7 @@ const (
 	Remapped  Kind = "remapped"  // Group, Map
 	Stale     Kind = "stale"     // this job is ending, or has moved: go back to the rendezvous
 	Left      Kind = "left"      // Group, Nodes, and the Step and Failure of their Leave
-	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently
+	Disputed  Kind = "disputed"  // Group, Failure: its members opened it differently, or one has left it damaged
 	Dissolved Kind = "dissolved" // Group: every member has left, and none of its frames is in flight
 	Passed    Kind = "passed"    // Group, Text: that meeting. Nodes and Shares if it is elastic.
 	Reserved  Kind = "reserved"  // Group, Step
@@ -87,6 +87,7 @@ type Message struct {
 	Share       []byte        `json:"share,omitempty"`
 	Shares      [][]byte      `json:"shares,omitempty"`
 	Exclusive   bool          `json:"exclusive,omitempty"`
+	Damage      *status.Error `json:"damage,omitempty"` // in a Leave, why the other members must not go on
 }
 
 // Size is a job's size. Node IDs number its workers from 0, then its dedicated servers.

@@ -203,12 +203,13 @@ func (e *entry) abandon() {
 }
 
 // reportTornPush fails an asynchronous store, which outlives this worker, if the part may lack some of a push.
-// The part's link may be the one that broke, so every part is told.
+// The part's link may be the one that broke, so every part is told. So is the scheduler, since all of them may have.
 func (c *channel) reportTornPush() {
 	s := c.key.store
 	report := func() {
 		cause := cmp.Or(s.Failure(), errors.New("a link to a server broke while it closed the store"))
 		torn := &protocol.Failure{Cause: status.Errorf(status.PeerLost, "rank %d stopped in the middle of a push of key %s: %v", s.Node.ID, c.key.name, cause)}
+		s.ReportDamage(torn.Cause)
 		for i := range c.key.channels {
 			s.links.post(c.key.channels[i].peer, protocol.Address{}, torn)
 		}
