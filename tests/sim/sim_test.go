@@ -106,6 +106,20 @@ func TestSeeds(t *testing.T) {
 	}
 }
 
+// These found what the default seeds are too few to meet.
+func TestRareSeeds(t *testing.T) {
+	for seed, what := range map[uint64]string{
+		43400:  "a member closes, the others crash with a server, and a replacement joins",
+		119266: "the last member that knows the step leaves, an epoch begins, and replacements join",
+		130647: "a worker loses its links in the middle of an asynchronous push",
+		137932: "a refusal reaches a last pull in one run, and a push in its twin",
+	} {
+		if err := Run(seed, Options{Tally: Tally{}}); err != nil {
+			t.Errorf("seed %d, in which %s, fails %v", seed, what, err)
+		}
+	}
+}
+
 var particulars = regexp.MustCompile(`(?s)\n.*|[0-9][0-9a-f.]*(ms|µs|s)?|(dense|row-sparse|table|owned|all-reduce) key`)
 
 // kindOfFailure is the start of its message, without what differs from seed to seed.

@@ -205,6 +205,7 @@ func (t *trainer) failed(c call, err error) {
 		t.refusals++
 		if c.whole && !t.leaving {
 			t.program = slices.Insert(t.program, 0, c)
+			t.pulls-- // The twin may hear of the refusal from another call, and must number its pulls alike.
 		}
 	case t.leaving && (code == status.Cancelled || code == status.Argument && strings.HasSuffix(err.Error(), "is closed")):
 	case t.failure == nil:
