@@ -100,6 +100,54 @@ def test_it_takes_a_keyed_jagged_tensor(local):
     assert_close(bags({"clicked": ids[:3]}), {"clicked": items(ids[:3, None])})
 
 
+def test_outputs_have_torchrecs_names_and_order(local):
+    tables = {"deep": {"embedding_dim": 3, "features": ["b", "a"]}, "wide": {"embedding_dim": 1, "features": ["b"]}}
+    bags, ids = EmbeddingBagCollection(tables, store=local), torch.tensor([5, 6])
+    deep, wide = (bags.embedding_bags[name].rows(ids) for name in bags.embedding_bags)
+    wanted = {"b@deep": deep[1:], "a": deep[:1], "b@wide": wide[1:]}
+    pooled = bags(Jagged(["a", "b"], ids, [1, 1]))
+    assert list(pooled) == list(wanted)
+    assert_close(pooled, wanted)
+    assert_close(bags({"a": ids[:1], "b": ids[1:]}), wanted)
+
+
+def test_each_feature_may_have_a_backward_pass_of_its_own(local):
+    modes = {"sum": "sum", "mean": "mean", "max": "max", "weighted": "sum", "learned": "sum"}
+    tables = {name: {"num_embeddings": HEIGHT, "embedding_dim": 3, "mode": mode} for name, mode in modes.items()}
+    bags, ids = EmbeddingBagCollection(tables, store=local), batch(0)["users"][0]
+    twin = nn.ModuleDict({name: nn.EmbeddingBag(HEIGHT, 3, mode=mode) for name, mode in modes.items()})
+    twin.load_state_dict(bags.embedding_bags.state_dict())
+    optimizers = EmbeddingOptimizer(bags, gw.optim.SGD(lr=0.1)), torch.optim.SGD(twin.parameters(), lr=0.1)
+    gradients = []
+    for look_up in (bags, lambda features: {name: twin[name](*given) for name, given in features.items()}):
+        learned = torch.ones(ids.shape, requires_grad=True)
+        weights = {"weighted": ids / 7, "learned": learned.exp()}
+        for pooled in look_up({name: (ids, None, weights.get(name)) for name in modes}).values():
+            pooled.square().sum().backward()
+        gradients.append(learned.grad)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_close(*gradients)
+    assert_close(bags.embedding_bags.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("bagged", [False, True])
+def test_nested_ids_are_torchs(local, bagged):
+    ids = torch.nested.nested_tensor_from_jagged(torch.tensor([1, 2, 1, 5]), torch.tensor([0, 3, 3, 4]))
+    ours = EmbeddingBag(HEIGHT, 3, mode="sum", store=local) if bagged else Embedding(HEIGHT, 3, store=local)
+    theirs = nn.EmbeddingBag(HEIGHT, 3, mode="sum") if bagged else nn.Embedding(HEIGHT, 3)
+    theirs.load_state_dict(ours.state_dict())
+    optimizers = EmbeddingOptimizer(ours, gw.optim.SGD(lr=0.1)), torch.optim.SGD(theirs.parameters(), lr=0.1)
+    ours.prefetch(ids)
+    outputs = [module(ids, None, ids / 2) if bagged else module(ids) for module in (ours, theirs)]
+    assert outputs[0].shape == outputs[1].shape
+    assert_close(*(output.unbind() for output in outputs))
+    for output, optimizer in zip(outputs, optimizers, strict=True):
+        (output if bagged else output.values()).square().sum().backward()
+        optimizer.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_loops_reach_its_tables(local):
     bags = EmbeddingBagCollection(TABLES, store=local)
     optimizer, before = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1)), bags.state_dict()
@@ -154,7 +202,7 @@ def test_bad_input_is_refused(local):
         ({"a": {}}, "embedding_dim"),
         ({"type": {"embedding_dim": 1}}, "rename"),
         ({"a": {"embedding_dim": 1, "features": "bc"}}, "list of names"),
-        ({"a": {"embedding_dim": 1}, "b": {"embedding_dim": 1, "features": ["a"]}}, "in the tables"),
+        ({"a": {"embedding_dim": 1, "features": ["b", "b"]}}, "two outputs"),
     ):
         with pytest.raises(gw.ArgumentError, match=message):
             EmbeddingBagCollection(tables, store=local)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,13 +28,20 @@ class _Tables(nn.Module):
         assert isinstance(table, EmbeddingBag)
         return table
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
 
 @untraced
 class EmbeddingBagCollection(nn.Module):
     """An EmbeddingBag for each table, all looked up in one call on the servers.
 
     `tables` maps each name to EmbeddingBag's keywords and its "features", which by default are that name alone. As in
-    TorchRec the mode is "sum" by default, and a table's module is `embedding_bags[name]`. Every rank makes the same.
+    TorchRec the mode is "sum" by default, a table's module is `embedding_bags[name]`, and a feature of several tables
+    has an output "FEATURE@TABLE" for each. Every rank makes the same.
     """
 
     def __init__(
@@ -47,7 +55,10 @@ class EmbeddingBagCollection(nn.Module):
     ) -> None:
         super().__init__()
         self.embedding_bags = _Tables()
-        self._table_of = _tables_by_feature(tables, self.embedding_bags)
+        self._sources = _sources_by_output(tables, self.embedding_bags)
+        self._outputs_of: dict[str, list[str]] = {}
+        for output, (feature, _) in self._sources.items():
+            self._outputs_of.setdefault(feature, []).append(output)
         store = checked_store(store)
         self.name = next_name(store) if name is None else name
         shared = {"num_embeddings": None, "mode": "sum", "store": store, "device": device, "dtype": dtype}
@@ -66,9 +77,10 @@ class EmbeddingBagCollection(nn.Module):
         pooled = dict(zip(bags, pool_together(list(map(self._module_of, bags)), list(bags.values())), strict=True))
         if not isinstance(features, Mapping) and (inverse := features.inverse_indices_or_none()) is not None:
             # The batch had each distinct bag once.
-            for key, samples in zip(*inverse, strict=True):
-                if key in pooled:
-                    pooled[key] = pooled[key].index_select(0, samples.to(pooled[key].device))
+            samples = dict(zip(*inverse, strict=True))
+            for output, rows in pooled.items():
+                if (feature := self._sources[output][0]) in samples:
+                    pooled[output] = rows.index_select(0, samples[feature].to(rows.device))
         return pooled
 
     def prefetch(self, features: Any, *, stale: bool = False) -> None:
@@ -77,14 +89,18 @@ class EmbeddingBagCollection(nn.Module):
         ids = [one.ids for one in bags.values()]
         prefetch_together(list(map(self._module_of, bags)), ids, stale=stale, training=self.training)
 
-    def _module_of(self, feature: str) -> EmbeddingBag:
-        if feature not in self._table_of:
-            raise ArgumentError(f"no table has the feature {feature!r}; the features are {list(self._table_of)}")
-        return self.embedding_bags[self._table_of[feature]]
+    def _module_of(self, output: str) -> EmbeddingBag:
+        return self.embedding_bags[self._sources[output][1]]
+
+    def _outputs(self, feature: str) -> list[str]:
+        if feature not in self._outputs_of:
+            raise ArgumentError(f"no table has the feature {feature!r}; the features are {list(self._outputs_of)}")
+        return self._outputs_of[feature]
 
     def _read(self, features: Any) -> dict[str, Bags]:
+        """The bags of each output."""
         if isinstance(features, Mapping):
-            return {name: self._read_feature(name, given) for name, given in features.items()}
+            return {out: self._read_feature(out, features[name]) for name in features for out in self._outputs(name)}
         if not all(hasattr(features, method) for method in _JAGGED_METHODS):
             raise ArgumentError(f"expected a dict of features or a KeyedJaggedTensor, not a {type(features).__name__}")
         return self._read_jagged(features)
@@ -104,27 +120,28 @@ class EmbeddingBagCollection(nn.Module):
             raise ArgumentError(f"feature {name!r}: {refusal}") from None
 
     def _read_jagged(self, jagged: Any) -> dict[str, Bags]:
-        """As in TorchRec, a batch may also have features for other modules."""
+        """As in TorchRec, a batch may also have features for other modules, and the outputs are in the tables' order."""
         ids, offsets = as_integers(jagged.values(), "ids"), as_integers(jagged.offsets(), "offsets")
         weights, counts = jagged.weights_or_none(), jagged.stride_per_key()
         if len(offsets) != sum(counts) + 1 or not 0 <= offsets.min() <= offsets.max() <= len(ids):
             raise ArgumentError(f"the KeyedJaggedTensor's offsets do not fit its {sum(counts)} bags and {len(ids)} ids")
         bags, first = {}, 0
         for name, count in zip(jagged.keys(), counts, strict=True):
-            if name in self._table_of:
-                mode, start, end = self._module_of(name).mode, int(offsets[first]), int(offsets[first + count])
+            for output in self._outputs_of.get(name, ()):
+                mode, start, end = self._module_of(output).mode, int(offsets[first]), int(offsets[first + count])
                 if weights is not None and mode != "sum":
                     raise ArgumentError(f'the batch has weights, which need mode="sum", but {name!r} has {mode!r}')
                 starts, own = offsets[first : first + count] - start, None if weights is None else weights[start:end]
-                bags[name] = Bags(ids[start:end], count, starts, own, mode)
+                bags[output] = Bags(ids[start:end], count, starts, own, mode)
             first += count
-        return bags
+        return {output: bags[output] for output in self._sources if output in bags}
 
 
-def _tables_by_feature(tables: Mapping[str, Mapping[str, Any]], holder: nn.Module) -> dict[str, str]:
+def _sources_by_output(tables: Mapping[str, Mapping[str, Any]], holder: nn.Module) -> dict[str, tuple[str, str]]:
+    """Each output's feature and table."""
     if not (isinstance(tables, Mapping) and tables):
         raise ArgumentError('tables must map names to options, as in {"users": {"embedding_dim": 64}}')
-    table_of: dict[str, str] = {}
+    pairs: list[tuple[str, str]] = []
     for table, options in tables.items():
         if not isinstance(table, str) or not table or "." in table or hasattr(holder, table):
             raise ArgumentError(f'torch cannot name a module {table!r}; rename the table, and give it "features"')
@@ -133,8 +150,9 @@ def _tables_by_feature(tables: Mapping[str, Mapping[str, Any]], holder: nn.Modul
         features = options.get("features", [table])
         if not (isinstance(features, list | tuple) and features and all(isinstance(name, str) for name in features)):
             raise ArgumentError(f"the features of the table {table!r} must be a list of names, not {features!r}")
-        for feature in features:
-            if feature in table_of:
-                raise ArgumentError(f"the feature {feature!r} is in the tables {table_of[feature]!r} and {table!r}")
-            table_of[feature] = table
-    return table_of
+        pairs += [(feature, table) for feature in features]
+    uses = Counter(feature for feature, _ in pairs)
+    outputs = [feature if uses[feature] == 1 else f"{feature}@{table}" for feature, table in pairs]
+    if repeated := [output for output, count in Counter(outputs).items() if count > 1]:
+        raise ArgumentError(f"two outputs would be called {repeated[0]!r}; list each feature of a table once")
+    return dict(zip(outputs, pairs, strict=True))

@@ -60,6 +60,10 @@ class Embedding(EmbeddingModule):
         return cls(*shape_of(embeddings), *arguments, **keywords).requires_grad_(not freeze)
 
     def forward(self, input: Tensor) -> Tensor:
+        if pooling.is_jagged(input):
+            jagged: Any = input
+            rows = Embedding.forward(self, jagged.values())
+            return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets())
         ids = flat_ids(input)
         if (table := self._table_for_lookup()) is None:
             options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq

@@ -36,6 +36,8 @@ class Bags:
     @classmethod
     def of(cls, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str, has_last_offset: bool) -> Bags:
         """Takes the arguments of torch.nn.EmbeddingBag.forward."""
+        if is_jagged(ids):
+            return cls._of_jagged(ids, offsets, weights, mode)
         flat = as_integers(ids, "ids")
         if weights is not None:
             if not (isinstance(weights, Tensor) and weights.is_floating_point() and weights.shape == ids.shape):
@@ -59,6 +61,19 @@ class Bags:
             flat, starts, weights = flat[:end], starts[:-1], None if weights is None else weights[:end]
         return cls(flat, len(starts), starts, weights, mode)
 
+    @classmethod
+    def _of_jagged(cls, ids: Any, offsets: Tensor | None, weights: Any, mode: str) -> Bags:
+        if ids.ndim != 2 or offsets is not None:
+            raise ArgumentError("nested ids must be 2-D, and come without offsets")
+        if weights is not None and not (is_jagged(weights) and weights.offsets().equal(ids.offsets())):
+            raise ArgumentError("the weights of nested ids must be nested too, with the same lengths")
+        return cls.of(ids.values(), ids.offsets(), None if weights is None else weights.values(), mode, True)
+
+
+def is_jagged(given: Any) -> bool:
+    """Whether it is a nested tensor whose values are its parts, one after another."""
+    return isinstance(given, Tensor) and given.is_nested and given.layout == torch.jagged and given.is_contiguous()
+
 
 def as_integers(given: object, what: str) -> Integers:
     """Flat and on the CPU. It may be the caller's memory."""
@@ -66,7 +81,9 @@ def as_integers(given: object, what: str) -> Integers:
         kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
         raise ArgumentError(f"an embedding's {what} must be a tensor of torch.int64 or torch.int32, not {kind}")
     if given.is_nested or given.layout != torch.strided:
-        raise ArgumentError(f"an embedding's {what} must be a plain tensor; for ragged bags, pass flat ids and offsets")
+        if not is_jagged(given):
+            raise ArgumentError(f"an embedding's {what} must be a plain tensor, or contiguous with layout=torch.jagged")
+        given = given.values()
     return np.ascontiguousarray(given.numpy(force=True), np.int64).reshape(-1)
 
 
@@ -94,8 +111,13 @@ def pool(tables: Sequence[Table], features: Sequence[Bags]) -> list[Tensor]:
         layouts.append(_Layout(MODES[bags.mode], numbers, bags.offsets, bags.count))
         rows.append(pulled if pulled.dtype.itemsize >= 4 else pulled.float())
         weights.append(None if bags.weights is None else bags.weights.to("cpu", rows[-1].dtype).contiguous())
-    pooled = _Pool.apply(layouts, *rows, *weights)
-    return [table.as_output(one) for table, one in zip(tables, pooled, strict=True)]
+    # A backward pass frees what a node has saved, and a later one may be for another feature's loss.
+    apart = [i for i, layout in enumerate(layouts) if layout.needs_rows(weights[i])]
+    pooled: dict[int, Tensor] = {}
+    for group in filter(None, [[i for i in range(len(layouts)) if i not in apart], *([i] for i in apart)]):
+        tensors = [some[i] for some in (rows, weights) for i in group]
+        pooled.update(zip(group, _Pool.apply([layouts[i] for i in group], *tensors), strict=True))
+    return [table.as_output(pooled[i]) for i, table in enumerate(tables)]
 
 
 @dataclass(slots=True)
@@ -105,6 +127,10 @@ class _Layout:
     offsets: Integers | None
     count: int
 
+    def needs_rows(self, weights: Tensor | None) -> bool:
+        """Whether the backward pass reads the rows' values."""
+        return self.mode == MODES["max"] or (weights is not None and weights.requires_grad)
+
     def fields(self, *tensors: Tensor | None) -> tuple[Any, ...]:
         """Those of gw_bags, given the tensors from its weights on."""
         arrays = (None if tensor is None else tensor.numpy(force=True) for tensor in tensors)
@@ -113,7 +139,7 @@ class _Layout:
 
 @untraced
 class _Pool(torch.autograd.Function):
-    """Its tensors are every feature's rows, and then every feature's weights or None."""
+    """Its tensors are every feature's rows, and then every feature's weights or None. One that needs_rows is alone."""
 
     @staticmethod
     def forward(context: Any, layouts: list[_Layout], *tensors: Any) -> tuple[Tensor, ...]:
@@ -126,7 +152,12 @@ class _Pool(torch.autograd.Function):
                 frozen.append(pooled[i])
         abi.library().gw_pool_bags(calls)
         context.layouts = layouts
-        context.save_for_backward(*tensors)
+        context.shapes = [rows.shape for rows in tensors[:count]]
+        context.weights = None
+        if layouts[0].needs_rows(tensors[count]):
+            context.save_for_backward(*tensors)
+        else:
+            context.weights = [None if weights is None else weights.clone() for weights in tensors[count:]]
         context.mark_non_differentiable(*frozen)
         # A feature that the loss does not use must leave its table without a gradient, and not with zeros.
         context.set_materialize_grads(False)
@@ -135,15 +166,17 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, count, needed = context.saved_tensors, len(gradients), context.needs_input_grad[1:]
-        results: list[Tensor | None] = [None] * len(tensors)
+        count, needed = len(gradients), context.needs_input_grad[1:]
+        results: list[Tensor | None] = [None] * (2 * count)
         calls = []
         for i, (layout, gradient) in enumerate(zip(context.layouts, gradients, strict=True)):
             if gradient is None:
                 continue
-            for at in (i, count + i):
-                results[at] = torch.zeros_like(tensors[at]) if needed[at] else None
             dense = gradient.to_dense().contiguous()
-            calls.append(layout.fields(tensors[count + i], tensors[i], dense, results[i], results[count + i]))
+            results[i] = dense.new_zeros(context.shapes[i]) if needed[i] else None
+            # If the kernel reads only the rows' shape, their gradient stands in for them.
+            rows, weights = context.saved_tensors if context.weights is None else (results[i], context.weights[i])
+            results[count + i] = torch.zeros_like(weights) if needed[count + i] else None
+            calls.append(layout.fields(weights, rows, dense, results[i], results[count + i]))
         abi.library().gw_scatter_bags(calls)
         return None, *results
