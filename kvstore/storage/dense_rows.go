@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"slices"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
@@ -96,21 +97,24 @@ func (d *Dense) row(plane protocol.Plane, index, row, rowBytes int) []byte {
 	return nil
 }
 
+// findRows appends the starts of rows in a plane that every chunk has.
+func (d *Dense) findRows(starts []*byte, plane protocol.Plane, ids []int64, rowBytes int) []*byte {
+	chunks := d.rows.index[plane]
+	for _, id := range ids {
+		index, row := d.locate(id)
+		starts = append(starts, (*byte)(unsafe.Add(chunks[index], row*rowBytes)))
+	}
+	return starts
+}
+
 // ReadRows implements Part.
 func (d *Dense) ReadRows(ids []int64, into []byte) {
 	d.indexRows()
-	const ahead = 16
-	var found [ahead][]byte
+	var starts [256]*byte
 	rowBytes := d.rows.width * d.dtype.Size()
-	for i := range len(ids) + ahead {
-		if i >= ahead {
-			copy(into[(i-ahead)*rowBytes:], found[i%ahead])
-		}
-		if i < len(ids) {
-			index, row := d.locate(ids[i])
-			found[i%ahead] = d.row(protocol.ValuePlane, index, row, rowBytes)
-			buffer.PrefetchRow(found[i%ahead])
-		}
+	for batch := range slices.Chunk(ids, len(starts)) {
+		buffer.Gather(into[:len(batch)*rowBytes], d.findRows(starts[:0], protocol.ValuePlane, batch, rowBytes), rowBytes)
+		into = into[len(batch)*rowBytes:]
 	}
 }
 
@@ -177,21 +181,23 @@ func (d *Dense) UpdateRows(sum *RowSum, rule Rule) error {
 	if rule.Optimizer != nil {
 		d.rows.run.steps++
 	}
-	sum.apply(rule, d.chunks[0].steps+d.rows.run.steps, func(number int) {
-		index, at := d.locate(sum.IDs[number])
-		row := sum.addToBlock(number)
-		row.weights = d.row(protocol.ValuePlane, index, at, d.rows.width*d.dtype.Size())
-		if d.dtype.IsHalf() {
-			row.narrowed = row.weights
-			row.weights = d.row(protocol.MasterPlane, index, at, len(row.gradient))
+	u := sum.beginUpdate(rule, d.chunks[0].steps+d.rows.run.steps, d.dtype)
+	u.gradients.starts = append(u.gradients.starts, sum.gradients...)
+	find := func(c *column, plane protocol.Plane) { c.starts = d.findRows(c.starts, plane, sum.IDs, c.rowBytes) }
+	if d.dtype.IsHalf() {
+		find(&u.halves, protocol.ValuePlane)
+		if !rule.replaces() {
+			find(&u.weights, protocol.MasterPlane)
 		}
-		for slot, bytes := range sum.slotBytes {
-			if bytes > 0 {
-				row.state[slot] = d.row(protocol.FirstSlotPlane+protocol.Plane(slot), index, at, bytes)
-			}
+	} else {
+		find(&u.weights, protocol.ValuePlane)
+	}
+	for slot := range u.state {
+		if u.state[slot].rowBytes > 0 {
+			find(&u.state[slot], protocol.FirstSlotPlane+protocol.Plane(slot))
 		}
-		row.prefetch()
-	})
+	}
+	u.apply()
 	return nil
 }
 

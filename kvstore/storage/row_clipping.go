@@ -25,8 +25,8 @@ func (s *RowSum) Merge(of protocol.Form, pushes []*RowPush) {
 // Squares merges the pushes, and sums the squares of their sum.
 func (s *RowSum) Squares(of protocol.Form, pushes []*RowPush) (squares float64) {
 	s.Merge(of, pushes)
-	for _, gradient := range s.gradients {
-		squares += optim.Squares(s.dtype.Accumulator(), gradient)
+	for number := range s.gradients {
+		squares += optim.Squares(s.dtype.Accumulator(), s.gradient(number))
 	}
 	return squares
 }
@@ -36,9 +36,9 @@ func (s *RowSum) absorb(batch *protocol.RowBatch) {
 	for i, id := range batch.IDs {
 		gradient := batch.Rows[i*rowBytes:][:rowBytes]
 		if number, added := s.Add(id); added {
-			s.gradients = append(s.gradients, gradient)
+			s.gradients = append(s.gradients, &gradient[0])
 		} else {
-			reduce.Accumulate(s.dtype.Accumulator(), s.gradients[number], gradient)
+			reduce.Accumulate(s.dtype.Accumulator(), s.gradient(int(number)), gradient)
 			clear(gradient)
 		}
 	}

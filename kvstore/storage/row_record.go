@@ -23,9 +23,7 @@ func (s *RowSum) Encode(pool *buffer.Pool, of protocol.Form) ([]*buffer.Buffer, 
 		batch := format.View(memory.Data, count)
 		copy(batch.IDs, s.IDs[first:])
 		copy(batch.Counts, s.counts[first:])
-		for i, gradient := range s.gradients[first:][:count] {
-			copy(batch.Rows[i*format.RowBytes:], gradient)
-		}
+		buffer.Gather(batch.Rows, s.gradients[first:], format.RowBytes)
 		payload = append(payload, memory)
 	}
 	return payload, nil

@@ -1,229 +1,141 @@
 package storage
 
 import (
-	"math"
+	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/kvstore/optim"
-	"github.com/gradwire/gradwire/kvstore/protocol"
-	"github.com/gradwire/gradwire/kvstore/rows"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 )
 
 // blockBytes of weights, with their gradients and state, stay in cache from being gathered to being scattered.
-const blockBytes = 8 << 10
+// The next block's rows are on their way from memory meanwhile.
+const blockBytes = 4 << 10
 
-// RowPush is one member's push of rows to a part, in the accumulator's type. The zero value is empty.
-type RowPush struct {
-	batches []heldBatch
-	count   int
+// column is one array of an update's rows: where each row starts, and the memory for a block of them side by side.
+type column struct {
+	starts   []*byte
+	rowBytes int
+	memory   []uint64
 }
 
-type heldBatch struct {
-	protocol.RowBatch
-	memory *buffer.Buffer
+func (c *column) reset(rowBytes int) {
+	c.starts = c.starts[:0]
+	c.rowBytes = rowBytes
 }
 
-// Len counts the rows.
-func (p *RowPush) Len() int { return p.count }
+func (c *column) add(row []byte) { c.starts = append(c.starts, unsafe.SliceData(row)) }
 
-// Append copies rows of the given type.
-func (p *RowPush) Append(pool *buffer.Pool, of protocol.Form, dtype tensor.DType, given protocol.RowBatch) error {
-	wide, count := of.PushFormat(dtype.Accumulator()), len(given.IDs)
-	memory, err := pool.Get(wide.Bytes(count))
-	if err != nil {
-		return err
+func (c *column) used() bool { return len(c.starts) > 0 }
+
+// block has undefined contents.
+func (c *column) block(count int) []byte {
+	bytes := count * c.rowBytes
+	if len(c.memory)*8 < bytes {
+		c.memory = make([]uint64, (bytes+7)/8)
 	}
-	held := heldBatch{wide.View(memory.Data, count), memory}
-	copy(held.IDs, given.IDs)
-	copy(held.Counts, given.Counts)
-	reduce.Widen(dtype, held.Rows, given.Rows)
-	p.batches = append(p.batches, held)
-	p.count += count
-	return nil
+	return tensor.BytesOf(c.memory)[:bytes]
 }
 
-// Release empties the push.
-func (p *RowPush) Release() {
-	for _, batch := range p.batches {
-		batch.memory.Release()
+// gather returns nil for a column that is not used.
+func (c *column) gather(first, count int) []byte {
+	if !c.used() {
+		return nil
 	}
-	*p = RowPush{}
+	block := c.block(count)
+	buffer.Gather(block, c.starts[first:], c.rowBytes)
+	return block
 }
 
-// RowSum is the gradient of one update of rows, with scratch memory that is kept for the next. The zero value is ready.
-type RowSum struct {
-	// The distinct ids, and by their numbers: the summed gradients, their occurrences, and a table's slots.
-	rows.Distinct
-	gradients [][]byte
-	counts    []uint32
-	slots     []int32
-
-	dtype     tensor.DType // the key's
-	width     int
-	slotBytes [optim.MaxSlots]int // of a row
-	block     []rowPlace
-	planes    [3 + optim.MaxSlots][]uint64
-	rounding  table.Rounding
-}
-
-// rowPlace is one row's memory. All is of the accumulator's type but narrowed, a 16-bit key's value.
-type rowPlace struct {
-	gradient, weights, narrowed []byte
-	state                       [optim.MaxSlots][]byte
-	// rounded is a 16-bit table's row, of which weights is then a copy.
-	rounded []byte
-	id      int64
-}
-
-// Sum adds each id's gradients into its first, in the order of the pushes. They must outlive the sum.
-func (s *RowSum) Sum(of protocol.Form, pushes []*RowPush) {
-	count := 0
-	for _, push := range pushes {
-		count += push.count
+func (c *column) scatter(first int, block []byte) {
+	if c.used() {
+		buffer.Scatter(c.starts[first:], block, c.rowBytes)
 	}
-	s.begin(of, count)
-	for _, push := range pushes {
-		for i := range push.batches {
-			s.add(&push.batches[i].RowBatch)
+}
+
+// rowUpdate changes rows wherever they lie. A part lists them in the columns that it has, all in one order.
+// Finding every row before touching any lets the cache misses of many overlap.
+type rowUpdate struct {
+	rule Rule
+	work optim.Update
+	// These are of the accumulator's type. A 16-bit key has weights only while it keeps a master copy.
+	gradients, weights column
+	state              [optim.MaxSlots]column
+	// halves are the values of a 16-bit key or table.
+	halves   column
+	halfType tensor.DType
+	// A 16-bit table has no master copy. It rounds what it accumulates by chance, with draws that depend on the ids.
+	rounding table.Rounding
+	ids      []int64
+}
+
+// beginUpdate returns an update that has no rows yet. stored is the type of the values.
+func (s *RowSum) beginUpdate(rule Rule, step uint64, stored tensor.DType) *rowUpdate {
+	u := &s.update
+	u.rule = rule
+	u.work = optim.Update{DType: s.dtype.Accumulator(), Width: s.width, Step: step, Contributors: max(1, rule.Contributors)}
+	u.gradients.reset(s.rowBytes())
+	u.weights.reset(s.rowBytes())
+	for slot := range u.state {
+		u.state[slot].reset(rule.slotWidth(slot, s.width) * u.work.DType.Size())
+	}
+	u.halves.reset(s.width * stored.Size())
+	u.halfType = stored
+	u.ids = u.ids[:0]
+	return u
+}
+
+// apply goes a block at a time. The optimizer takes each as if it were a chunk, and leaves the new weights in it.
+func (u *rowUpdate) apply() {
+	total, perBlock := len(u.gradients.starts), max(1, blockBytes/u.gradients.rowBytes)
+	for first := 0; first < total; first += perBlock {
+		count := min(perBlock, total-first)
+		block := u.gradients.gather(first, count)
+		if u.rule.Optimizer != nil {
+			u.optimize(first, count, block)
+		} else if u.rule.Adds {
+			reduce.Accumulate(u.work.DType, block, u.gatherWeights(first, count))
+		}
+		u.weights.scatter(first, block)
+		if u.halves.used() {
+			u.halves.scatter(first, u.narrow(first, count, block))
 		}
 	}
 }
 
-func (s *RowSum) begin(of protocol.Form, most int) {
-	s.Reset(most)
-	s.dtype, s.width = of.Spec.DType, of.Width()
-	s.gradients, s.counts = s.gradients[:0], s.counts[:0]
-}
-
-func (s *RowSum) add(batch *protocol.RowBatch) {
-	wide, rowBytes := s.dtype.Accumulator(), s.rowBytes()
-	for i, id := range batch.IDs {
-		gradient := batch.Rows[i*rowBytes:][:rowBytes]
-		number, added := s.Add(id)
-		if added {
-			s.gradients = append(s.gradients, gradient)
-			s.counts = append(s.counts, 0)
-		} else {
-			reduce.Accumulate(wide, s.gradients[number], gradient)
-		}
-		if batch.Counts != nil {
-			s.counts[number] += min(batch.Counts[i], math.MaxUint32-s.counts[number])
-		}
+func (u *rowUpdate) gatherWeights(first, count int) []byte {
+	if u.weights.used() {
+		return u.weights.gather(first, count)
 	}
+	widened := u.weights.block(count)
+	reduce.Widen(u.halfType, widened, u.halves.gather(first, count))
+	return widened
 }
 
-func (s *RowSum) rowBytes() int { return s.width * s.dtype.Accumulator().Size() }
-
-// Bytes is the size of the summed gradients.
-func (s *RowSum) Bytes() int { return len(s.IDs) * s.rowBytes() }
-
-// Shrink gives back the memory of an unusually large update.
-func (s *RowSum) Shrink() {
-	if len(s.IDs) > rows.LargestKept {
-		*s = RowSum{}
+func (u *rowUpdate) optimize(first, count int, block []byte) {
+	u.work.Gradient = block
+	u.work.Weights = u.gatherWeights(first, count)
+	for slot := range u.state {
+		u.work.State[slot] = u.state[slot].gather(first, count)
+	}
+	u.rule.Optimizer.Apply(&u.work)
+	for slot := range u.state {
+		u.state[slot].scatter(first, u.work.State[slot])
 	}
 }
 
-// apply updates the rows a block at a time. find calls addToBlock for an id's number, unless the id has no row.
-func (s *RowSum) apply(rule Rule, step uint64, find func(number int)) {
-	work := optim.Update{DType: s.dtype.Accumulator(), Width: s.width, Step: step, Contributors: max(1, rule.Contributors)}
-	for slot := range s.slotBytes {
-		s.slotBytes[slot] = rule.slotWidth(slot, s.width) * work.DType.Size()
+// narrow spoils weights. A value that is given, and not accumulated, loses least by going to the nearest.
+func (u *rowUpdate) narrow(first, count int, weights []byte) []byte {
+	narrowed := u.halves.block(count)
+	if u.weights.used() || u.rule.replaces() {
+		reduce.Narrow(u.halfType, narrowed, weights)
+		return narrowed
 	}
-	perBlock := max(1, blockBytes/s.rowBytes())
-	for first := 0; first < len(s.IDs); first += perBlock {
-		s.block = s.block[:0]
-		for number := first; number < min(first+perBlock, len(s.IDs)); number++ {
-			find(number)
-		}
-		if len(s.block) > 0 && s.block[0].rounded != nil {
-			s.widen()
-		}
-		if rule.Optimizer != nil && len(s.block) > 0 {
-			s.optimize(rule.Optimizer, &work)
-		}
-		s.scatter(rule.Optimizer == nil && rule.Adds)
+	values, width, halfBytes := tensor.View[float32](weights), u.work.Width, u.halves.rowBytes
+	for i, id := range u.ids[first:][:count] {
+		u.rounding.Store(id, narrowed[i*halfBytes:][:halfBytes], values[i*width:][:width])
 	}
-}
-
-func (s *RowSum) addToBlock(number int) *rowPlace {
-	s.block = append(s.block, rowPlace{gradient: s.gradients[number]})
-	return &s.block[len(s.block)-1]
-}
-
-// widen gives the block of a 16-bit table float32 copies of its weights.
-func (s *RowSum) widen() {
-	bytes := s.rowBytes()
-	copies := s.plane(2+optim.MaxSlots, len(s.block)*bytes)
-	for i := range s.block {
-		row := &s.block[i]
-		row.weights = copies[i*bytes:][:bytes]
-		reduce.Widen(s.rounding.DType(), row.weights, row.rounded)
-	}
-}
-
-// prefetch starts to fetch a row while the block's others are found.
-func (row *rowPlace) prefetch() {
-	buffer.PrefetchRow(row.weights)
-	for _, state := range &row.state {
-		buffer.PrefetchRow(state)
-	}
-}
-
-func (s *RowSum) plane(index, bytes int) []byte {
-	if len(s.planes[index])*8 < bytes {
-		s.planes[index] = make([]uint64, (bytes+7)/8)
-	}
-	return tensor.BytesOf(s.planes[index])[:bytes]
-}
-
-// optimize runs the optimizer on the block as if it were one chunk, and leaves the new weights as its gradients.
-func (s *RowSum) optimize(settings *optim.Settings, work *optim.Update) {
-	rowBytes := s.rowBytes()
-	work.Gradient = s.plane(0, len(s.block)*rowBytes)
-	work.Weights = s.plane(1, len(s.block)*rowBytes)
-	for slot := range work.State {
-		work.State[slot] = s.plane(2+slot, len(s.block)*s.slotBytes[slot])
-	}
-	for i := range s.block {
-		row := &s.block[i]
-		copy(work.Gradient[i*rowBytes:], row.gradient)
-		copy(work.Weights[i*rowBytes:], row.weights)
-		for slot, state := range &row.state {
-			if state != nil {
-				copy(work.State[slot][i*len(state):], state)
-			}
-		}
-	}
-	settings.Apply(work)
-	for i := range s.block {
-		row := &s.block[i]
-		row.gradient = work.Gradient[i*rowBytes:][:rowBytes]
-		for slot, state := range &row.state {
-			if state != nil {
-				copy(state, work.State[slot][i*len(state):])
-			}
-		}
-	}
-}
-
-// scatter makes the block's gradients its weights, or adds them to those.
-func (s *RowSum) scatter(adds bool) {
-	for i := range s.block {
-		row := &s.block[i]
-		if adds {
-			reduce.Accumulate(s.dtype.Accumulator(), row.gradient, row.weights)
-		}
-		if row.rounded != nil {
-			s.rounding.Store(row.id, row.rounded, tensor.View[float32](row.gradient))
-			continue
-		}
-		copy(row.weights, row.gradient)
-		if row.narrowed != nil {
-			reduce.Narrow(s.dtype, row.narrowed, row.gradient)
-		}
-	}
+	return narrowed
 }

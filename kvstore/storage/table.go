@@ -85,30 +85,33 @@ func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
 	if rule.Optimizer != nil {
 		t.rows.Steps++
 	}
-	halves := t.form.Table.DType != table.Float32
-	sum.rounding = t.rows.Rounding(rule.Optimizer != nil)
-	sum.apply(rule, t.rows.Steps, func(number int) {
-		at := sum.slots[number]
-		if at < 0 {
-			return
+	u := sum.beginUpdate(rule, t.rows.Steps, t.form.Table.DType.DType())
+	u.rounding = t.rows.Rounding(rule.Optimizer != nil)
+	t.findRows(u, sum)
+	u.apply()
+	return nil
+}
+
+// findRows leaves out the ids that the round gave no row.
+func (t *Table) findRows(u *rowUpdate, sum *RowSum) {
+	values := &u.weights
+	if u.halfType.IsHalf() {
+		values = &u.halves
+	}
+	for number, at := range sum.slots {
+		if at >= 0 {
+			u.ids = append(u.ids, sum.IDs[number])
+			u.gradients.add(sum.gradient(number))
+			values.add(t.rows.Stored(at))
 		}
-		row := sum.addToBlock(number)
-		row.weights = t.rows.Stored(at)
-		switch {
-		case halves && rule.replaces():
-			// A value that is given, and not accumulated, loses least by going to the nearest.
-			row.gradient = append(row.gradient[:0], t.rows.Narrow(tensor.View[float32](row.gradient))...)
-		case halves:
-			row.rounded, row.id = row.weights, sum.IDs[number]
-		}
-		for slot, bytes := range sum.slotBytes {
-			if bytes > 0 {
-				row.state[slot] = tensor.BytesOf(t.rows.Slot(slot, at))
+	}
+	for slot := range u.state {
+		for i := 0; u.state[slot].rowBytes > 0 && i < len(sum.slots); i++ {
+			if at := sum.slots[i]; at >= 0 {
+				u.state[slot].add(tensor.BytesOf(t.rows.Slot(slot, at)))
 			}
 		}
-		row.prefetch()
-	})
-	return nil
+	}
 }
 
 // Serve implements Part.

@@ -136,9 +136,6 @@ func (t *Table) Rounding(optimized bool) Rounding {
 	return Rounding{t.spec.DType, mix(mix(t.spec.Seed) + number*golden)}
 }
 
-// DType is the one that it rounds to.
-func (r Rounding) DType() tensor.DType { return r.precision.DType() }
-
 // Store spoils row.
 func (r Rounding) Store(id int64, into []byte, row []float32) {
 	stream, bits := mix(r.stream^mix(uint64(id)+golden)), tensor.View[uint32](tensor.BytesOf(row))

@@ -7,12 +7,14 @@ package table
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
-// rowsAhead is how far prefetching runs ahead of copying.
-const rowsAhead = 16
+// readIDs is how many rows are found before any is copied.
+const readIDs = 256
 
 // Table is not safe for concurrent use. Its owner must Free it.
 type Table struct {
@@ -70,34 +72,45 @@ func (t *Table) Stored(slot int32) []byte {
 // Read copies the rows of ids, which may repeat, and never changes the table. An id with no row reads as its
 // first value, or as zeros if it has yet to be admitted.
 func (t *Table) Read(ids []int64, into []float32) {
-	var slots [batchIDs]int32
-	for dim := t.spec.Dim; len(ids) > 0; {
-		batch := ids[:min(batchIDs, len(ids))]
-		t.rows.findAll(batch, slots[:])
-		for _, slot := range slots[:min(rowsAhead, len(batch))] {
-			t.prefetchRow(slot)
-		}
-		for i, id := range batch {
-			if i+rowsAhead < len(batch) {
-				t.prefetchRow(slots[i+rowsAhead])
-			}
-			switch row := into[i*dim:][:dim]; {
-			case slots[i] != none:
-				t.ReadWeights(slots[i], row)
-			case t.spec.admits():
-				clear(row)
-			default:
-				t.readFirst(id, row)
-			}
-		}
-		ids, into = ids[len(batch):], into[len(batch)*dim:]
+	for batch := range slices.Chunk(ids, readIDs) {
+		t.readBatch(batch, into[:len(batch)*t.spec.Dim])
+		into = into[len(batch)*t.spec.Dim:]
 	}
 }
 
-func (t *Table) prefetchRow(slot int32) {
-	if slot != none && (t.tier == nil || t.tier.addresses.at(slot).resident()) {
-		buffer.PrefetchRow(t.Stored(slot))
+func (t *Table) readBatch(ids []int64, into []float32) {
+	var slots [readIDs]int32
+	var starts [readIDs]*byte
+	t.rows.findAll(ids, slots[:])
+	// A row that cannot be copied as it lies is gathered from its own place, and then filled in.
+	block, dim := tensor.BytesOf(into), t.spec.Dim
+	for i, slot := range slots[:len(ids)] {
+		switch starts[i] = &block[4*dim*i]; {
+		case !t.inMemory(slot):
+		case t.spec.DType == Float32:
+			starts[i] = &t.Stored(slot)[0]
+		default:
+			buffer.PrefetchRow(t.Stored(slot))
+		}
 	}
+	if t.spec.DType == Float32 {
+		buffer.Gather(block, starts[:len(ids)], 4*dim)
+	}
+	for i, id := range ids {
+		switch row := into[i*dim:][:dim]; {
+		case starts[i] != &block[4*dim*i]:
+		case slots[i] != none:
+			t.ReadWeights(slots[i], row)
+		case t.spec.admits():
+			clear(row)
+		default:
+			t.readFirst(id, row)
+		}
+	}
+}
+
+func (t *Table) inMemory(slot int32) bool {
+	return slot != none && (t.tier == nil || t.tier.addresses.at(slot).resident())
 }
 
 // Stats describes a shard.
