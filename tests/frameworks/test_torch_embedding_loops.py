@@ -1,6 +1,7 @@
 """What ordinary training loops do to a model reaches its tables, with the results of torch.nn's in one process."""
 
 import copy
+import functools
 import io
 import math
 import pickle
@@ -10,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -188,6 +188,29 @@ def test_clipping_a_scaled_gradient_is_refused(local, ours):
     (hvd if ours else nn.utils).clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(gw.ArgumentError, match=r"clip_grad_norm_\(.*scaler=scaler"):
         sparse.step(scaler=scaler)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_torchs_recipe_for_a_scaler(local, ours):
+    """The second gradient overflows, and the third is unscaled and then discarded with no step."""
+    model = served(local)
+    twin, scales = twin_of(model), []
+    for each in (model, twin):
+        scaler, optimizers = torch.amp.GradScaler("cpu", init_scale=64), optimizers_of(each)
+        clip = functools.partial(hvd.clip_grad_norm_, scaler=scaler) if ours else nn.utils.clip_grad_norm_
+        for seed in range(5):
+            scaler.scale(each(batch(seed)) * (math.inf if seed == 1 else 1)).backward()
+            if seed != 3:
+                for optimizer in optimizers:
+                    scaler.unscale_(optimizer)
+                clip(each.parameters(), 1.0)
+            for optimizer in optimizers if seed != 2 else ():
+                scaler.step(optimizer)
+            scaler.update()
+            each.zero_grad()
+        scales.append(scaler.get_scale())
+    assert scales == [32, 32]
+    assert_close(weights(model), weights(twin))
 
 
 def test_torchs_optimizers_leave_the_tables_out(local):
@@ -431,8 +454,6 @@ def check_clipping_beside_ddp(rank, norm_type, scaler):
     ddp.zero_grad(set_to_none=False)
     sparse.step()
     assert_close(weights(model), weights(twin))
-    with pytest.raises(gw.ArgumentError, match="under Join"), Join([sparse]):
-        hvd.clip_grad_norm_(ddp.parameters(), 1.0)
 
 
 def check_state_dicts_across_ranks(rank, height):

@@ -1,6 +1,7 @@
 """Embeddings on the servers train to the weights of torch.nn's in one process."""
 
 import contextlib
+import inspect
 import itertools
 import os
 import re
@@ -142,7 +143,10 @@ def test_bad_input_is_refused_and_changes_nothing(local):
     with pytest.raises(AttributeError, match=r"rows\(ids\)"):
         _ = table.weight
 
-    scaler = torch.amp.GradScaler("cpu")
+    class OtherScaler(torch.amp.GradScaler):
+        step = inspect.unwrap(torch.amp.GradScaler.step)
+
+    scaler = OtherScaler("cpu")
     scaler.scale(table(EVERY_ID).sum()).backward()
     with pytest.raises(gw.ArgumentError, match="scaler=scaler"):
         scaler.step(optimizer)
@@ -262,7 +266,7 @@ def check_scaler():
         scaler.scale(run.ddp(*batch(step, run.rank))).backward()
         if (step, run.rank) == (1, 1):
             (run.served.words(EVERY_ID).sum() * torch.inf).backward()
-        run.sparse.step(scaler=scaler)
+        scaler.step(run.sparse)
         if step != 1:
             scaler.step(run.dense)
             run.step_alone(step)
@@ -272,13 +276,30 @@ def check_scaler():
 
 
 def check_uneven_inputs():
+    """Gradients accumulate, so the rank that has joined sees more forward passes than steps."""
     run = Run()
     with Join([run.ddp, run.sparse]):
         for step in range(2 + 2 * run.rank):
-            run.step(step)
+            run.step(step, parts=1 + step % 3)
     for step in range(4):
-        run.step_alone(step, ranks=range(SIZE) if step < 2 else [1])
+        run.step_alone(step, parts=1 + step % 3, ranks=range(SIZE) if step < 2 else [1])
     run.compare()
+
+
+def check_uneven_inputs_without_ddp(rank):
+    """Two optimizers share the store, the gradient is clipped, and one Join serves two epochs."""
+    tables = nn.ModuleList(Embedding.from_pretrained(torch.zeros(1, 1, dtype=torch.float64), False) for _ in range(2))
+    optimizers = [EmbeddingOptimizer(table, gw.optim.SGD(lr=1)) for table in tables]
+    join, norms = Join(optimizers), []
+    for busy in range(SIZE):
+        with join:
+            for _ in range(2 * (rank == busy)):
+                (6 * tables[0](EVERY_ID[0]) + 8 * tables[1](EVERY_ID[0])).backward()
+                norms.append(gradwire.torch.clip_grad_norm_(tables.parameters(), 1.0).item())
+                for optimizer in optimizers:
+                    optimizer.step()
+    assert norms == [5, 5]
+    assert [table.rows(EVERY_ID[0]).item() for table in tables] == pytest.approx([-4 * 0.6, -4 * 0.8])
 
 
 def check_uneven_inputs_with_a_scaler():
@@ -350,6 +371,15 @@ def check_async(rank):
     store.barrier()
     assert shared.rows(EVERY_ID).eq(-10 * SIZE).all() and lonely.rows(EVERY_ID).eq(-10).all()
 
+    clipped = Embedding(None, 1, store=store, initializer="zeros")
+    optimizer = EmbeddingOptimizer(clipped, gw.optim.SGD(lr=1, max_grad_norm=1))
+    with Join([optimizer]):
+        for _ in range(1 + 3 * rank):
+            clipped(torch.tensor([0, 0, 0, 1, 1, 1, 1])).sum().backward()
+            optimizer.step()
+    store.barrier()
+    assert_close(clipped.rows(EVERY_ID[:2]), -5 * torch.tensor([[0.6], [0.8]]))
+
 
 def join_torch(rank):
     dist.init_process_group("gloo", store=dist.FileStore("store", SIZE), rank=rank, world_size=SIZE)
@@ -363,6 +393,7 @@ def on_dedicated_servers():
         check_training(kind, choice)
     check_scaler()
     check_uneven_inputs()
+    check_uneven_inputs_without_ddp(rank)
     check_uneven_inputs_with_a_scaler()
     check_max_norm(rank)
     check_traffic_follows_the_rows()

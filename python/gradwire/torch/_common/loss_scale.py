@@ -2,7 +2,8 @@
 
 Residuals outlive a change of scale, so they are kept unscaled. Neither a DDP hook nor an optimizer is given the
 program's scaler, and torch has no hook for it, so GradScaler.scale is wrapped to mark the tensors that it returns.
-Its unscale_ and step are wrapped too, since they write to gradients in a way that autograd does not count.
+Its unscale_ and step are wrapped too, since they write to gradients in a way that autograd does not count, and would
+see only this rank's overflows.
 """
 
 from __future__ import annotations
@@ -42,6 +43,13 @@ class ExchangesGradients:
         raise NotImplementedError
 
 
+class UnscalesItself:
+    """An optimizer whose gradients a scaler cannot reach. Its step takes the scaler as a keyword."""
+
+    def _unscale_by(self, scaler: GradScaler) -> None:
+        raise NotImplementedError
+
+
 _running: LossScale | None = None
 _latest: LossScale | None = None
 
@@ -70,12 +78,17 @@ def watch_scalers() -> None:
 
     @functools.wraps(unscale)
     def wait_and_unscale(scaler: GradScaler, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+        if scaler.is_enabled() and isinstance(optimizer, UnscalesItself):
+            optimizer._unscale_by(scaler)
+            return
         if scaler.is_enabled() and isinstance(optimizer, ExchangesGradients):
             optimizer._before_unscaling()
         unscale(scaler, optimizer, *arguments, **keywords)
 
     @functools.wraps(step)
     def wait_and_step(scaler: GradScaler, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(optimizer, UnscalesItself):
+            return optimizer.step(*arguments, scaler=scaler, **keywords)  # type: ignore[attr-defined]
         take_step = functools.partial(step, scaler, optimizer, *arguments, **keywords)
         if not (scaler.is_enabled() and isinstance(optimizer, ExchangesGradients)):
             return take_step()

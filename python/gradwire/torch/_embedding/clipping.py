@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from gradwire._binding import abi
 from gradwire.errors import ArgumentError
-from gradwire.store import Store
-from gradwire.torch._backend.core_calls import Member
 from gradwire.torch._common.untraced import untraced
+from gradwire.torch._embedding.joining import Call
+from gradwire.torch._embedding.norms import norm, norm_of_mean
 from gradwire.torch._embedding.placeholder import Placeholder
 from gradwire.torch._embedding.row_gradient import sum_by_id
 from gradwire.torch._embedding.table import Table
@@ -31,19 +32,17 @@ def clip_grad_norm_(
     """torch.nn.utils.clip_grad_norm_, where a table's gradient is the mean over the ranks. Every rank calls it.
 
     The other gradients must be averaged already, as DDP leaves them. With `scaler`, unscale those first. The tables'
-    gradients stay scaled until EmbeddingOptimizer.step.
+    gradients may still be scaled.
     """
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not float(norm_type) > 0:
         raise ArgumentError(f"norm_type must be above 0, not {norm_type!r}")
     tables = [parameter.table for parameter in given if isinstance(parameter, Placeholder)]
     dense = [parameter for parameter in given if not isinstance(parameter, Placeholder)]
-    for table in tables:
-        table.refuse_under_join("clip_grad_norm_")
     scale = 1.0 if scaler is None else scaler.get_scale()
     gradients = [parameter.grad for parameter in dense if parameter.grad is not None]
     dense_norm = torch.nn.utils.get_total_norm(gradients, norm_type, foreach=foreach)
-    table_norms = [_norm_of(table, float(norm_type)) / scale for table in tables]
+    table_norms = [_norm_of(table, float(norm_type), scale) for table in tables]
     norms = torch.tensor([float(dense_norm), *table_norms], dtype=torch.float64, device="cpu")
     total: Tensor = torch.linalg.vector_norm(norms, float(norm_type))
     if error_if_nonfinite and not total.isfinite():
@@ -57,38 +56,21 @@ def clip_grad_norm_(
     return total
 
 
-def _norm_of(table: Table, order: float) -> float:
+def clip_on_worker(limits: Mapping[Table, tuple[float, float]]) -> None:
+    """What max_grad_norm does on the servers of a sync store. Each table has that limit and its rescale_grad."""
+    total = math.hypot(*(rescale * _norm_of(table, 2.0, 1.0) for table, (_, rescale) in limits.items()))
+    for table, (limit, _) in limits.items():
+        if not (factor := limit / (total + 1e-6)) >= 1:  # True for NaN too.
+            table.gradient.apply(functools.partial(torch.Tensor.mul_, other=factor))
+
+
+def _norm_of(table: Table, order: float, scale: float) -> float:
     ids, rows, _ = sum_by_id(*table.gradient.joined())
+    # Each rank divides by its own scale, since one that was idle under Join has missed the others' changes.
+    if scale != 1 and not table.gradient.is_unscaled:
+        rows /= scale
     if not table.is_averaged:
-        return _norm(rows, order)
-    store = table.store
-    _, rows, _ = sum_by_id(*_send_to_owners(store, ids, rows))
-    # Every rank gets every owner's norm, so that all compute the same bits.
-    norms = torch.zeros(store.num_workers, dtype=torch.float64, device="cpu")
-    norms[store.rank] = _norm(rows, order)
-    store.allreduce(norms, "sum", "norms of an embedding's gradient")
-    return _norm(norms, order) / store.num_workers
-
-
-def _norm(values: Tensor, order: float) -> float:
-    return float(torch.linalg.vector_norm(values, order, dtype=torch.float64)) if values.numel() else 0.0
-
-
-def _send_to_owners(store: Store, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Brings all the ranks' rows of an id to one rank, so that no rank handles much more than its own batch."""
-    owners = ids.remainder(store.num_workers)
-    order = owners.argsort()
-    sent = owners.bincount(minlength=store.num_workers)
-    ones = [1] * store.num_workers
-    received = _all_to_all(store, sent, ones, ones).tolist()
-    return (
-        _all_to_all(store, ids[order], sent.tolist(), received),
-        _all_to_all(store, rows[order], sent.tolist(), received),
-    )
-
-
-def _all_to_all(store: Store, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    result = values.new_empty(sum(received), *values.shape[1:])
-    loan, arguments = Member(store.rank, store.num_workers).all_to_all_single(result, values, received, sent)
-    store._tracker.run(loan, abi.library().gw_collective, store._member_handle(), arguments)
-    return result
+        return norm(rows, order)
+    if table.joining is not None:
+        table.joining.announce(Call.NORM, order, table.dim, rows.dtype == torch.float64)
+    return norm_of_mean(table.store, ids, rows, order)

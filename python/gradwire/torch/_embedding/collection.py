@@ -120,7 +120,7 @@ class EmbeddingBagCollection(nn.Module):
             raise ArgumentError(f"feature {name!r}: {refusal}") from None
 
     def _read_jagged(self, jagged: Any) -> dict[str, Bags]:
-        """As in TorchRec, a batch may also have features for other modules, and the outputs are in the tables' order."""
+        """As in TorchRec, a batch may also have features for other modules, and outputs are in the tables' order."""
         ids, offsets = as_integers(jagged.values(), "ids"), as_integers(jagged.offsets(), "offsets")
         weights, counts = jagged.weights_or_none(), jagged.stride_per_key()
         if len(offsets) != sum(counts) + 1 or not 0 <= offsets.min() <= offsets.max() <= len(ids):

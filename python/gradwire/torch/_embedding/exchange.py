@@ -50,8 +50,8 @@ def prefetch(lookups: Sequence[Lookup], *, stale: bool, training: bool) -> None:
         table.prefetches.add(one)
 
 
-def push(store: Store, tables: Sequence[Table], scale: float) -> Handle[None] | None:
-    """Sends the step's gradients, over `scale`."""
+def push(store: Store, tables: Sequence[Table]) -> Handle[None] | None:
+    """Sends the step's gradients."""
     for table in tables:
         table.publish_load()
     # In a sync store the end of the step speaks for this rank. An async one's staleness counts pushes.
@@ -61,7 +61,7 @@ def push(store: Store, tables: Sequence[Table], scale: float) -> Handle[None] | 
     gradients = [table.gradient.joined() for table in pushed]
     for table in pushed:
         table.gradient.drop()
-    rows = [rows if scale == 1 else rows.div_(scale) for _, rows in gradients]
+    rows = [rows for _, rows in gradients]
     return store.row_sparse_push_async([table.name for table in pushed], [ids for ids, _ in gradients], rows)
 
 

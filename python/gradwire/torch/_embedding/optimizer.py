@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
 from gradwire import optim
 from gradwire.errors import ArgumentError
+from gradwire.torch._common import loss_scale
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._embedding import exchange
+from gradwire.torch._embedding.clipping import clip_on_worker
+from gradwire.torch._embedding.joining import Call, Joining
 from gradwire.torch._embedding.modules import store_of, tables_in
 from gradwire.torch._embedding.placeholder import USE_THE_SCALER_KEYWORD
 from gradwire.torch._embedding.table import Table, check_shared_by_all
@@ -26,14 +30,14 @@ _HAS_SERVER_STATE = "has_server_state"
 
 
 @untraced
-class EmbeddingOptimizer(Optimizer, Joinable):
+class EmbeddingOptimizer(Optimizer, Joinable, loss_scale.UnscalesItself):
     """Has the servers apply `optimizer`, one of gradwire.optim's, to every Embedding and EmbeddingBag in `model`.
 
     `model` may also be a list of modules, or of groups such as {"params": module, "lr": 0.1}. In a sync store every
     rank calls step equally often, and the servers step on the ranks' mean gradient.
     """
 
-    # GradScaler then calls step whatever it found, and step can refuse on every rank alike.
+    # A scaler that has methods of its own then calls step whatever it found, and step can refuse on every rank alike.
     _step_supports_amp_scaling = True
     _takes_placeholders = True
 
@@ -43,7 +47,9 @@ class EmbeddingOptimizer(Optimizer, Joinable):
         self._tables: list[Table] = []
         # A scaler knows an optimizer by its id, so this one lives as long as we do.
         self._overflow_carrier = torch.optim.SGD([{"params": []}])
+        self._is_unscaled = False
         self._awaits_server_state = False
+        loss_scale.watch_scalers()
         names = [field.name for field in dataclasses.fields(optimizer) if field.compare and field.name != "average"]
         items = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
         groups: Any = items if items and all(isinstance(item, dict) for item in items) else [{"params": items}]
@@ -64,9 +70,13 @@ class EmbeddingOptimizer(Optimizer, Joinable):
             raise ArgumentError("a table appears twice; to share one, use one module in both places, in one group")
         self._apply_settings({**self.defaults, **param_group}, tables)
         super().add_param_group({**param_group, "params": [table.placeholder for table in tables]})
+        if not self._tables:
+            resume = functools.partial(exchange.end_step, self._tables)
+            self._joining = Joining(self, self.store, self._push_nothing, resume)
         for table in tables:
             self._tables.append(table)
             table.has_optimizer = True
+            table.joining = self._joining
 
     def step(self, closure: Callable[[], Any] | None = None, *, scaler: torch.amp.GradScaler | None = None) -> Any:
         """Pushes the gradients since the last step, which uses them up, and starts the prefetches.
@@ -82,16 +92,15 @@ class EmbeddingOptimizer(Optimizer, Joinable):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        Join.notify_join_context(self)
         for group in self.param_groups:
             self._apply_settings({**self.defaults, **group}, [placeholder.table for placeholder in group["params"]])
-        if scaler is None or not scaler.is_enabled():
-            self._step_unscaled()
-        else:
-            scale = scaler.get_scale()
-            self._check_scaled_step(scale)
-            self._drop_if_overflowed(scaler)
-            self._exchange(scale)
+        if scaler is not None and scaler.is_enabled() and not self._was_unscaled_by(scaler):
+            self._unscale_by(scaler)
+        self._is_unscaled = False
+        if self.store.type == "dist_async":
+            self._clip_on_worker()
+        self._joining.announce(Call.STEP)
+        self._exchange()
         self._awaits_server_state = False
         return loss
 
@@ -111,9 +120,8 @@ class EmbeddingOptimizer(Optimizer, Joinable):
             table.clipped_at_scale = None
 
     def join_hook(self, **keywords: Any) -> JoinHook:
-        for table in self._tables:
-            table.is_under_join = True
-        return _StepWithoutGradients(self)
+        self._joining.is_in_use = True
+        return self._joining
 
     @property
     def join_device(self) -> torch.device:
@@ -124,6 +132,9 @@ class EmbeddingOptimizer(Optimizer, Joinable):
         return dist.group.WORLD
 
     def _apply_settings(self, group: dict[str, Any], tables: list[Table]) -> None:
+        if self.store.type == "dist_async":
+            optim.check_max_grad_norm(group["max_grad_norm"])
+            group = {**group, "max_grad_norm": None}
         settings = settings_of(self._kind, group, average=self.store.type != "dist_async")
         self.store.set_optimizer(settings, [table.name for table in tables])
 
@@ -141,28 +152,43 @@ class EmbeddingOptimizer(Optimizer, Joinable):
             if table.gradient.was_clipped or table.clipped_at_scale not in (None, scale):
                 raise ArgumentError(
                     f"the gradient of the table {table.name!r} was clipped while it was still scaled; "
-                    "call gradwire.torch.clip_grad_norm_(model.parameters(), max_norm, scaler=scaler)"
+                    "call scaler.unscale_ on this optimizer first, "
+                    "or gradwire.torch.clip_grad_norm_(model.parameters(), max_norm, scaler=scaler)"
                 )
 
-    def _drop_if_overflowed(self, scaler: torch.amp.GradScaler) -> None:
-        overflowed = self._any_overflowed(any(not table.gradient.is_finite() for table in self._tables))
+    def _unscale_by(self, scaler: torch.amp.GradScaler) -> None:
+        """Every rank calls it. If one has a gradient that overflowed, all discard theirs."""
+        scale = scaler.get_scale()
+        self._check_scaled_step(scale)
+        here = any(not table.gradient.is_finite() for table in self._tables)
+        overflowed = bool(self._joining.announce(Call.OVERFLOW, here)[0])
+        _tell(scaler, self._overflow_carrier, overflowed)
         if overflowed:
             self.zero_grad()
-        _tell(scaler, self._overflow_carrier, overflowed)
+        for table in self._tables:
+            table.gradient.unscale(scale)
+        self._is_unscaled = True
 
-    def _any_overflowed(self, here: bool) -> bool:
-        if self.store.type == "dist_async":
-            return here
-        return bool(self.store.allreduce(torch.tensor(float(here), device="cpu"), "max", "embeddings overflowed"))
+    def _was_unscaled_by(self, scaler: torch.amp.GradScaler) -> bool:
+        """The program may have left out the step after that. The scaler's update has then forgotten the carrier."""
+        return self._is_unscaled and id(self._overflow_carrier) in scaler._per_optimizer_states
 
-    def _step_unscaled(self) -> None:
-        # A rank that has joined cannot know whether the others have a scaler, so under Join every step asks.
-        if any(table.is_under_join for table in self._tables) and self._any_overflowed(False):
-            self.zero_grad()
-        self._exchange(1.0)
+    def _clip_on_worker(self) -> None:
+        limits = {}
+        for group in self.param_groups:
+            settings = {**self.defaults, **group}
+            if settings["max_grad_norm"] is not None:
+                for placeholder in group["params"]:
+                    limits[placeholder.table] = settings["max_grad_norm"], settings["rescale_grad"]
+        clip_on_worker(limits)
 
-    def _exchange(self, scale: float) -> None:
-        push = exchange.push(self.store, self._tables, scale)
+    def _push_nothing(self) -> None:
+        self.zero_grad()
+        if (push := exchange.push(self.store, self._tables)) is not None:
+            push.wait()
+
+    def _exchange(self) -> None:
+        push = exchange.push(self.store, self._tables)
         try:
             # Tables that this rank did not use count it as zeros, and those that no rank used are not stepped.
             if self.store.type != "dist_async":
@@ -186,18 +212,3 @@ def _tell(scaler: torch.amp.GradScaler, carrier: Optimizer, overflowed: bool) ->
     parameter.grad = torch.full_like(parameter, math.inf if overflowed else 0)
     carrier.param_groups[0]["params"] = [parameter]
     scaler.unscale_(carrier)
-
-
-class _StepWithoutGradients(JoinHook):
-    """Lets the others' rounds close after this rank has run out of batches."""
-
-    def __init__(self, optimizer: EmbeddingOptimizer) -> None:
-        self._optimizer = optimizer
-
-    def main_hook(self) -> None:
-        self._optimizer.zero_grad()
-        self._optimizer._step_unscaled()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        for table in self._optimizer._tables:
-            table.is_under_join = False

@@ -27,7 +27,7 @@ _DESCRIPTIONS = {"device", "dtype", "grad_fn", "is_cuda", "is_sparse", "layout",
 _IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 USE_THE_SCALER_KEYWORD = (
-    "scaler.step and scaler.unscale_ would see this rank's overflows alone, and the ranks' scales would drift apart; "
+    "this scaler's step and unscale_ would see this rank's overflows alone, and the ranks' scales would drift apart; "
     "for an EmbeddingOptimizer, call optimizer.step(scaler=scaler)"
 )
 

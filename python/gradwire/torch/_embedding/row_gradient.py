@@ -19,6 +19,7 @@ class RowGradient:
         self._was_exposed = False
         # Whether code outside gradwire has changed the rows after seeing them, which a loss scale would have misled.
         self.was_clipped = False
+        self.is_unscaled = False
 
     @property
     def exists(self) -> bool:
@@ -26,6 +27,7 @@ class RowGradient:
 
     def add(self, ids: Tensor, rows: Tensor, *, copy: bool) -> None:
         self._parts.append((ids, rows.to("cpu", self._dtype, copy=copy, memory_format=torch.contiguous_format)))
+        self.is_unscaled = False
         self._is_summed = False
 
     def drop(self) -> None:
@@ -33,6 +35,11 @@ class RowGradient:
         self._is_summed = False
         self._was_exposed = False
         self.was_clipped = False
+
+    def unscale(self, scale: float) -> None:
+        for _, rows in self._parts:
+            rows.div_(scale)
+        self.is_unscaled = True
 
     def is_finite(self) -> bool:
         return all(rows.isfinite().all() for _, rows in self._parts)

@@ -18,6 +18,7 @@ from gradwire.errors import ArgumentError
 from gradwire.store import Handle, Store, create
 from gradwire.torch._backend.group import BACKEND, ProcessGroupGradwire
 from gradwire.torch._common import session
+from gradwire.torch._embedding.joining import Joining
 from gradwire.torch._embedding.prefetches import Prefetch, Prefetches
 from gradwire.torch._embedding.row_gradient import RowGradient
 
@@ -97,7 +98,7 @@ class Table:
         # The loss scale that gradwire's clip_grad_norm_ assumed in this step.
         self.clipped_at_scale: float | None = None
         self.has_optimizer = False
-        self.is_under_join = False
+        self.joining: Joining | None = None
         self.is_copy = False
         # Which calls have replaced the rows since the last step.
         self.loaded_by: set[str] = set()
@@ -193,13 +194,6 @@ class Table:
             kept = ids != self.padding
             ids, gradient = ids[kept], gradient[kept]
         self.gradient.add(ids, gradient, copy=numbers is None)
-
-    def refuse_under_join(self, what: str) -> None:
-        if self.is_under_join and self.is_averaged:
-            raise ArgumentError(
-                f"{what} needs every rank in every step, so it cannot be used under Join; "
-                "give the ranks equally many batches, which may be empty"
-            )
 
     def end_step(self) -> list[Prefetch]:
         """Returns the prefetches that must be pulled behind the push."""
