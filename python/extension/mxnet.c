@@ -1,4 +1,4 @@
-/* Runs one key's push, pull or both as an operation of MXNet's engine, with no Python on the way.
+/* Runs a call for one key, whole or by rows, as an operation of MXNet's engine, with no Python on the way.
  *
  * The engine starts an operation on a thread of its own, once its arrays are ready. A second thread, which Python lends
  * through mxnet_complete, ends it when its request completes. Only a failure takes the GIL. gradwire/mxnet/_native.py
@@ -8,12 +8,30 @@
 #include <pthread.h>
 #include <time.h>
 
-enum { MXNET_CPU = 1, MXNET_GPU = 2, MXNET_DENSE = 0, BUCKETS = 4096, LONGEST_STAY_SECONDS = 1 };
+enum { MXNET_CPU = 1, MXNET_GPU = 2, MXNET_DENSE = 0, MXNET_ROW_SPARSE = 1, BUCKETS = 4096, LONGEST_STAY_SECONDS = 1 };
 
 /* An NDArray. It begins with a pointer to its storage, which its views share and which has one engine variable. */
 typedef struct Array {
   void *storage;
 } Array;
+
+/* TShape. With up to four dimensions it owns no memory. */
+typedef struct Shape {
+  int ndim, heap_size;
+  int64_t sizes[4], *heap;
+} Shape;
+
+/* TBlob, with room to spare for the fields that are not read. Its size makes C return it as C++ does. */
+typedef struct Blob {
+  void *data;
+  Shape shape;
+  int64_t rest[16];
+} Blob;
+
+/* A std::vector of them. */
+typedef struct Shapes {
+  const Shape *begin, *end, *capacity;
+} Shapes;
 
 /* engine::CallbackOnComplete. */
 typedef struct Completion {
@@ -33,6 +51,8 @@ static struct {
   int (*get_data)(Array *array, void **data);
   int (*share)(Array *array, Array **copy);
   int (*free)(Array *array);
+  Blob (*get_indices)(Array *array, size_t which);
+  void (*allocate)(Array *array, const Shapes *of_indices);
   /* NULL in a build without oneDNN. */
   void (*make_row_major)(Array *array);
 } mxnet;
@@ -49,10 +69,14 @@ typedef struct Operation {
   Array *turn;
   /* The engine orders arrays but does not own them, so these are references of our own. Either may be NULL. */
   Array *value, *out;
+  /* Set if just one of those is given, and is row_sparse. A pull asks for `ids`. */
+  bool by_rows;
+  const int64_t *ids;
+  size_t id_count;
   Completion completion;
   gw_request request;
   struct Operation *next_in_bucket;
-  /* The shape, and then the key's name. */
+  /* The shape, the ids, and then the key's name. */
   int64_t room[];
 } Operation;
 
@@ -107,7 +131,26 @@ static void end(Operation *operation, gw_status status) {
   PyGILState_Release(state);
 }
 
+/* A pull first makes its array hold just the rows that it asks for. */
+static gw_status start_rows_request(Operation *operation) {
+  Array *array = operation->out != NULL ? operation->out : operation->value;
+  if (array == operation->out) {
+    Shape wanted = {.ndim = 1, .sizes = {(int64_t)operation->id_count}};
+    mxnet.allocate(array, &(Shapes){&wanted, &wanted + 1, &wanted + 1});
+  }
+  Blob indices = mxnet.get_indices(array, 0);
+  int64_t shape[] = {indices.shape.sizes[0], 1};
+  for (int32_t axis = 1; axis < operation->form.ndim; axis++) shape[1] *= operation->form.shape[axis];
+  gw_tensor ids = {.struct_size = sizeof ids, .data = indices.data, .dtype = GW_INT64, .ndim = 1, .shape = shape};
+  gw_tensor rows = {.struct_size = sizeof rows, .dtype = operation->form.dtype, .ndim = 2, .shape = shape};
+  if (shape[0] > 0) mxnet.get_data(array, &rows.data);
+  if (operation->id_count > 0) memcpy(ids.data, operation->ids, operation->id_count * sizeof *operation->ids);
+  return (array == operation->out ? gw_row_sparse_pull : gw_row_sparse_push)(
+      operation->store, 1, &operation->key, &ids, &rows, operation->priority, &operation->request);
+}
+
 static gw_status start_request(Operation *operation) {
+  if (operation->by_rows) return start_rows_request(operation);
   gw_tensor value = operation->form, out = operation->form;
   /* If MXNet has no address to give, the library refuses the NULL. */
   if (operation->value != NULL) mxnet.get_data(operation->value, &value.data);
@@ -170,33 +213,38 @@ static int optional_array(PyObject *address, void *out) {
   return !PyErr_Occurred();
 }
 
-static bool has_form(Array *array, const gw_tensor *form, int mxnet_dtype) {
+static bool has_form(Array *array, const gw_tensor *form, int mxnet_dtype, bool by_rows) {
   int storage_type, dtype, device, index, ndim;
   const int64_t *shape;
   if (array == NULL) return true;
-  if (mxnet.get_storage_type(array, &storage_type) != 0 || storage_type != MXNET_DENSE) return false;
+  if (mxnet.get_storage_type(array, &storage_type) != 0) return false;
+  if (storage_type != (by_rows ? MXNET_ROW_SPARSE : MXNET_DENSE)) return false;
   if (mxnet.get_dtype(array, &dtype) != 0 || dtype != mxnet_dtype) return false;
   if (mxnet.get_context(array, &device, &index) != 0 || device == MXNET_GPU) return false;
   if (mxnet.get_shape(array, &ndim, &shape) != 0 || ndim != form->ndim) return false;
   return ndim == 0 || memcmp(shape, form->shape, (size_t)ndim * sizeof *shape) == 0;
 }
 
-static Operation *new_operation(const gw_key *key, const gw_tensor *form) {
-  size_t shape_bytes = (size_t)form->ndim * sizeof *form->shape;
-  Operation *operation = calloc(1, sizeof *operation + shape_bytes + (key->name == NULL ? 0 : strlen(key->name) + 1));
+/* `ids` is NULL for anything but a pull of rows. */
+static Operation *new_operation(const gw_key *key, const gw_tensor *form, const gw_tensor *ids) {
+  size_t shape_bytes = (size_t)form->ndim * sizeof *form->shape, id_count = ids == NULL ? 0 : element_count(ids);
+  size_t id_bytes = id_count * sizeof(int64_t), name_bytes = key->name == NULL ? 0 : strlen(key->name) + 1;
+  Operation *operation = calloc(1, sizeof *operation + shape_bytes + id_bytes + name_bytes);
   if (operation == NULL) return NULL;
+  operation->id_count = id_count;
+  if (id_count > 0) operation->ids = memcpy(operation->room + form->ndim, ids->data, id_bytes);
   operation->form = *form;
   operation->form.shape = memcpy(operation->room, form->shape, shape_bytes);
   operation->key = *key;
-  if (key->name != NULL) operation->key.name = strcpy((char *)(operation->room + form->ndim), key->name);
+  if (key->name != NULL) operation->key.name = strcpy((char *)(operation->room + form->ndim + id_count), key->name);
   __atomic_add_fetch(&unfinished, 1, __ATOMIC_RELAXED);
   return operation;
 }
 
-static bool borrow(Array *array, const gw_tensor *form, Array **out) {
+static bool borrow(Array *array, const Operation *operation, Array **out) {
   if (array == NULL) return true;
   /* oneDNN leaves a convolution's weights and outputs in a blocked layout. This queues its undoing. */
-  if (form->ndim > 1 && mxnet.make_row_major != NULL) mxnet.make_row_major(array);
+  if (operation->form.ndim > 1 && !operation->by_rows && mxnet.make_row_major != NULL) mxnet.make_row_major(array);
   return mxnet.share(array, out) == 0;
 }
 
@@ -215,24 +263,27 @@ static bool push(Operation *operation) {
 FUNCTION(mxnet_submit) {
   Loan loan = NULL;
   gw_store store;
-  PyObject *given_key, *view;
-  int mxnet_dtype;
+  PyObject *given_key, *view, *given_ids;
+  int mxnet_dtype, by_rows;
   Array *turn, *value, *out;
   int32_t priority;
   gw_key key;
-  gw_tensor form;
-  bool plain = PyArg_ParseTuple(args, "K(OOiO&)O&O&O&", &store, &given_key, &view, &mxnet_dtype, optional_array, &turn,
-                                optional_array, &value, optional_array, &out, plain_int32, &priority) &&
-               read_key(&loan, given_key, &key) && read_tensor(&loan, view, &form) &&
-               ((has_form(value, &form, mxnet_dtype) && has_form(out, &form, mxnet_dtype)) || decline());
-  Operation *operation = plain ? new_operation(&key, &form) : NULL;
+  gw_tensor form, ids;
+  bool plain =
+      PyArg_ParseTuple(args, "K(OOiO&p)O&O&OO&", &store, &given_key, &view, &mxnet_dtype, optional_array, &turn,
+                       &by_rows, optional_array, &value, optional_array, &out, &given_ids, plain_int32, &priority) &&
+      read_key(&loan, given_key, &key) && read_tensor(&loan, view, &form) &&
+      (given_ids == Py_None || (read_tensor(&loan, given_ids, &ids) && (ids.dtype == GW_INT64 || decline()))) &&
+      ((has_form(value, &form, mxnet_dtype, by_rows) && has_form(out, &form, mxnet_dtype, by_rows)) || decline());
+  Operation *operation = plain ? new_operation(&key, &form, given_ids == Py_None ? NULL : &ids) : NULL;
   loan_end(&loan);
   if (operation == NULL) return plain ? PyErr_NoMemory() : NULL;
 
   operation->store = store;
   operation->turn = turn;
   operation->priority = priority;
-  if (!borrow(value, &form, &operation->value) || (out != value && !borrow(out, &form, &operation->out))) {
+  operation->by_rows = by_rows;
+  if (!borrow(value, operation, &operation->value) || (out != value && !borrow(out, operation, &operation->out))) {
     destroy(operation);
     return PyLong_FromLong(-1);
   }

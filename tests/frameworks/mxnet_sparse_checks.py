@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from unittest import mock
 
 from mxnet_checks import ASYNC, RANK, SIZE, SYNC, TOTAL, noise, raises, run_named  # isort: skip
 import mxnet as mx
@@ -10,6 +11,7 @@ from mxnet import gluon, nd
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire as gw
+from gradwire.mxnet import _engine
 
 SHAPE = (12, 3)
 OPTIMIZERS = [
@@ -156,6 +158,28 @@ def only_rows_travel():
     assert_array_equal(out.data.asnumpy().any(1), [True, False, True])
     store._barrier()
     assert all(store._store.stats()[name] - before[name] < 20_000 for name in ("bytes_sent", "bytes_received"))
+
+
+def rows_without_python():
+    """Only a push that changes the rate needs Python once its call has returned. The pulls share one out."""
+    results = []
+    for store in (mx.kv.create("local"), mx.kv.create(SYNC)):
+        schedule = mx.lr_scheduler.MultiFactorScheduler([4], factor=0.5)
+        store.set_optimizer(mx.optimizer.SGD(learning_rate=1, lr_scheduler=schedule))
+        store.init("w", sparse(range(12), 0))
+        out, pulled = sparse([]), []
+        with mock.patch.object(_engine.Lane, "submit", autospec=True, side_effect=_engine.Lane.submit) as submit:
+            for step in range(7):
+                store.push("w", parts(store, step))
+                store.row_sparse_pull("w", out, row_ids=nd.array([11, *range(step % 4 * 3), 11]))
+                pulled.append(out.copy())
+                if step in (0, 4):
+                    out.wait_to_read()
+        results.append([(rows.indices.asnumpy(), rows.data.asnumpy()) for rows in pulled])
+    assert submit.call_count == 2
+    for (ids, rows), (our_ids, our_rows) in zip(*results, strict=True):
+        assert_array_equal(our_ids, ids)
+        assert_array_equal(our_rows, rows)
 
 
 def embedding_net(kind):

@@ -52,7 +52,7 @@ def test_two_workers(new_job, checks):
 
 
 def test_row_sparse_arrays_match_the_local_store(new_job):
-    calls = ["row_pulls", "sums_replace_or_add", "only_rows_travel", "sparse_refusals"]
+    calls = ["row_pulls", "sums_replace_or_add", "only_rows_travel", "rows_without_python", "sparse_refusals"]
     training = ["sparse_optimizers", "master_weights", "gluon_embeddings", "asynchronous_embeddings"]
     run_checks(new_job(), calls + training, script="mxnet_sparse_checks.py")
 

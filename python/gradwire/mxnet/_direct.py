@@ -1,4 +1,4 @@
-"""One key's push, pull or both, as an operation that the extension runs with no Python after the call.
+"""A call for one key, whole or by rows, as an operation that the extension runs with no Python after the call.
 
 Gluon makes such a call for every parameter. An operation that runs Python takes the GIL on an engine thread and again
 on the completion thread, which costs several times what a small exchange does. The thread here lends itself to the
@@ -27,6 +27,8 @@ class Target(NamedTuple):
     mxnet_dtype: int
     # The handle of the key's turn.
     turn: int
+    # Whether it takes one row_sparse array, in place of dense ones.
+    by_rows: bool = False
 
 
 class Direct:
@@ -41,8 +43,11 @@ class Direct:
         self._interrupts = Interrupts()
         self._thread: threading.Thread | None = None
 
-    def submit(self, store: int, target: Target, owner: Any, value: Any, out: Any, priority: int) -> bool:
-        """Either array may be None. Returns False, having done nothing, unless both are dense and in host memory."""
+    def submit(self, store: int, target: Target, owner: Any, value: Any, out: Any, ids: Any, priority: int) -> bool:
+        """Either array may be None. `ids` are sorted and distinct for a pull of rows, and otherwise None.
+
+        Returns False, having done nothing, unless the arrays fit the target and are in host memory.
+        """
         library = abi.library()
         handles = None if value is None else value.handle.value, None if out is None else out.handle.value
         with self._lock:
@@ -50,7 +55,7 @@ class Direct:
                 self._wake()
             self._owners[target.turn] = owner
             try:
-                status = library.mxnet_submit(store, target, *handles, priority)
+                status = library.mxnet_submit(store, target, *handles, ids, priority)
             except abi.NotPlain:
                 return False
         if status:

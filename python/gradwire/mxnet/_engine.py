@@ -126,9 +126,9 @@ class Lane:
             if operand.host is not operand.array:
                 operand.assign(operand.host)
 
-    def submit_directly(self, target: Target, turn: Any, value: Any, out: Any, priority: int) -> bool:
+    def submit_directly(self, target: Target, turn: Any, value: Any, out: Any, priority: int, ids: Any = None) -> bool:
         """Like submit, for one key's arrays as they are. Returns False, having done nothing, if they need more."""
-        return _direct.submit(self.store._customer.handle, target, (self, turn), value, out, priority)
+        return _direct.submit(self.store._customer.handle, target, (self, turn), value, out, ids, priority)
 
     def admit(self, priority: int = 0) -> int:
         """Raises what should stop a call before it changes anything. Returns the priority as an int."""

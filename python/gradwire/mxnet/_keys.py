@@ -10,7 +10,7 @@ from typing import Any
 
 import mxnet as mx
 
-from gradwire._binding.abi import Layout
+from gradwire._binding.abi import MAX_ROW_ELEMENTS, Layout
 from gradwire._binding.batch import KEY_LISTS, LISTS, Batch, Key
 from gradwire._binding.memory import Region
 from gradwire.errors import ArgumentError
@@ -49,12 +49,22 @@ class Entry:
 
     @functools.cached_property
     def target(self) -> Target | None:
-        """None for a key whose operations all need Python. The naive engine runs them inside the push."""
+        """None for a key whose operations on whole values all need Python."""
+        return None if self.sparse else self._new_target(by_rows=False)
+
+    @functools.cached_property
+    def row_target(self) -> Target | None:
+        """The same for operations on rows."""
+        has_rows = len(self.stored_shape) == 2 and self.stored_shape[1] <= MAX_ROW_ELEMENTS
+        return self._new_target(by_rows=True) if has_rows else None
+
+    def _new_target(self, by_rows: bool) -> Target | None:
+        """The naive engine runs an operation inside the push, which takes Python."""
         shape, dtype = self.form
-        if self.sparse or 0 in shape or _native.IS_NAIVE:
+        if 0 in shape or _native.IS_NAIVE:
             return None
         layout = Layout.of(dtype.name, dtype.itemsize, shape)
-        return Target(self.key, (0, layout), _native.DTYPE_CODES[dtype], self.turn.handle.value)
+        return Target(self.key, (0, layout), _native.DTYPE_CODES[dtype], self.turn.handle.value, by_rows)
 
     def is_configured(self, compression: dict[str, Any] | None) -> bool:
         """Whether the library has what the last push that was queued names, and that is this compression."""
@@ -151,11 +161,15 @@ def exchange_directly(lane: Lane, entry: Entry, values: Any, outs: Any, priority
 
     Returns False, having done nothing, for anything else.
     """
-    value = values[0] if type(values) is list and len(values) == 1 else values
-    out = outs[0] if type(outs) is list and len(outs) == 1 else outs
+    value, out = unlisted(values), unlisted(outs)
     if not (values is None or isinstance(value, _NDArray)) or not (outs is None or isinstance(out, _NDArray)):
         return False
     return entry.target is not None and lane.submit_directly(entry.target, entry.turn, value, out, priority)
+
+
+def unlisted(arrays: Any) -> Any:
+    """The array in a list of one, which is how Gluon passes it. Anything else is returned as it is."""
+    return arrays[0] if type(arrays) is list and len(arrays) == 1 else arrays
 
 
 def _flatten(groups: Groups | None) -> list[Operand]:

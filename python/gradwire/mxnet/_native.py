@@ -46,7 +46,8 @@ _destroy_error = _Method(("_ZNSt13runtime_errorD1Ev", _LIB))
 _REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"
 _reorder = _Method((_REORDER, _LIB)) if hasattr(_LIB, _REORDER) else None
 # A method that returns an object takes its address first.
-_aux_data = PYFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("_ZNK5mxnet7NDArray8aux_dataEm", _LIB))
+_AUX_DATA = "_ZNK5mxnet7NDArray8aux_dataEm"
+_aux_data = PYFUNCTYPE(None, c_void_p, c_void_p, c_size_t)((_AUX_DATA, _LIB))
 _ALLOCATE = "_ZNK5mxnet7NDArray13CheckAndAllocERKSt6vectorINS_6TShapeESaIS2_EE"
 _allocate = CFUNCTYPE(None, c_void_p, c_void_p)((_ALLOCATE, _LIB))
 _INT64 = np.dtype(np.int64)
@@ -61,6 +62,8 @@ FUNCTIONS = (
     "MXNDArrayGetData",
     "MXShallowCopyNDArray",
     "MXNDArrayFree",
+    _AUX_DATA,
+    _ALLOCATE,
     _REORDER,
 )
 

@@ -137,6 +137,12 @@ def pull_rows(lane: Lane, entry: Entry, out: Operand, sorted_ids: Callable[[], I
     lane.submit(begin, [], [target], [entry.turn], priority)
 
 
+def move_directly(lane: Lane, entry: Entry, value: Any, out: Any, ids: Ids | None, priority: int) -> bool:
+    """push_rows for a configured key, or else pull_rows. Returns False, having done nothing, if it needs Python."""
+    target = entry.row_target
+    return target is not None and lane.submit_directly(target, entry.turn, value, out, priority, ids)
+
+
 def sum_rows(lane: Lane, entry: Entry, values: Sequence[Operand], priority: int) -> Any:
     """Every worker's `values` added up, as a row_sparse array of the rows that any of them pushed."""
     store, parts = lane.store, [Rows(value) for value in values]
@@ -160,10 +166,10 @@ def fetch(lane: Lane, entry: Entry, outs: Sequence[Operand], ids: Sequence[Ids],
     for out, wanted in zip(outs, ids, strict=True):
         if id(wanted) in filled:
             out.assign(filled[id(wanted)])
-        elif entry.replica is None:
-            pull_rows(lane, entry, out, wanted.view, priority)
-        else:
+        elif entry.replica is not None:
             out.assign(_retain(entry, wanted))
+        elif not move_directly(lane, entry, None, out.array, wanted, priority):
+            pull_rows(lane, entry, out, wanted.view, priority)
         filled[id(wanted)] = out.array
 
 

@@ -10,12 +10,22 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.ndarray.sparse import RowSparseNDArray
 
 from gradwire._binding.batch import Key
 from gradwire.errors import ArgumentError
 from gradwire.mxnet import _compressors, _optimizers, _rows, _states_file
 from gradwire.mxnet._engine import Lane, Operand, broadcast_async, with_stype
-from gradwire.mxnet._keys import Entry, Groups, check_outs, exchange, exchange_directly, parse_arrays, parse_keys
+from gradwire.mxnet._keys import (
+    Entry,
+    Groups,
+    check_outs,
+    exchange,
+    exchange_directly,
+    parse_arrays,
+    parse_keys,
+    unlisted,
+)
 from gradwire.store import create
 
 _OWN_NAMES = ("gradwire_dist_sync", "gradwire_dist_async")
@@ -237,7 +247,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         if entry is None or value is None or not entry.is_configured(self._compression):
             return False
         if not self._on_servers:
-            return self._updater is None and exchange_directly(self._lane, entry, value, out, priority)
+            return self._updater is None and self._queue_directly(entry, value, out, priority)
         # A schedule reads the count of updates, so that goes up first.
         optimizer = self._updater.optimizer
         counts = optimizer._index_update_count.get(key, optimizer.begin_num_update), optimizer.num_update
@@ -245,11 +255,16 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         queued = False
         try:
             if _optimizers.settings_for(optimizer, key) == entry.settings:
-                queued = exchange_directly(self._lane, entry, value, out, priority)
+                queued = self._queue_directly(entry, value, out, priority)
         finally:
             if not queued:
                 optimizer._index_update_count[key], optimizer.num_update = counts
         return queued
+
+    def _queue_directly(self, entry: Entry, value: Any, out: Any, priority: int) -> bool:
+        if out is None and isinstance(rows := unlisted(value), RowSparseNDArray):
+            return self._takes_rows(entry) and _rows.move_directly(self._lane, entry, rows, None, None, priority)
+        return exchange_directly(self._lane, entry, value, out, priority)
 
     def _push(self, entries: Sequence[Entry], values: Groups, outs: Groups | None, priority: int) -> None:
         by_rows = self._lazy_gradients(entries, values)
