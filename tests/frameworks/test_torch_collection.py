@@ -237,6 +237,61 @@ def test_max_norm_of_a_stale_prefetch_keeps_the_step_that_it_missed(local):
     assert_close(table.rows(ids), torch.tensor([[0.6, -0.8]]))
 
 
+def test_max_norm_of_an_async_prefetch_keeps_the_updates_since():
+    with gw.create("dist_async") as store:
+        table = Embedding.from_pretrained(torch.tensor([[3.0, 4.0]]), False, max_norm=1, store=store)
+        optimizer, ids = EmbeddingOptimizer(table, gw.optim.SGD(lr=1)), torch.tensor([0])
+        table.prefetch(ids)
+        optimizer.step()
+        store.row_sparse_push(table.name, ids, torch.tensor([[0.0, 8.0]]))
+        table(ids)
+        assert_close(table.rows(ids), torch.tensor([[0.6, -0.8]]))
+
+
+@pytest.mark.parametrize("height", [None, 100])
+@pytest.mark.parametrize("evict", [False, True])
+def test_evaluating_with_max_norm_stores_no_rows(local, height, evict):
+    table = Embedding(height, 8, max_norm=0.1, max_rows=4, evict=evict, store=local)
+    optimizer, ids = EmbeddingOptimizer(table, gw.optim.SGD(lr=1)), torch.tensor([50, 51])
+    table(ids).sum().backward()
+    optimizer.step()
+    trained = table.rows(ids)
+    with torch.no_grad():
+        assert_close(table(EVERY_ID).norm(dim=1), torch.full((HEIGHT,), 0.1))
+    assert table.rows(ids).equal(trained) and local.table_info(table.name)["rows"] == 2
+
+
+def test_a_table_of_16_bits_is_copied_and_loaded_as_such(local):
+    table = Embedding(None, 64, row_dtype=torch.bfloat16, max_bytes=2000, store=local)
+    local.set_rows(table.name, EVERY_ID, torch.randn(HEIGHT, 64))
+    ids = torch.arange(2 * HEIGHT)
+    rows = table.rows(ids)
+    assert copy.deepcopy(table).rows(ids).equal(rows)
+    table.load_state_dict(table.state_dict())
+    assert table.rows(ids).equal(rows)
+
+
+def test_a_state_dict_has_a_row_once_though_it_moved_during_the_scan(local, monkeypatch):
+    table, scan = Embedding(None, 1, store=local), local.scan_rows
+
+    def scan_while_others_train(key):
+        for value in (1.0, 2.0):
+            local.set_rows(key, [7], torch.tensor([[value]]))
+            yield from scan(key)
+
+    monkeypatch.setattr(local, "scan_rows", scan_while_others_train)
+    state = table.state_dict()
+    assert (state["ids"].tolist(), state["rows"].tolist()) == ([7], [[2]])
+
+
+def test_a_bag_loads_a_padding_row_that_is_not_zeros(local):
+    theirs, ids = nn.EmbeddingBag(HEIGHT, 3, padding_idx=2), EVERY_ID.view(3, 4)
+    nn.init.ones_(theirs.weight[2])
+    ours = EmbeddingBag(HEIGHT, 3, padding_idx=2, store=local)
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(ours(ids), theirs(ids))
+
+
 def test_dlrm_resumes_on_other_servers_and_is_as_good_as_in_one_process(new_job):
     def launch(name, servers, steps):
         launcher = [sys.executable, "-m", "gradwire", "launch", "-n", "2", "-s", str(servers), "--"]

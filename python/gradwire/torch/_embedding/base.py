@@ -86,6 +86,7 @@ class EmbeddingModule(nn.Module):
         self._table: Table | None = None
         table = Table(self.store, self.name, num_embeddings, like, self.padding_idx, weight)
         table.counts_occurrences = (table_options.get("admit_after") or 1) > 1
+        table.is_selective |= any(table_options.get(limit) for limit in ("max_rows", "max_bytes", "max_age"))
         self._attach(table)
 
     def prefetch(self, input: Tensor, *, stale: bool = False) -> None:
@@ -238,16 +239,17 @@ class EmbeddingModule(nn.Module):
         weight = nn.Parameter(values.to(like.device, like.dtype), like.requires_grad)
         state |= {"_table": None, "_parameters": {**self._parameters, "weight": weight}}
         if table.height is None:
-            state["_unbounded"] = entries, table_state.options_of(table)["admit_after"]
+            options = table_state.options_of(table)
+            state["_unbounded"] = entries, {name: options[name] for name in ("admit_after", "dtype")}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if (unbounded := vars(self).pop("_unbounded", None)) is None:
             return
-        entries, admit_after = unbounded
+        entries, options = unbounded
         self.store = create("local")
-        self.store.init_table(self.name, self.embedding_dim, admit_after=admit_after)
+        self.store.init_table(self.name, self.embedding_dim, **options)
         table = Table(self.store, self.name, None, self.weight.detach(), self.padding_idx, None)
         table.placeholder.requires_grad_(self.weight.requires_grad)
         table.is_copy = True

@@ -39,7 +39,9 @@ def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
     for lookup, prefetch in zip(lookups, prefetches, strict=True):
         rows = prefetch.pulled().wait()
         if lookup.table.max_norm is not None:
-            lookup.table.renormalize(lookup.ids, rows, prefetch.stale)
+            # In an async store the others go on updating rows that were prefetched.
+            is_behind = prefetch.crossed_step and lookup.table.store.type == "dist_async"
+            lookup.table.renormalize(lookup.ids, rows, prefetch.stale or is_behind)
     return results
 
 

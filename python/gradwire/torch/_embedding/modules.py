@@ -98,6 +98,8 @@ class EmbeddingBag(EmbeddingModule):
             raise ArgumentError('as in torch, mode="max" does not take scale_grad_by_freq')
         keywords |= {"max_norm": max_norm, "norm_type": norm_type, "scale_grad_by_freq": scale_grad_by_freq}
         super().__init__(num_embeddings, embedding_dim, padding_idx, _weight, device=device, dtype=dtype, **keywords)
+        assert self._table is not None
+        self._table.shows_padding = False
         self.mode = mode
         self.include_last_offset = include_last_offset
 

@@ -116,6 +116,10 @@ class Table:
         self.norm_type = 2.0
         self.scales_by_frequency = False
         self.counts_occurrences = False
+        # Whether it may hold only some of its ids, so that storing a row takes memory or the place of another.
+        self.is_selective = height is None
+        # Whether a lookup gives out the padding row, which no bag does.
+        self.shows_padding = True
         _live_tables.add(self)
         store._before_checkpoint = _publish_loads
 
@@ -168,6 +172,9 @@ class Table:
             return
         ids, shortened = ids[long], rows[long] * (self.max_norm / (norms[long] + 1e-7))
         rows.data[long] = shortened
+        if self.is_selective and not (torch.is_grad_enabled() and self.is_trained):
+            # Evaluation must not grow the table. The lookup that next trains on these rows shortens them again.
+            return
         if are_stale:
             # Writing these would undo the step that they missed.
             self.renormalize(ids, self.pull(ids).wait(), are_stale=False)

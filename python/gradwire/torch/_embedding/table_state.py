@@ -29,6 +29,8 @@ from gradwire.torch._embedding.table import Table
 Entries = dict[str, Tensor]
 
 _INITIALIZER_OPTIONS = ("initializer", "mean", "scale", "seed")
+# The least that a row takes of max_bytes beside its weights.
+_BOOKKEEPING_BYTES = 32
 
 
 def entry_names(table: Table) -> tuple[str, ...]:
@@ -56,7 +58,10 @@ def read(table: Table) -> Entries:
         table.check_size(count)
         ids.append(torch.from_numpy(some_ids))
         rows.append(torch.from_numpy(some_rows))
-    ascending, order = torch.cat(ids).sort()
+    ascending, order = torch.cat(ids).sort(stable=True)
+    # While others train, a row may be evicted and stored again, and so be met twice. The later one is the newer.
+    ascending, repeats = torch.unique_consecutive(ascending, return_counts=True)
+    order = order[repeats.cumsum(0) - 1]
     text = json.dumps(initializer_of(table)).encode()
     initializer = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
     return {"ids": ascending, "rows": torch.cat(rows)[order], "initializer": initializer}
@@ -65,6 +70,8 @@ def read(table: Table) -> Entries:
 def load(table: Table, entries: Mapping[str, object], initializer: dict[str, Any] | None) -> None:
     """`initializer` is that of the bounded table which a weight came from. With it, untrained rows take no memory."""
     tensors = {name: _as_plain(name, value) for name, value in entries.items()}
+    if "weight" in tensors:
+        _check_weight(table, tensors["weight"])
     if not table.is_averaged:
         write(table, tensors, initializer)
         table.prefetches.clear()
@@ -110,17 +117,20 @@ def _local_twin(table: Table) -> Table:
     return Table(store, table.name, table.height, like, table.padding, None if table.is_hashed else like)
 
 
-def _write_weight(table: Table, weight: Tensor, initializer: dict[str, Any] | None) -> None:
+def _check_weight(table: Table, weight: Tensor) -> None:
     if weight.shape != (table.height, table.dim):
         raise ArgumentError(
             f"size mismatch: the weight has shape {tuple(weight.shape)}, and the table {(table.height, table.dim)}"
         )
-    weight = weight.to(table.dtype)
-    if table.is_hashed and table.padding is not None and weight[table.padding].any():
+    if table.is_hashed and table.shows_padding and table.padding is not None and weight[table.padding].any():
         raise ArgumentError(
             f"row {table.padding} is the padding, which reads as zeros here, but the weight has other values there; "
             "zero that row, or make the module with from_pretrained"
         )
+
+
+def _write_weight(table: Table, weight: Tensor, initializer: dict[str, Any] | None) -> None:
+    weight = weight.to(table.dtype)
     earlier = None if initializer is None else initializer_of(table)
     if initializer is not None:
         table.store.set_initializer(table.name, **initializer)
@@ -156,7 +166,8 @@ def _check_budget(table: Table, count: int) -> None:
     if not table.is_hashed:
         return
     options = options_of(table)
-    for limit, need in (("max_rows", count), ("max_bytes", count * table.dim * table.dtype.itemsize)):
+    row_bytes = table.dim * getattr(torch, options["dtype"]).itemsize + _BOOKKEEPING_BYTES
+    for limit, need in (("max_rows", count), ("max_bytes", count * row_bytes)):
         if options[limit] is not None and need > options[limit]:
             raise ArgumentError(f"{count} rows do not fit the table's {limit} of {options[limit]}; raise it")
 
