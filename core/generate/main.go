@@ -41,6 +41,7 @@ func reduceKernels() {
 		}
 		conversionKernels(set, float16Format)
 		conversionKernels(set, bfloat16Format)
+		rowKernels(set)
 	}
 	otherKernels()
 }

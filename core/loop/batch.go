@@ -10,6 +10,10 @@ const batchSpan = 500 * time.Microsecond
 // A write and a wake-up of the peer for each small call would cost several times what the call does.
 func (l *Loop) Batch() { l.batching = true }
 
+// Together, within Do, says that a link is to get all the frames queued for it before it is flushed, however many
+// they are. The bound on a step's bytes still holds.
+func (l *Loop) Together() { l.together = true }
+
 // InBurst reports whether a call was batched just now, with no wait since.
 func (l *Loop) InBurst() bool {
 	return l.batchedAt.Equal(l.lastWaitEnd) && time.Since(l.batchedAt) < batchSpan

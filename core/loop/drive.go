@@ -31,6 +31,7 @@ type driving struct {
 	batchedAt    time.Time
 	lastBatch    time.Time
 	batching     bool
+	together     bool
 	lastMove     time.Time // when the driver last moved to another core
 	lastLostTurn time.Time // when a yield last gave the core to a thread that kept it
 	waiters      int       // callers of Wait that sleep while another thread drives

@@ -240,6 +240,7 @@ func (l *Loop) send() bool {
 		progressed = peer.pump() || progressed
 		peer.flush()
 	}
+	l.together = false
 	return progressed
 }
 

@@ -192,7 +192,7 @@ func (p *Peer) hasWork() bool { return p.posted.Len() > 0 || len(p.streams) > 0 
 func (p *Peer) pump() bool {
 	frames, bytes := 0, 0
 	frame := &p.owner.outgoing
-	for frames < stepFrames && bytes < stepBytes && p.failure == nil && p.hasWork() && p.link.Ready() {
+	for (frames < stepFrames || p.owner.together) && bytes < stepBytes && p.failure == nil && p.hasWork() && p.link.Ready() {
 		var held wire.Waiting
 		var lender transport.Lender
 		if p.posted.Len() > 0 {

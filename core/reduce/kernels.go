@@ -32,6 +32,8 @@ type kernelSet struct {
 	floats [tensor.BFloat16 + 1]floatKernels
 	// others holds the kernels for the remaining pairs of operation and type. Scalar code covers its gaps.
 	others [Xor + 1][tensor.Bool + 1]binaryKernel
+	// Only vector sets have these. They are for float32, and the copy for any rows of whole 4-byte words.
+	rows [AddRow + 1]rowsAssembly
 }
 
 // available holds the sets that this CPU can run, fastest first.

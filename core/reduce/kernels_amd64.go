@@ -93,6 +93,15 @@ func widenBFloat16AVX2(dst *byte, source *byte, elements int)
 func narrowBFloat16AVX2(dst *byte, source *byte, elements int)
 
 //go:noescape
+func copyRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+
+//go:noescape
+func scaleRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+
+//go:noescape
+func addRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+
+//go:noescape
 func addFloat32AVX512(dst *byte, a *byte, b *byte, elements int)
 
 //go:noescape
@@ -181,6 +190,15 @@ func widenBFloat16AVX512(dst *byte, source *byte, elements int)
 
 //go:noescape
 func narrowBFloat16AVX512(dst *byte, source *byte, elements int)
+
+//go:noescape
+func copyRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+
+//go:noescape
+func scaleRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+
+//go:noescape
+func addRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
 
 //go:noescape
 func minFloat32AVX2(dst *byte, a *byte, b *byte, elements int)

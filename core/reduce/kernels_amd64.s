@@ -2330,6 +2330,244 @@ done:
 	VZEROUPPER
 	RET
 
+// func copyRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Y0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMOVUPS    -64(R9)(R12*1), Y0
+	VMOVUPS    Y0, -64(R8)(R12*1)
+	VMOVUPS    -32(R9)(R12*1), Y0
+	VMOVUPS    Y0, -32(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMOVUPS -16(R9)(R12*1), X0
+	VMOVUPS X0, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMOVSS -4(R9)(R12*1), X0
+	VMOVSS X0, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
+	VZEROUPPER
+	RET
+
+// func scaleRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·scaleRowsAVX2(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Y0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMULPS     -64(R9)(R12*1), Y0, Y1
+	VMOVUPS    Y1, -64(R8)(R12*1)
+	VMULPS     -32(R9)(R12*1), Y0, Y1
+	VMOVUPS    Y1, -32(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMULPS  -16(R9)(R12*1), X0, X1
+	VMOVUPS X1, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMULSS -4(R9)(R12*1), X0, X1
+	VMOVSS X1, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
+	VZEROUPPER
+	RET
+
+// func addRowsAVX2(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·addRowsAVX2(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Y0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMULPS     -64(R9)(R12*1), Y0, Y1
+	VADDPS     -64(R8)(R12*1), Y1, Y1
+	VMOVUPS    Y1, -64(R8)(R12*1)
+	VMULPS     -32(R9)(R12*1), Y0, Y1
+	VADDPS     -32(R8)(R12*1), Y1, Y1
+	VMOVUPS    Y1, -32(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMULPS  -16(R9)(R12*1), X0, X1
+	VADDPS  -16(R8)(R12*1), X1, X1
+	VMOVUPS X1, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMULSS -4(R9)(R12*1), X0, X1
+	VADDSS -4(R8)(R12*1), X1, X1
+	VMOVSS X1, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
+	VZEROUPPER
+	RET
+
 // func addFloat32AVX512(dst *byte, a *byte, b *byte, elements int)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·addFloat32AVX512(SB), NOSPLIT, $0-32
@@ -4504,6 +4742,237 @@ single:
 	JMP     single
 
 done:
+	VZEROUPPER
+	RET
+
+// func copyRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Z0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMOVUPS    -64(R9)(R12*1), Z0
+	VMOVUPS    Z0, -64(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMOVUPS -16(R9)(R12*1), X0
+	VMOVUPS X0, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMOVSS -4(R9)(R12*1), X0
+	VMOVSS X0, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
+	VZEROUPPER
+	RET
+
+// func scaleRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·scaleRowsAVX512(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Z0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMULPS     -64(R9)(R12*1), Z0, Z1
+	VMOVUPS    Z1, -64(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMULPS  -16(R9)(R12*1), X0, X1
+	VMOVUPS X1, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMULSS -4(R9)(R12*1), X0, X1
+	VMOVSS X1, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
+	VZEROUPPER
+	RET
+
+// func addRowsAVX512(dst *byte, source *byte, moves *byte, count int, ahead int, rowBytes int)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·addRowsAVX512(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), AX
+	MOVQ   source+8(FP), CX
+	MOVQ   moves+16(FP), DX
+	MOVQ   count+24(FP), BX
+	MOVQ   ahead+32(FP), SI
+	MOVQ   rowBytes+40(FP), DI
+	IMUL3Q $0x00000010, SI, SI
+
+move:
+	MOVLQSX      (DX), R8
+	IMULQ        DI, R8
+	ADDQ         AX, R8
+	MOVLQSX      4(DX), R9
+	IMULQ        DI, R9
+	ADDQ         CX, R9
+	MOVLQSX      (DX)(SI*1), R10
+	IMULQ        DI, R10
+	ADDQ         AX, R10
+	MOVLQSX      4(DX)(SI*1), R11
+	IMULQ        DI, R11
+	ADDQ         CX, R11
+	VMOVSD       8(DX), X0
+	VCVTSD2SS    X0, X0, X0
+	VBROADCASTSS X0, Z0
+	XORQ         R12, R12
+
+line:
+	ADDQ       $0x00000040, R12
+	CMPQ       R12, DI
+	JG         after_line
+	PREFETCHT0 -64(R11)(R12*1)
+	PREFETCHT0 -64(R10)(R12*1)
+	VMULPS     -64(R9)(R12*1), Z0, Z1
+	VADDPS     -64(R8)(R12*1), Z1, Z1
+	VMOVUPS    Z1, -64(R8)(R12*1)
+	JL         line
+	JMP        next
+
+after_line:
+	SUBQ       $0x00000040, R12
+	PREFETCHT0 (R11)(R12*1)
+	PREFETCHT0 (R10)(R12*1)
+
+quarter:
+	ADDQ    $0x00000010, R12
+	CMPQ    R12, DI
+	JG      after_quarter
+	VMULPS  -16(R9)(R12*1), X0, X1
+	VADDPS  -16(R8)(R12*1), X1, X1
+	VMOVUPS X1, -16(R8)(R12*1)
+	JL      quarter
+	JMP     next
+
+after_quarter:
+	SUBQ $0x00000010, R12
+
+element:
+	ADDQ   $0x00000004, R12
+	CMPQ   R12, DI
+	JG     after_element
+	VMULSS -4(R9)(R12*1), X0, X1
+	VADDSS -4(R8)(R12*1), X1, X1
+	VMOVSS X1, -4(R8)(R12*1)
+	JL     element
+	JMP    next
+
+after_element:
+	SUBQ $0x00000004, R12
+
+next:
+	ADDQ $0x00000010, DX
+	DECQ BX
+	JNZ  move
 	VZEROUPPER
 	RET
 

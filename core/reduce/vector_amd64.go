@@ -102,10 +102,13 @@ func vectorSets() []*kernelSet {
 		return nil
 	}
 	avx2 := newVectorSet("avx2", 32, avx2Floats)
+	avx2.rows = [...]rowsAssembly{CopyRow: copyRowsAVX2, ScaleRow: scaleRowsAVX2, AddRow: addRowsAVX2}
 	if !cpuid.CPU.Supports(cpuid.AVX512F) {
 		return []*kernelSet{avx2}
 	}
-	return []*kernelSet{newVectorSet("avx512", 64, avx512Floats), avx2}
+	avx512 := newVectorSet("avx512", 64, avx512Floats)
+	avx512.rows = [...]rowsAssembly{CopyRow: copyRowsAVX512, ScaleRow: scaleRowsAVX512, AddRow: addRowsAVX512}
+	return []*kernelSet{avx512, avx2}
 }
 
 func newVectorSet(name string, width vectorBytes, floats map[tensor.DType]floatAssembly) *kernelSet {

@@ -5,7 +5,6 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
-	"github.com/gradwire/gradwire/core/reduce"
 )
 
 // Mode is how a bag's rows become one.
@@ -92,6 +91,8 @@ func (b *Bags) check() error {
 	case dtype != tensor.Float32 && dtype != tensor.Float64 || b.Pooled.DType != dtype ||
 		len(b.Rows.Shape) != 2 || len(b.Pooled.Shape) != 2 || b.Rows.Shape[1] != b.Pooled.Shape[1]:
 		return status.Errorf(status.Argument, "the rows are %v and the pooled rows %v; both must be 2-D, equally wide, and float32 or float64", b.Rows.Spec, b.Pooled.Spec)
+	case b.Pooled.Shape[0] > MaxIDs:
+		return status.Errorf(status.Argument, "there are %d bags; the limit is %d", b.Pooled.Shape[0], MaxIDs)
 	case b.Numbers.DType != tensor.Int32:
 		return status.Errorf(status.Argument, "the rows' numbers are %v; they must be int32", b.Numbers.DType)
 	case present(b.Weights) && b.Mode != Sum:
@@ -121,152 +122,4 @@ func (b *Bags) checkOffsets() error {
 		return status.Errorf(status.Argument, "the offsets must start at 0, never fall, and not exceed the %d ids", positions)
 	}
 	return nil
-}
-
-// kernel is a view of Bags that have been checked.
-type kernel[T float32 | float64] struct {
-	mode                  Mode
-	dtype                 tensor.DType
-	bags, width           int
-	numbers               []int32
-	offsets               []int64
-	weights, rows, pooled []T
-}
-
-func typed[T float32 | float64](b *Bags) *kernel[T] {
-	return &kernel[T]{
-		mode: b.Mode, dtype: b.Rows.DType, bags: int(b.Pooled.Shape[0]), width: int(b.Pooled.Shape[1]),
-		numbers: tensor.View[int32](b.Numbers.Data), offsets: tensor.View[int64](b.Offsets.Data),
-		weights: tensor.View[T](b.Weights.Data), rows: tensor.View[T](b.Rows.Data), pooled: tensor.View[T](b.Pooled.Data),
-	}
-}
-
-// span is a bag's range of positions.
-func (k *kernel[T]) span(bag int) (first, end int) {
-	switch {
-	case len(k.offsets) == 0:
-		length := len(k.numbers) / k.bags
-		return bag * length, (bag + 1) * length
-	case bag == k.bags-1:
-		return int(k.offsets[bag]), len(k.numbers)
-	}
-	return int(k.offsets[bag]), int(k.offsets[bag+1])
-}
-
-func (k *kernel[T]) row(of []T, number int) []T { return of[number*k.width:][:k.width] }
-
-// factor is what the mode scales a bag's rows by.
-func (k *kernel[T]) factor(first, end int) T {
-	if k.mode != Mean {
-		return 1
-	}
-	size := 0
-	for _, number := range k.numbers[first:end] {
-		if number >= 0 {
-			size++
-		}
-	}
-	return 1 / T(max(size, 1))
-}
-
-func (k *kernel[T]) weight(position int) T {
-	if len(k.weights) == 0 {
-		return 1
-	}
-	return k.weights[position]
-}
-
-func (k *kernel[T]) add(sum, row []T, factor T) {
-	if factor == 1 {
-		reduce.Accumulate(k.dtype, tensor.BytesOf(sum), tensor.BytesOf(row))
-		return
-	}
-	sum = sum[:len(row)]
-	for i, element := range row {
-		sum[i] += T(factor * element) //nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.
-	}
-}
-
-func scale[T float32 | float64](row []T, factor T) {
-	for i := 0; factor != 1 && i < len(row); i++ {
-		row[i] *= factor
-	}
-}
-
-func (k *kernel[T]) pool() {
-	for bag := range k.bags {
-		first, end := k.span(bag)
-		out, empty := k.row(k.pooled, bag), true
-		for position := first; position < end; position++ {
-			if k.numbers[position] < 0 {
-				continue
-			}
-			switch row := k.row(k.rows, int(k.numbers[position])); {
-			case empty:
-				copy(out, row)
-				scale(out, k.weight(position))
-			case k.mode == Max:
-				keepLarger(out, row)
-			default:
-				k.add(out, row, k.weight(position))
-			}
-			empty = false
-		}
-		if empty {
-			clear(out)
-		}
-		scale(out, k.factor(first, end))
-	}
-}
-
-func keepLarger[T float32 | float64](largest, row []T) {
-	for i, element := range row {
-		if element > largest[i] {
-			largest[i] = element
-		}
-	}
-}
-
-func (k *kernel[T]) scatter(ofRows, ofWeights tensor.Tensor) {
-	sums, products := tensor.View[T](ofRows.Data), tensor.View[T](ofWeights.Data)
-	clear(products)
-	for bag := range k.bags {
-		first, end := k.span(bag)
-		gradient, factor := k.row(k.pooled, bag), k.factor(first, end)
-		if k.mode == Max {
-			k.scatterToLargest(sums, gradient, k.numbers[first:end])
-			continue
-		}
-		for position := first; position < end; position++ {
-			number := int(k.numbers[position])
-			if number >= 0 && len(sums) > 0 {
-				k.add(k.row(sums, number), gradient, factor*k.weight(position))
-			}
-			if number >= 0 && len(products) > 0 {
-				products[position] = dot(k.row(k.rows, number), gradient)
-			}
-		}
-	}
-}
-
-// scatterToLargest gives each column's gradient to the first row that has the bag's maximum there.
-func (k *kernel[T]) scatterToLargest(sums, gradient []T, numbers []int32) {
-	for column := 0; column < k.width && len(sums) > 0; column++ {
-		largest := -1
-		for _, number := range numbers {
-			if at := int(number)*k.width + column; number >= 0 && (largest < 0 || k.rows[at] > k.rows[largest]) {
-				largest = at
-			}
-		}
-		if largest >= 0 {
-			sums[largest] += gradient[column]
-		}
-	}
-}
-
-func dot[T float32 | float64](a, b []T) (sum T) {
-	for i, element := range a {
-		sum += T(element * b[i]) //nolint:unconvert // It forbids a fused multiply-add.
-	}
-	return sum
 }

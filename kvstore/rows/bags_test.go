@@ -1,6 +1,7 @@
 package rows
 
 import (
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -68,6 +69,58 @@ func TestBagsThatReachOutsideTheirTensorsAreRefused(t *testing.T) {
 		spoil(b)
 		if err := b.Pool(); err == nil || !strings.Contains(err.Error(), message) {
 			t.Errorf("wanted %q, got %v", message, err)
+		}
+	}
+}
+
+// Whole numbers, in bags of 0, 1, 2 or 4 rows, pool exactly in any order. There are several blocks of bags.
+func TestManyBagsEqualTheirDefinition(t *testing.T) {
+	const bags, height, width = 1000, 50, 83
+	random := rand.New(rand.NewPCG(1, 2))
+	table := make([]float32, height*width)
+	for i := range table {
+		table[i] = float32(random.IntN(19) - 9)
+	}
+	for mode := Sum; mode <= Max; mode++ {
+		var numbers []int32
+		var offsets []int64
+		var weights []float32
+		want, wantSums := make([]float32, bags*width), make([]float32, len(table))
+		for bag := range bags {
+			offsets = append(offsets, int64(len(numbers)))
+			size := []int{0, 1, 2, 4}[random.IntN(4)]
+			for taken := 0; taken < size; {
+				number, weight := random.IntN(height+9)-9, float32(random.IntN(4))
+				numbers, weights = append(numbers, int32(number)), append(weights, weight)
+				if number < 0 {
+					continue
+				}
+				factor := map[Mode]float32{Sum: weight, Mean: 1 / float32(size)}[mode]
+				for column, element := range table[number*width:][:width] {
+					if out := &want[bag*width+column]; mode != Max {
+						*out += factor * element
+					} else if taken == 0 || element > *out {
+						*out = element
+					}
+					wantSums[number*width+column] += factor * float32(bag%7+column)
+				}
+				taken++
+			}
+		}
+		got, sums := slices.Repeat([]float32{99}, len(want)), make([]float32, len(table))
+		b := Bags{Mode: mode, Numbers: shaped(tensor.Int32, numbers), Offsets: shaped(tensor.Int64, offsets),
+			Rows: shaped(tensor.Float32, table, height, width), Pooled: shaped(tensor.Float32, got, bags, width)}
+		if mode == Sum {
+			b.Weights = shaped(tensor.Float32, weights)
+		}
+		if err := b.Pool(); err != nil || !slices.Equal(got, want) {
+			t.Errorf("mode %d pooled other values: %v", mode, err)
+		}
+		for i := range got {
+			got[i] = float32(i/width%7 + i%width)
+		}
+		if err := b.Scatter(shaped(tensor.Float32, sums, height, width), tensor.Tensor{}); err != nil || mode != Max && !slices.Equal(sums, wantSums) {
+			t.Errorf("mode %d scattered other values: %v", mode, err)
 		}
 	}
 }

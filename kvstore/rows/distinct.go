@@ -21,7 +21,10 @@ type Distinct struct {
 
 // Reset forgets every id, and makes room for most of them.
 func (d *Distinct) Reset(most int) {
+	// A collision is a mispredicted branch, so a table that still fits the first cache is made emptier.
+	const smallWidth = 13
 	width := bits.Len(uint(most)) + 1
+	width = max(width, min(width+1, smallWidth))
 	d.IDs = d.IDs[:0]
 	d.shift = 64 - width
 	d.cells = resized(d.cells, 1<<width)

@@ -125,18 +125,6 @@ func (a *access) selectRows() error {
 	return a.key.checkIDs(a.rows.IDs)
 }
 
-// rowAt finds a position's row among the tensors of a key that may be repeated in its call.
-func rowAt(tensors []tensor.Tensor, position int32, rowBytes int) []byte {
-	offset := int(position) * rowBytes
-	for i := range tensors {
-		if data := tensors[i].Data; offset < len(data) {
-			return data[offset : offset+rowBytes]
-		}
-		offset -= len(tensors[i].Data)
-	}
-	panic(fmt.Sprintf("kvstore: position %d has no row", position))
-}
-
 // recycle keeps a finished call's memory for later ones.
 func (s *Store) recycle(used *rows.Selection) {
 	if cap(used.Next) <= rows.LargestKept {

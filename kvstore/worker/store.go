@@ -14,6 +14,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/collective"
 	"github.com/gradwire/gradwire/core/node"
+	"github.com/gradwire/gradwire/core/reduce"
 	"github.com/gradwire/gradwire/kvstore/compress"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/protocol"
@@ -48,6 +49,7 @@ type Store struct {
 	barriers, settled uint64
 
 	scratchWords    []uint64
+	mover           reduce.RowMover
 	selections      fifo.Spares[rows.Selection]
 	encoders        fifo.Spares[encoder]
 	decoders        fifo.Spares[decoder]
@@ -193,6 +195,9 @@ func (s *Store) begin(c *call, keys []Key, values, outs []tensor.Tensor) (*node.
 		request, err := s.start(c, keys, values, outs)
 		if err == nil && len(keys) == 1 && c.accesses[0].form.Spec.Bytes() <= smallBytes && !c.verb.byRows() {
 			request.Small()
+		}
+		if err == nil && c.verb.byRows() {
+			s.Node.Loop.Together()
 		}
 		return request, err
 	}
