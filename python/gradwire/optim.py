@@ -196,7 +196,8 @@ def check_max_grad_norm(limit: object) -> None:
 
 def to_number(value: object, what: str) -> float:
     """Takes NumPy's scalars and torch's one-element tensors too."""
-    if not isinstance(value, SupportsFloat):
+    # The protocol comes last, since it is slow to check and optimizers come here in each step.
+    if not isinstance(value, (float, int, SupportsFloat)):
         raise ArgumentError(f"{what} must be a number, not {type(value).__name__}")
     try:
         return float(value)

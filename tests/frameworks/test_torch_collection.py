@@ -173,6 +173,14 @@ def test_loops_reach_its_tables(local):
     assert_close(bags.bfloat16()(batch(1))["clicked"], frozen_copy(batch(1))["clicked"].bfloat16())
 
 
+def test_a_backward_pass_reaches_only_the_tables_in_its_inputs(local):
+    bags = EmbeddingBagCollection(TABLES, store=local)
+    optimizer, before = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1)), bags.state_dict()
+    loss_of(bags(batch(0)), TABLE_OF).backward(inputs=list(bags.embedding_bags["items"].parameters()))
+    optimizer.step()
+    assert [rows.equal(before[name]) for name, rows in bags.state_dict().items()] == [True, False]
+
+
 def test_repeats_count_for_admission(local):
     bags = EmbeddingBagCollection({"a": {"embedding_dim": 1, "initializer": "zeros", "admit_after": 3}}, store=local)
     optimizer = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1))

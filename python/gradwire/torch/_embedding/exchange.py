@@ -35,7 +35,7 @@ def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
     prefetches = [lookup.table.prefetches.take(lookup.ids) or Prefetch(lookup.ids, False) for lookup in lookups]
     _start([(lookup.table, prefetch) for lookup, prefetch in zip(lookups, prefetches, strict=True)])
     # The graph is built while the rows are on their way.
-    results = [_track(lookup, prefetch.pulled().rows) for lookup, prefetch in zip(lookups, prefetches, strict=True)]
+    results = _track(lookups, [prefetch.pulled().rows for prefetch in prefetches])
     for lookup, prefetch in zip(lookups, prefetches, strict=True):
         rows = prefetch.pulled().wait()
         if lookup.table.max_norm is not None:
@@ -89,27 +89,42 @@ def _start(wanted: Sequence[tuple[Table, Prefetch]]) -> None:
             prefetch.pull = Pull(call, rows)
 
 
-def _track(lookup: Lookup, rows: Tensor) -> Tensor:
-    table = lookup.table
-    if not (torch.is_grad_enabled() and table.is_trained):
+def _track(lookups: Sequence[Lookup], rows: list[Tensor]) -> list[Tensor]:
+    """All the trained tables share one node of the graph, since a node costs as much as pooling a small batch."""
+    trained = [i for i, lookup in enumerate(lookups) if lookup.table.is_trained] if torch.is_grad_enabled() else []
+    if not trained:
         return rows
-    table.step_has_begun = True
-    tracked: Tensor = _Track.apply(table.placeholder, lookup, [rows])
-    return tracked
+    tables = [lookups[i].table for i in trained]
+    for table in tables:
+        table.step_has_begun = True
+    placeholders = [table.placeholder for table in tables]
+    tracked = _Track.apply([lookups[i] for i in trained], [rows[i] for i in trained], *placeholders)
+    for i, some in zip(trained, tracked, strict=True):
+        rows[i] = some
+    return rows
 
 
 @untraced
 class _Track(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, placeholder: Tensor, lookup: Lookup, rows: list[Tensor]) -> Tensor:
-        """The rows come in a list, or autograd would take them for an input. They may have yet to arrive."""
-        context.lookup = lookup
+    def forward(context: Any, lookups: list[Lookup], rows: list[Tensor], *placeholders: Tensor) -> tuple[Tensor, ...]:
+        """The rows come in a list, or autograd would take them for inputs. They may have yet to arrive."""
+        context.lookups = lookups
         context.set_materialize_grads(False)
-        return rows[0].detach()
+        return tuple(some.detach() for some in rows)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
-        if gradient is not None:
-            context.lookup.table.add_gradient(context.lookup.ids, gradient, context.lookup.numbers)
-        return None, None, None
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        for lookup, gradient, (leaf, _) in zip(context.lookups, gradients, context.next_functions, strict=True):
+            if gradient is not None and _is_wanted(leaf):
+                lookup.table.add_gradient(lookup.ids, gradient, lookup.numbers)
+        return (None,) * (2 + len(gradients))
+
+
+def _is_wanted(leaf: torch.autograd.graph.Node) -> bool:
+    """backward(inputs=...) may name only some of a lookup's tables."""
+    try:
+        return torch._C._will_engine_execute_node(leaf)
+    except RuntimeError:
+        return True  # torch gives no answer for a leaf that autograd.grad was asked for.

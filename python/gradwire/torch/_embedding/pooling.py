@@ -46,7 +46,7 @@ class Bags:
                 raise ArgumentError(f'weights need mode="sum", as in torch, and not {mode!r}')
             weights = weights.reshape(-1)
         if ids.ndim == 2 and offsets is None:
-            return cls(flat, len(ids), None, weights, mode)
+            return cls(flat, ids.shape[0], None, weights, mode)
         if ids.ndim != 1 or offsets is None:
             raise ArgumentError(
                 f"bags are 2-D ids, or 1-D ids with offsets, but these ids have the shape {tuple(ids.shape)} "
@@ -131,10 +131,9 @@ class _Layout:
         """Whether the backward pass reads the rows' values."""
         return self.mode == MODES["max"] or (weights is not None and weights.requires_grad)
 
-    def fields(self, *tensors: Tensor | None) -> tuple[Any, ...]:
-        """Those of gw_bags, given the tensors from its weights on."""
-        arrays = (None if tensor is None else tensor.numpy(force=True) for tensor in tensors)
-        return self.mode, self.numbers, self.offsets, *arrays
+    def fields(self, weights: Tensor | None, *arrays: NDArray[Any] | None) -> tuple[Any, ...]:
+        """Those of gw_bags, given the ones from its weights on."""
+        return self.mode, self.numbers, self.offsets, None if weights is None else weights.numpy(force=True), *arrays
 
 
 @untraced
@@ -147,7 +146,7 @@ class _Pool(torch.autograd.Function):
         for i, layout in enumerate(layouts):
             rows, weights = tensors[i], tensors[count + i]
             pooled.append(rows.new_empty(layout.count, rows.shape[1]))
-            calls.append(layout.fields(weights, rows, pooled[i], None, None))
+            calls.append(layout.fields(weights, rows.numpy(), pooled[i].numpy(), None, None))
             if not (rows.requires_grad or (weights is not None and weights.requires_grad)):
                 frozen.append(pooled[i])
         abi.library().gw_pool_bags(calls)
@@ -168,15 +167,24 @@ class _Pool(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         count, needed = len(gradients), context.needs_input_grad[1:]
         results: list[Tensor | None] = [None] * (2 * count)
-        calls = []
+        scatter = abi.library().gw_scatter_bags
         for i, (layout, gradient) in enumerate(zip(context.layouts, gradients, strict=True)):
             if gradient is None:
                 continue
             dense = gradient.to_dense().contiguous()
-            results[i] = dense.new_zeros(context.shapes[i]) if needed[i] else None
-            # If the kernel reads only the rows' shape, their gradient stands in for them.
-            rows, weights = context.saved_tensors if context.weights is None else (results[i], context.weights[i])
-            results[count + i] = torch.zeros_like(weights) if needed[count + i] else None
-            calls.append(layout.fields(weights, rows, dense, results[i], results[count + i]))
-        abi.library().gw_scatter_bags(calls)
+            sums = products = None
+            if needed[i]:
+                results[i] = zeros = dense.new_zeros(context.shapes[i])
+                sums = zeros.numpy()
+            if context.weights is None:
+                saved_rows, weights = context.saved_tensors
+                rows = saved_rows.numpy(force=True)
+            else:
+                # The kernel reads only the rows' shape, so their gradient stands in for them.
+                rows, weights = sums, context.weights[i]
+            if needed[count + i]:
+                results[count + i] = zeros = torch.zeros_like(weights)
+                products = zeros.numpy()
+            # A call for each feature finds its zeros still in the cache.
+            scatter([layout.fields(weights, rows, dense.numpy(force=True), sums, products)])
         return None, *results

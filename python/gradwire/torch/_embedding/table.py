@@ -241,9 +241,11 @@ class Table:
             )
 
     def new_rows(self, count: int) -> Tensor:
-        # Rows that were prefetched during an evaluation may be trained on.
-        with torch.inference_mode(False):
-            return torch.empty(count, self.dim, dtype=self.dtype, device="cpu")
+        if torch.is_inference_mode_enabled():
+            # Rows that were prefetched during an evaluation may be trained on.
+            with torch.inference_mode(False):
+                return self.new_rows(count)
+        return torch.empty(count, self.dim, dtype=self.dtype, device="cpu")
 
 
 def _occurrences(ids: Tensor, numbers: NDArray[np.int32] | None) -> Tensor:
