@@ -181,6 +181,17 @@ def test_a_backward_pass_reaches_only_the_tables_in_its_inputs(local):
     assert [rows.equal(before[name]) for name, rows in bags.state_dict().items()] == [True, False]
 
 
+def test_prefetches_of_a_table_that_is_never_looked_up_are_freed(local):
+    bags = EmbeddingBagCollection(TABLES, store=local)
+    optimizer = EmbeddingOptimizer(bags, gw.optim.SGD())
+    for step in range(20):
+        bags({"users": EVERY_ID})["users"].sum().backward()
+        bags.prefetch(batch(step))
+        optimizer.step()
+        local.barrier()
+    assert len(bags.embedding_bags["items"]._table.prefetches._dropped) < 10
+
+
 def test_repeats_count_for_admission(local):
     bags = EmbeddingBagCollection({"a": {"embedding_dim": 1, "initializer": "zeros", "admit_after": 3}}, store=local)
     optimizer = EmbeddingOptimizer(bags, gw.optim.SGD(lr=1))

@@ -46,6 +46,8 @@ def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
 
 
 def prefetch(lookups: Sequence[Lookup], *, stale: bool, training: bool) -> None:
+    for lookup in lookups:
+        lookup.table.prefetches.reap()  # A table may never be looked up.
     wanted = [(lookup.table, Prefetch(lookup.ids, stale)) for lookup in lookups]
     _start([(table, one) for table, one in wanted if stale or not (training and table.pushes_before_next_batch)])
     for table, one in wanted:
