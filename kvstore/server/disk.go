@@ -28,6 +28,9 @@ func (d *disk) Create() (table.File, error) {
 	return file, nil
 }
 
+// NewIndex implements table.Disk.
+func (d *disk) NewIndex() table.Index { return scratch.NewIndex(d.server.site.Node.Config.Storage) }
+
 // Start implements table.Disk. A table runs only a few transfers at a time, which bounds the goroutines.
 func (d *disk) Start(run, finish func()) {
 	site := d.server.site

@@ -21,11 +21,14 @@ type realDisk struct {
 
 func (d realDisk) Create() (table.File, error) { return scratch.Create(d.folder) }
 
+func (d realDisk) NewIndex() table.Index { return scratch.NewIndex(d.folder) }
+
 // BenchmarkAStepOfZipfIDs is a server's work for a pull and a push of 8,192 ids, under Adagrad.
 func BenchmarkAStepOfZipfIDs(b *testing.B) {
 	const height, dim, batch = 500_000, 64, 8192
 	for name, spec := range map[string]table.Spec{
-		"float32": {Dim: dim}, "float16": {Dim: dim, DType: table.Float16}, "on disk": {Dim: dim, MaxMemory: height * (8*dim/10 + 36)},
+		"float32": {Dim: dim}, "float16": {Dim: dim, DType: table.Float16},
+		"rows on disk": {Dim: dim, MaxMemory: height * (8*dim/10 + 44)}, "rows and ids on disk": {Dim: dim, MaxMemory: height * 8 * dim / 10},
 	} {
 		b.Run(name, func(b *testing.B) {
 			disk, pool, layout := realDisk{newMemoryDisk(), b.TempDir()}, new(buffer.Pool), tableLayout(spec)

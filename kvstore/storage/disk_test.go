@@ -21,6 +21,9 @@ type memoryDisk struct {
 	// Grow fails past room. Writes fail while they are refused, and reads while they are broken.
 	room            int64
 	refused, broken bool
+	// The same, for the indexes alone.
+	indexRefused, indexBroken bool
+	lookups                   int
 	// lazy makes the subject skip some fetches, and leave others unfinished.
 	lazy bool
 }
@@ -32,6 +35,11 @@ func newMemoryDisk() *memoryDisk {
 func (d *memoryDisk) Create() (table.File, error) {
 	d.open++
 	return &memoryFile{disk: d}, nil
+}
+
+func (d *memoryDisk) NewIndex() table.Index {
+	d.open++
+	return &memoryIndex{d, map[int64]int32{}}
 }
 
 func (d *memoryDisk) Start(run, finish func()) {
@@ -76,7 +84,7 @@ type memoryFile struct {
 }
 
 func (f *memoryFile) Grow(bytes int64) error {
-	added := bytes - int64(len(f.data))
+	added := max(0, bytes-int64(len(f.data)))
 	if f.disk.bytes+added > f.disk.room {
 		return errFull
 	}
@@ -96,13 +104,18 @@ func (f *memoryFile) Read(offsets []int64, into []byte) error {
 	return nil
 }
 
-func (f *memoryFile) Write(offset int64, data []byte) error {
-	to := f.data[offset : offset+int64(len(data))]
-	if f.disk.refused {
-		copy(to, data[:len(data)/2])
-		return errFull
+func (f *memoryFile) Write(offsets []int64, data []byte) error {
+	size := len(data) / len(offsets)
+	for i, offset := range offsets {
+		if err := f.Grow(offset + int64(size)); err != nil {
+			return err
+		}
+		if f.disk.refused && i == len(offsets)/2 {
+			copy(f.data[offset:], data[i*size:][:size/2])
+			return errFull
+		}
+		copy(f.data[offset:], data[i*size:][:size])
 	}
-	copy(to, data)
 	return nil
 }
 
@@ -110,4 +123,35 @@ func (f *memoryFile) Close() {
 	f.disk.open--
 	f.disk.bytes -= int64(len(f.data))
 	f.data = nil
+}
+
+type memoryIndex struct {
+	disk  *memoryDisk
+	slots map[int64]int32 // plus 1
+}
+
+func (x *memoryIndex) Lookup(ids []int64, slots []int32) error {
+	if x.disk.indexBroken {
+		return errBroken
+	}
+	x.disk.lookups += len(ids)
+	for i, id := range ids {
+		slots[i] = x.slots[id] - 1
+	}
+	return nil
+}
+
+func (x *memoryIndex) Update(ids []int64, slots []int32) error {
+	for i, id := range ids {
+		if x.disk.indexRefused && i == len(ids)/2 {
+			return errFull
+		}
+		x.slots[id] = slots[i] + 1
+	}
+	return nil
+}
+
+func (x *memoryIndex) Close() {
+	x.disk.open--
+	x.slots = nil
 }

@@ -139,7 +139,7 @@ func TestARestoredTableIsItsTwin(t *testing.T) {
 		{MaxAge: 4},
 		{AdmitAfter: 3},
 		{MaxBytes: 120 << 10, Evict: true, AdmitAfter: 2, MaxAge: 9},
-		{MaxMemory: 100 << 10},
+		{MaxMemory: 50 << 10},
 		{MaxMemory: 40 << 10, MaxAge: 4, DType: table.Float16},
 	}
 	for seed := range seeds(40) {

@@ -33,6 +33,8 @@ type subject struct {
 	disk     *memoryDisk
 	sum      RowSum
 	outcomes []string
+	// unordered makes observe pass over the order of the rows.
+	unordered bool
 }
 
 // denseLayout has a part that lacks the key's first chunk, and has its short last one.
@@ -301,11 +303,41 @@ func (s *subject) observe() []string {
 	s.serve(&protocol.HoldSnapshot{Mark: 1})
 	for list := range table.Removed {
 		for _, column := range s.readView(1, list, false, func() {}) {
-			seen = append(seen, fmt.Sprint("a column ", len(column), crc32.ChecksumIEEE(column)))
+			if !s.unordered {
+				seen = append(seen, fmt.Sprint("a column ", len(column), crc32.ChecksumIEEE(column)))
+			}
 		}
 	}
 	s.serve(&protocol.ReleaseSnapshot{Mark: 1})
+	if s.unordered {
+		return append(seen, s.observeByID()...)
+	}
 	return append(seen, s.serve(&protocol.ScanRows{Cursor: 100, Count: 200})...)
+}
+
+// observeByID lists a table's saved entries and its scanned rows, in the order of their ids.
+func (s *subject) observeByID() (seen []string) {
+	saved := model{}
+	s.serve(&protocol.HoldSnapshot{Mark: 1})
+	saved.load(s, 1, false, func() {})
+	s.serve(&protocol.ReleaseSnapshot{Mark: 1})
+	for id, entry := range saved {
+		seen = append(seen, fmt.Sprint("the entry ", id, entry.age, crc32.ChecksumIEEE([]byte(entry.body))))
+	}
+	for request, format := (&protocol.ScanRows{Count: 200}), s.layout.WriteFormat(); request.Count > 0; {
+		s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchRequest(wait, request) })
+		must(s.t, s.part.Serve(request, func(reply protocol.Message, memory *buffer.Buffer) {
+			defer memory.Release()
+			page := reply.(*protocol.Page)
+			batch := format.View(page.Data, len(page.Data)/format.Bytes(1))
+			for i, id := range batch.IDs {
+				seen = append(seen, fmt.Sprint("the row ", id, crc32.ChecksumIEEE(batch.Rows[i*format.RowBytes:][:format.RowBytes])))
+			}
+			request.Cursor, request.Count = page.Cursor, len(batch.IDs)
+		}))
+	}
+	slices.Sort(seen)
+	return seen
 }
 
 func (s *subject) observeChunks() (seen []string) {

@@ -50,10 +50,20 @@ func (t *Table) FetchRequest(wait *table.Fetch, request protocol.Message) bool {
 	case *protocol.SetRows:
 		given, _ := readRows(t, t.form.WriteFormat(), request.Data)
 		return t.FetchIDs(wait, given.IDs)
+	case *protocol.DeleteRows:
+		given, _ := readRows(t, protocol.IDFormat, request.Data)
+		return t.rows.FetchSlots(wait, given.IDs)
+	case *protocol.CountRows:
+		given, _ := readRows(t, protocol.IDFormat, request.Data)
+		return t.rows.FetchSlots(wait, given.IDs)
 	case *protocol.ScanRows:
 		return t.rows.FetchScan(wait, request.Cursor, t.pageRows(request))
 	case *protocol.ImportTable:
-		return !t.Congested()
+		ids := make([]int64, len(request.Heads)/protocol.ImportHeadBytes)
+		for i := range ids {
+			ids[i] = readInt64(request.Heads[i*protocol.ImportHeadBytes:])
+		}
+		return t.rows.FetchSlots(wait, ids) // An id that was saved twice is an error.
 	}
 	return true
 }

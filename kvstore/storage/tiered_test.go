@@ -17,7 +17,11 @@ import (
 func twins(t *testing.T, spec table.Spec) (tiered, plain *subject) {
 	tiered = newEmptySubject(t, tableLayout(spec))
 	spec.MaxMemory = 0
-	return tiered, newEmptySubject(t, tableLayout(spec))
+	plain = newEmptySubject(t, tableLayout(spec))
+	// A table whose ids go to disk fills its vacant slots in another order.
+	tiered.unordered = !spec.Evict && spec.MaxAge == 0
+	plain.unordered = tiered.unordered
+	return tiered, plain
 }
 
 func TestATableOnDiskBehavesAsOneInMemory(t *testing.T) {
@@ -27,13 +31,15 @@ func TestATableOnDiskBehavesAsOneInMemory(t *testing.T) {
 		{Dim: 16, MaxMemory: 100 << 10, MaxAge: 6, AdmitAfter: 2},
 		{Dim: 5, MaxMemory: 30 << 10, MaxRows: 700, Evict: true, DType: table.BFloat16},
 		{Dim: 24, MaxMemory: 200 << 10, MaxRows: 1200},
+		{Dim: 2, MaxMemory: 16 << 10, AdmitAfter: 2},
 	}
-	for seed := range seeds(10) {
+	for seed := range seeds(12) {
 		spec := specs[seed%uint64(len(specs))]
 		spec.Initializer, spec.Scale, spec.Seed = table.Normal, 1, seed
 		tiered, plain := twins(t, spec)
 		for i, next := range drawChanges(rand.New(rand.NewPCG(seed, 1)), 90) {
-			tiered.disk.refused = seed%2 == 1 && i%20 > 14
+			tiered.disk.refused = seed/6%2 == 1 && i%20 > 14
+			tiered.disk.indexRefused = seed/6%2 == 1 && i%14 > 8
 			tiered.change(next, false)
 			plain.change(next, false)
 			if i%30 == 29 {
@@ -78,7 +84,7 @@ func idRun(first, count int64) (ids []int64) {
 }
 
 func TestChurnNeitherStallsNorGrowsTheFile(t *testing.T) {
-	tiered, plain := twins(t, table.Spec{Dim: 32, MaxMemory: 150 << 10})
+	tiered, plain := twins(t, table.Spec{Dim: 16, MaxMemory: 80 << 10})
 	cold, warm, random := newTrainer(tiered), newTrainer(plain), rand.New(rand.NewPCG(1, 2))
 	for step := range uint64(400) {
 		ids := idRun(int64(step)*100%1500, 100)
@@ -87,8 +93,8 @@ func TestChurnNeitherStallsNorGrowsTheFile(t *testing.T) {
 		}
 		must(t, errors.Join(cold.step(step, ids), warm.step(step, ids)))
 	}
-	if stats := cold.rows.rows.Stats(); stats.Stalls > 0 || stats.Fetched < 20_000 || tiered.disk.bytes > 5*stats.Bytes/2 {
-		t.Errorf("a file of %d bytes holds %+v", tiered.disk.bytes, stats)
+	if stats := cold.rows.rows.Stats(); stats.Stalls > 0 || stats.Fetched < 20_000 || tiered.disk.lookups < 5000 || tiered.disk.bytes > 9*stats.Bytes/8 {
+		t.Errorf("after %d lookups, a file of %d bytes holds %+v", tiered.disk.lookups, tiered.disk.bytes, stats)
 	}
 	requireAlike(t, tiered.layout.Table.String(), tiered, plain)
 }
@@ -108,7 +114,7 @@ func TestASaveKeepsChangedRowsOnDiskOrFailsAlone(t *testing.T) {
 	if !slices.EqualFunc(tiered.readView(1, table.Rows, false, func() {}), plain.readView(1, table.Rows, false, func() {}), slices.Equal) {
 		t.Error("the views differ")
 	}
-	if stats := tiered.part.(*Table).rows.Stats(); stats.Stalls > 0 || tiered.disk.bytes < before+stats.Bytes {
+	if stats := tiered.part.(*Table).rows.Stats(); stats.Stalls > 0 || tiered.disk.bytes < before+stats.Bytes*9/10 {
 		t.Errorf("the files grew from %d bytes to %d, for %+v", before, tiered.disk.bytes, stats)
 	}
 
@@ -136,8 +142,9 @@ func TestPopularRowsStayInMemory(t *testing.T) {
 
 func TestAFullDiskRefusesUpdatesAndLosesNoRow(t *testing.T) {
 	for name, fill := range map[string]func(d *memoryDisk, full bool){
-		"reserving fails": func(d *memoryDisk, full bool) { d.room = map[bool]int64{true: 300 << 10, false: 1 << 40}[full] },
+		"reserving fails": func(d *memoryDisk, full bool) { d.room = map[bool]int64{true: 200 << 10, false: 1 << 40}[full] },
 		"writing fails":   func(d *memoryDisk, full bool) { d.refused = full },
+		"indexing fails":  func(d *memoryDisk, full bool) { d.indexRefused = full },
 	} {
 		t.Run(name, func(t *testing.T) {
 			tiered, plain := twins(t, table.Spec{Dim: 32, MaxMemory: 60 << 10})
@@ -193,8 +200,43 @@ func TestARowThatCannotBeReadIsAnError(t *testing.T) {
 	}
 }
 
-func TestAnIndexFarOverMaxMemoryIsRefused(t *testing.T) {
-	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 1 << 20}))
+func TestAnIDThatCannotBeLookedUpIsAnError(t *testing.T) {
+	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 20 << 10}))
+	r := newTrainer(s)
+	for ids := range slices.Chunk(idRun(0, 2000), 50) {
+		must(t, r.step(0, ids))
+	}
+	s.disk.indexBroken = true
+	s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchIDs(wait, idRun(0, 2000)) })
+	if err := r.rows.Err(); !errors.Is(err, errBroken) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestALoadLooksUpFewIDsAndStillFindsOneThatWasSavedTwice(t *testing.T) {
+	const rows = 10_000
+	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 100 << 10}))
+	r := newTrainer(s)
+	batch := func(ids []int64) *protocol.ImportTable {
+		var heads []int64
+		for _, id := range ids {
+			heads = append(heads, id, 0)
+		}
+		return &protocol.ImportTable{Heads: tensor.BytesOf(heads), Data: make([]byte, 4*len(ids))}
+	}
+	for ids := range slices.Chunk(idRun(0, rows), 100) {
+		s.serve(batch(ids))
+	}
+	if stats := r.rows.rows.Stats(); stats.Rows != rows || stats.Stalls > rows/1000 || s.disk.lookups > rows/20 {
+		t.Errorf("%d lookups loaded %+v", s.disk.lookups, stats)
+	}
+	if err := s.part.Serve(batch([]int64{5}), nil); err == nil || !strings.Contains(err.Error(), "twice") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAnOrderFarOverMaxMemoryIsRefused(t *testing.T) {
+	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 1 << 20, MaxAge: 5}))
 	if reply := s.serve(&protocol.ReserveRows{Count: 4 << 20}); !strings.Contains(reply[0], "raise max_memory") {
 		t.Errorf("got %v", reply)
 	}

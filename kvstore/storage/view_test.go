@@ -178,7 +178,7 @@ func TestAViewIsThePartAsItWas(t *testing.T) {
 	layouts := []*protocol.Layout{
 		denseLayout(tensor.Float32, 1000, 16), denseLayout(tensor.BFloat16, 3000, 5), denseLayout(tensor.Float64, 700, 20),
 		tableLayout(table.Spec{Dim: 4}), tableLayout(table.Spec{Dim: 3, AdmitAfter: 2, MaxAge: 3}), tableLayout(table.Spec{Dim: 8, MaxRows: 400, Evict: true}),
-		tableLayout(table.Spec{Dim: 8, MaxAge: 5, MaxMemory: 40 << 10}),
+		tableLayout(table.Spec{Dim: 8, MaxAge: 5, MaxMemory: 40 << 10}), tableLayout(table.Spec{Dim: 8, MaxMemory: 40 << 10}),
 	}
 	for i, layout := range layouts {
 		deltas := 0

@@ -144,7 +144,7 @@ def outgrow_the_memory_and_then_the_disk(folder):
         return np.outer(ids, np.ones(dim, np.float32)).astype(np.float32)
 
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (330 << 20, unlimited[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (165 << 20, unlimited[1]))
     with pytest.raises(gw.ResourceError, match=r"GRADWIRE_STORAGE.*too large"):
         for stored in range(0, 100 * batch, batch):
             ids = np.arange(stored, stored + batch)

@@ -42,7 +42,7 @@ func Record[T int32 | int64](j *Journal, first T, items ...T) {
 	touched := &j.periods[len(j.periods)-1].Touched
 	for _, item := range items {
 		if item >= 0 {
-			touched.grow(int(item-first)>>6 + 1)
+			touched.Grow(int(item-first) + 1)
 			touched.Set(int(item - first))
 		}
 	}
@@ -54,8 +54,8 @@ func (j *Journal) Remove(item int, id int64, items int) {
 		return
 	}
 	for i := range j.periods {
-		if touched := j.periods[i].Touched; item>>6 < len(touched) {
-			touched[item>>6] &^= 1 << (item & 63)
+		if touched := j.periods[i].Touched; touched.Holds(item) {
+			touched.Clear(item)
 		}
 	}
 	latest := &j.periods[len(j.periods)-1]
@@ -63,6 +63,14 @@ func (j *Journal) Remove(item int, id int64, items int) {
 	if len(latest.Removed) > spareRemovals+items/4 {
 		j.Forget()
 	}
+}
+
+// Bytes is the journal's memory.
+func (j *Journal) Bytes() (bytes int) {
+	for i := range j.periods {
+		bytes += 8 * (cap(j.periods[i].Touched) + cap(j.periods[i].Removed))
+	}
+	return bytes
 }
 
 // Forget follows a change of every item.
@@ -74,7 +82,7 @@ func (j *Journal) Mark(mark, since uint64, clock int64) (delta Delta, known bool
 	if first >= 0 {
 		delta.Elapsed = clock - j.periods[first].clock
 		for _, p := range j.periods[first:] {
-			delta.Touched.grow(len(p.Touched))
+			delta.Touched.Grow(64 * len(p.Touched))
 			for i, word := range p.Touched {
 				delta.Touched[i] |= word
 			}
@@ -88,11 +96,18 @@ func (j *Journal) Mark(mark, since uint64, clock int64) (delta Delta, known bool
 	return delta, first >= 0
 }
 
-func (m *Marks) grow(words int) {
-	if words > len(*m) {
+// Grow makes room for so many items.
+func (m *Marks) Grow(items int) {
+	if words := (items + 63) / 64; words > len(*m) {
 		*m = append(*m, make(Marks, words-len(*m))...)
 	}
 }
+
+// Holds is Has for an item that may lie past the end.
+func (m Marks) Holds(item int) bool { return item>>6 < len(m) && m.Has(item) }
+
+// Clear clears an item's flag.
+func (m Marks) Clear(item int) { m[item>>6] &^= 1 << (item & 63) }
 
 // Count is the number of flags that are set.
 func (m Marks) Count() (count int) {

@@ -1,5 +1,7 @@
 package table
 
+import "cmp"
+
 // frameState says whether a row in memory is on disk too.
 type frameState uint8
 
@@ -17,7 +19,6 @@ const maxUses = 15
 // frame describes one row in memory.
 type frame struct {
 	slot  int32
-	home  address // where a clean row is on disk
 	uses  uint8
 	state frameState
 	// round is the latest in which it was used, or 0. A pull and the push that follows it are one use.
@@ -52,6 +53,7 @@ func (f *frame) count(by use) {
 // cache holds a tier's hot rows, and chooses which to drop by the CLOCK algorithm.
 // Its frames are packed at the start of their planes, so that a cache that shrinks can give memory back.
 type cache struct {
+	index       index // of the frames, by slot
 	frames      plane[frame]
 	rows        plane[byte]
 	count, peak int
@@ -62,30 +64,53 @@ func newCache(rowBytes int) cache {
 	return cache{frames: newPlane[frame](1), rows: newPlane[byte](rowBytes)}
 }
 
-func (c *cache) frameBytes() int { return c.rows.width + sizeOf[frame]() }
+func (c *cache) frameBytes() int { return c.rows.width + sizeOf[frame]() + indexBytes }
 
-// add returns a frame whose row is undefined.
-func (c *cache) add(added frame) (int32, error) {
-	if err := c.frames.reserve(c.count + 1); err != nil {
-		return none, err
+// slotTag is a bijection, so a cell with a slot's tag is that slot's.
+func slotTag(slot int32) uint32 { return uint32(slot) * (golden >> 32) }
+
+// find returns the number of a slot's frame, or none.
+func (c *cache) find(slot int32) int32 {
+	if c.count == 0 {
+		return none
 	}
-	if err := c.rows.reserve(c.count + 1); err != nil {
-		return none, err
-	}
-	index := int32(c.count)
-	*c.frames.at(index) = added
-	c.count++
-	c.peak = max(c.peak, c.count)
-	return index, nil
+	tag := slotTag(slot)
+	return c.index.items[c.index.seek(tag, c.index.start(tag))].slot()
 }
 
-// remove fills the gap with the last frame, and returns that one's slot.
-func (c *cache) remove(index int32) (moved int32) {
+// add returns the number of a new frame, whose row is undefined.
+func (c *cache) add(added frame) (int32, error) {
+	if err := cmp.Or(c.frames.reserve(c.count+1), c.rows.reserve(c.count+1), c.index.reserve(c.count+1)); err != nil {
+		return none, err
+	}
+	number := int32(c.count)
+	*c.frames.at(number) = added
+	c.index.insert(cell{slotTag(added.slot), uint32(number) + 1})
+	c.count++
+	c.peak = max(c.peak, c.count)
+	return number, nil
+}
+
+// remove fills the gap with the last frame.
+func (c *cache) remove(number int32) {
 	c.count--
 	last := int32(c.count)
-	*c.frames.at(index) = *c.frames.at(last)
-	copy(c.rows.row(index), c.rows.row(last))
-	return c.frames.at(index).slot
+	c.index.fillGap(slotTag(c.frames.at(number).slot), number, slotTag(c.frames.at(last).slot), last)
+	*c.frames.at(number) = *c.frames.at(last)
+	copy(c.rows.row(number), c.rows.row(last))
+}
+
+// fillGap removes one item of a packed array, and has the last item take its place.
+func (x *index) fillGap(tag uint32, gap int32, lastTag uint32, last int32) {
+	x.remove(cell{tag, uint32(gap) + 1})
+	if gap == last {
+		return
+	}
+	position := x.start(lastTag)
+	for x.items[position].slot() != last {
+		position = x.next(position)
+	}
+	x.items[position].occupant = uint32(gap) + 1
 }
 
 // victim needs a frame that is clean or dirty.
@@ -114,7 +139,13 @@ func (c *cache) shrink(keep int) {
 	}
 }
 
+// bytes counts the index at its real size, since that never shrinks.
+func (c *cache) bytes() int {
+	return c.peak*(c.frameBytes()-indexBytes) + len(c.index.items)*sizeOf[cell]()
+}
+
 func (c *cache) free() {
+	c.index.free()
 	c.frames.free()
 	c.rows.free()
 	*c = newCache(c.rows.width)

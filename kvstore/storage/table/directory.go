@@ -34,6 +34,8 @@ type directory struct {
 	firstVacant int32
 	// journal sees every write of a slot, since each follows add or touch.
 	journal pieces.Journal
+	// If cold is set, the index and the records stay empty.
+	cold *coldDirectory
 }
 
 func newDirectory(ordered bool) directory {
@@ -44,6 +46,9 @@ func newDirectory(ordered bool) directory {
 func (d *directory) reserve(count int) error {
 	if count > maxSlots {
 		return fullError{status.Errorf(status.Resource, "one server holds at most %d ids of a table; add servers, or give the table a budget", maxSlots)}
+	}
+	if d.cold != nil {
+		return nil
 	}
 	if err := d.records.reserve(count); err != nil {
 		return err
@@ -58,6 +63,9 @@ func (d *directory) find(id int64) int32 {
 	if d.count == 0 {
 		return none
 	}
+	if d.cold != nil {
+		return d.cold.find(id)
+	}
 	tag := tagOf(id)
 	for position := d.index.start(tag); ; position = d.index.next(position) {
 		position = d.index.seek(tag, position)
@@ -71,6 +79,10 @@ func (d *directory) find(id int64) int32 {
 func (d *directory) findAll(ids []int64, slots []int32) {
 	if d.count == 0 {
 		fill(slots[:len(ids)], none)
+		return
+	}
+	if d.cold != nil {
+		d.cold.findAll(ids, slots)
 		return
 	}
 	for start := 0; start < len(ids); start += batchIDs {
@@ -100,6 +112,9 @@ func (d *directory) findBatch(ids []int64, slots []int32) {
 
 // add takes an absent id, as the newest. The caller has reserved room.
 func (d *directory) add(id, round int64) int32 {
+	if d.cold != nil {
+		return d.addCold(id, round)
+	}
 	slot := d.firstVacant
 	if slot == none {
 		slot = int32(d.used)
@@ -118,6 +133,32 @@ func (d *directory) add(id, round int64) int32 {
 	return slot
 }
 
+// drop removes an id, if it is present.
+func (d *directory) drop(id int64) {
+	switch slot := d.find(id); {
+	case slot == none:
+	case d.cold != nil:
+		d.removeCold(id, slot)
+	default:
+		d.remove(slot)
+	}
+}
+
+func (d *directory) record(slot int32) record {
+	if d.cold != nil {
+		return readRecord(d.cold.tier.slot(slot))
+	}
+	return *d.records.at(slot)
+}
+
+func (d *directory) live(slot int) bool {
+	if d.cold != nil {
+		return !d.cold.vacant.Holds(slot)
+	}
+	return d.records.at(int32(slot)).pushed != vacant
+}
+
+// remove is not for a cold directory.
 func (d *directory) remove(slot int32) {
 	d.records.preserve(slot)
 	held := d.records.at(slot)
@@ -132,8 +173,12 @@ func (d *directory) remove(slot int32) {
 
 // touch marks slots as pushed in this round, apart from those that are none.
 func (d *directory) touch(slots []int32, round int64) {
-	d.records.preserveAll(slots)
 	pieces.Record(&d.journal, 0, slots...)
+	if d.cold != nil {
+		d.cold.touch(slots, round)
+		return
+	}
+	d.records.preserveAll(slots)
 	for _, slot := range slots {
 		if slot != none {
 			d.records.at(slot).pushed = round
@@ -172,7 +217,7 @@ func (d *directory) trim(keep int, cutoff int64) (dropped int64) {
 // scan visits up to limit live slots in order, from cursor.
 func (d *directory) scan(cursor, limit int, visit func(i int, slot int32)) (filled, next int) {
 	for ; cursor < d.used && filled < limit; cursor++ {
-		if d.records.at(int32(cursor)).pushed != vacant {
+		if d.live(cursor) {
 			visit(filled, int32(cursor))
 			filled++
 		}
@@ -181,6 +226,9 @@ func (d *directory) scan(cursor, limit int, visit func(i int, slot int32)) (fill
 }
 
 func (d *directory) free() {
+	if d.cold != nil {
+		d.cold.free()
+	}
 	d.index.free()
 	d.records.free()
 	d.recency.links.free()

@@ -54,7 +54,7 @@ func (b *Rebuilder) Add(meta, data []byte) error {
 			b.untouched = append(b.untouched, held.memory(slots)...)
 		}
 	}
-	if err := t.rows.index.reserve(b.rows); err != nil {
+	if err := t.rows.reserve(b.rows); err != nil {
 		return err
 	}
 	err := t.candidates.index.reserve(b.candidates)
@@ -126,9 +126,14 @@ func (b *Rebuilder) addRun(run pieces.Run, items []byte) error {
 			return pieces.Damaged("it has a slot twice")
 		}
 		b.left--
-		items = items[copy(b.arrays[run.Array].overwrite(slot), items):]
+		item := b.arrays[run.Array].overwrite(slot)
+		items = items[copy(item, items):]
 		sound := true
 		switch run.Array {
+		case rowTier:
+			if d.cold != nil {
+				d.adoptCold(slot, item)
+			}
 		case rowRecords:
 			sound = d.adopt(slot, b.rows)
 		case candidateRecords:

@@ -15,10 +15,10 @@ func (t *Table) Scan(cursor int, slots []int32) (filled, next int) {
 }
 
 // ID is the id of a row.
-func (t *Table) ID(slot int32) int64 { return t.rows.records.at(slot).id }
+func (t *Table) ID(slot int32) int64 { return t.rows.record(slot).id }
 
 // Age is the number of rounds since a row's last push.
-func (t *Table) Age(slot int32) int64 { return t.clock - t.rows.records.at(slot).pushed }
+func (t *Table) Age(slot int32) int64 { return t.clock - t.rows.record(slot).pushed }
 
 func (t *Table) candidateAge(slot int32) int64 { return t.clock - t.candidates.records.at(slot).pushed }
 

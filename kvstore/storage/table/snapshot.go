@@ -89,7 +89,7 @@ type Snapshot struct {
 	// cold is the image of a tier, until it is finished. Its slots below fetched have been asked for.
 	cold    *image
 	fetched int
-	fetch   Fetch
+	fetch   wait
 }
 
 // Snapshot copies no row.
@@ -114,7 +114,7 @@ const blankBytes = 512 << 10
 
 func (t *Table) blanks() int {
 	if t.tier != nil {
-		return t.bookkeepingBytes(t.rows.used) / blankBytes
+		return t.pinnedBytes(t.rows.used) / blankBytes
 	}
 	return (t.rows.used*t.spec.rowBytes(t.state) + t.candidates.used*candidateBytes) / blankBytes
 }
@@ -132,6 +132,9 @@ func (t *Table) appendHead(fields wire.Fields) wire.Fields {
 	return fields
 }
 
+// sweepBytes is how far a snapshot fetches ahead.
+const sweepBytes = 512 << 10
+
 // Ready reports whether Next would not wait for the disk. If not, a transfer is running.
 func (s *Snapshot) Ready() bool {
 	m := s.cold
@@ -140,7 +143,7 @@ func (s *Snapshot) Ready() bool {
 	}
 	from := m.array.(*tier)
 	perPiece := pieces.DataBytes/from.slotBytes() + 1
-	if s.fetch.tally == nil {
+	if !s.fetch.begun() {
 		if m.untaken(s.fetched, perPiece+1) > perPiece || s.fetched == m.slots {
 			return true
 		}
@@ -242,8 +245,11 @@ func (s *Snapshot) Close() {
 	s.packer.Free()
 }
 
-// preserveRows comes before the weights or state of rows are written. Slots that are none are passed over.
+// preserveRows comes after touch, and before the weights or state of rows are written. Slots that are none are passed over.
 func (t *Table) preserveRows(slots ...int32) {
+	if t.rows.cold != nil {
+		return // Touching has written their heads.
+	}
 	if t.tier != nil {
 		for _, slot := range slots {
 			if slot != none {

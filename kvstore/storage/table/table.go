@@ -2,7 +2,7 @@
 //
 // An index maps each id to a slot, and a slot is a position in several planes: the weights, each part of the
 // optimizer's state, and the bookkeeping. All of them are mapped outside the Go heap. With MaxMemory, a tier holds
-// the weights and the state in place of their planes.
+// the weights and the state in place of their planes, and a coldDirectory may take the place of the index.
 package table
 
 import (
@@ -38,6 +38,7 @@ type Table struct {
 	tier     *tier
 	disk     Disk
 	unusable error
+	located  [batchIDs]int32 // scratch memory for a fetch
 
 	newcomers newcomers
 	// Scratch memory for a 16-bit row.
@@ -64,7 +65,7 @@ func New(spec Spec, parts int) *Table {
 // or Restore returned the row, and then last until the table next changes or is tidied. Any other row lasts until the next call.
 func (t *Table) Stored(slot int32) []byte {
 	if t.tier != nil {
-		return t.tier.slot(slot)[:t.tier.format.weights]
+		return t.tier.format.weights(t.tier.slot(slot))
 	}
 	return t.weights.row(slot)
 }
@@ -110,7 +111,7 @@ func (t *Table) readBatch(ids []int64, into []float32) {
 }
 
 func (t *Table) inMemory(slot int32) bool {
-	return slot != none && (t.tier == nil || t.tier.addresses.at(slot).resident())
+	return slot != none && (t.tier == nil || t.tier.cache.find(slot) != none)
 }
 
 // Stats describes a shard.
@@ -119,7 +120,7 @@ type Stats struct {
 	Candidates int64 `json:"candidates"`
 	Evicted    int64 `json:"evicted"` // rows dropped so far, for their age or for room
 	Bytes      int64 `json:"bytes"`   // what MaxBytes bounds: live rows and candidates, with their state and bookkeeping
-	// With MaxMemory, the rows that this copy has fetched from disk, and those that it had to read on the spot.
+	// With MaxMemory, the rows that this copy has fetched from disk, and the rows and ids that it had to read on the spot.
 	Fetched int64 `json:"fetched,omitempty"`
 	Stalls  int64 `json:"stalls,omitempty"`
 }
@@ -135,6 +136,9 @@ func (t *Table) Stats() Stats {
 	if t.tier != nil {
 		stats.Fetched = int64(t.tier.reads.tally.fetched)
 		stats.Stalls = int64(t.tier.reads.tally.stalls)
+	}
+	if t.rows.cold != nil {
+		stats.Stalls += int64(t.rows.cold.tally.stalls)
 	}
 	return stats
 }

@@ -4,19 +4,22 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 )
 
-// rowFormat lays out a row's weights and state in one run of bytes, so that a miss is one read.
+// rowFormat lays out a row's record, weights and state in one run of bytes, so that a miss is one read.
 type rowFormat struct {
-	weights int
-	offsets [4]int // of each part of the state, and of the end
+	head, weightBytes int    // The head is the record, unless the directory keeps that.
+	offsets           [4]int // of each part of the state, and of the end
 }
 
 func formatOf(spec *Spec, state State) (f rowFormat) {
-	f.weights = spec.storedBytes()
-	f.offsets[0] = (f.weights + 3) &^ 3
+	if spec.coldIDs() {
+		f.head = recordBytes
+	}
+	f.weightBytes = spec.storedBytes()
+	f.offsets[0] = f.head + (f.weightBytes+3)&^3
 	for which, width := range state.Widths {
 		f.offsets[which+1] = f.offsets[which] + 4*width
 	}
@@ -25,21 +28,25 @@ func formatOf(spec *Spec, state State) (f rowFormat) {
 
 func (f *rowFormat) bytes() int { return f.offsets[3] }
 
+func (f *rowFormat) offset(slot int32) int64 { return int64(slot) * int64(f.bytes()) }
+
+func (f *rowFormat) weights(row []byte) []byte { return row[f.head : f.head+f.weightBytes] }
+
 func (f *rowFormat) state(which int, row []byte) []float32 {
 	return tensor.View[float32](row[f.offsets[which]:f.offsets[which+1]])
 }
 
-// tier holds the rows of a table with MaxMemory, by slot: the hot ones in a cache, and the rest in a file.
+// tier holds the rows of a table with MaxMemory, by slot: the hot ones in a cache, and the rest in their slots' places in a file.
 // What a slot holds never depends on where it is, so copies that cache different rows stay alike.
 //
 // A row leaves memory only in tidy or when a write ends, and only once the file has it. A row that is used without
 // having been fetched is read on the spot, which stalls the caller and is otherwise harmless.
 type tier struct {
-	disk      Disk
-	format    rowFormat
-	addresses plane[address]
-	cache     cache
-	blocks    blocks
+	disk     Disk
+	file     File
+	reserved int // slots
+	format   rowFormat
+	cache    cache
 	// room is the memory that the cache may take, and slack is by how much it may pass that before fetches wait.
 	room, slack int
 
@@ -62,32 +69,41 @@ type tier struct {
 // are first written, since rewriting the whole file would stop training.
 type heritage struct {
 	parent      *tier
-	slots, left int // the parent's, and those of them that have no address here yet
+	slots, left int // the parent's, and those of them that are not yet converted
+	converted   pieces.Marks
 	kept        [3]bool
 	initial     [3]float32
 }
 
-// A small share has a small slack and small blocks.
-const slacksPerShare, blocksPerSlack = 8, 4
+const (
+	// A small share has a small slack.
+	slacksPerShare = 8
+	// A file grows by an eighth more than it must, up to maxGrowthBytes.
+	maxGrowthBytes = 64 << 20
+)
 
-// newTier takes the file.
-func newTier(disk Disk, file File, format rowFormat, share int) *tier {
-	return &tier{
-		disk: disk, format: format, addresses: newPlane[address](1), cache: newCache(format.bytes()),
-		blocks: newBlocks(file, format.bytes(), share/slacksPerShare/blocksPerSlack), slack: min(share/slacksPerShare, 2*transferBytes),
-		reads: reads{tally: new(tally)}, peeked: none, scratch: make([]byte, entryHeadBytes+format.bytes()), holders: 1,
+func newTier(disk Disk, format rowFormat, share int) (*tier, error) {
+	file, err := disk.Create()
+	if err != nil {
+		return nil, err
 	}
+	return &tier{
+		disk: disk, file: file, format: format, cache: newCache(format.bytes()), slack: min(share/slacksPerShare, 2*transferBytes),
+		reads: reads{tally: new(tally)}, peeked: none, scratch: make([]byte, format.bytes()), holders: 1,
+	}, nil
 }
 
 // inherit takes the place of a tier that has so many slots.
 func (t *tier) inherit(from heritage) {
+	from.left = from.slots
+	from.converted = pieces.NewMarks(from.slots)
 	t.heritage = from
 	t.reads.tally = from.parent.reads.tally
 	from.parent.holders++
 }
 
 func (t *tier) inherits(slot int32) bool {
-	return int(slot) < t.heritage.slots && *t.addresses.at(slot) == nowhere
+	return int(slot) < t.heritage.slots && !t.heritage.converted.Has(int(slot))
 }
 
 func (t *tier) fail(err error) { t.broken = cmp.Or(t.broken, err) }
@@ -101,36 +117,19 @@ func (t *tier) err() error {
 
 // slot is a row for reading. One that is not in the cache lasts until the next call.
 func (t *tier) slot(slot int32) []byte {
-	at := *t.addresses.at(slot)
-	if at.resident() {
-		return t.cache.rows.row(at.frame())
+	if number := t.cache.find(slot); number != none {
+		return t.cache.rows.row(number)
 	}
-	row := t.scratch[entryHeadBytes:]
-	if t.peeked == slot {
-		return row
+	switch {
+	case t.peeked == slot:
+	case t.inherits(slot):
+		t.convert(slot, t.scratch)
+	default:
+		t.reads.tally.stalls++
+		t.fail(t.file.Read([]int64{t.format.offset(slot)}, t.scratch))
 	}
 	t.peeked = slot
-	switch {
-	case at != nowhere:
-		t.reads.tally.stalls++
-		t.fail(t.blocks.file.Read([]int64{t.blocks.offset(at)}, t.scratch))
-		t.checkEntry(t.scratch, 0, slot)
-	case t.inherits(slot):
-		t.convert(slot, row)
-	default:
-		clear(row)
-	}
-	return row
-}
-
-var errDamaged = status.Errorf(status.Resource, "a row came back damaged from GRADWIRE_STORAGE; check that disk, and resume from a checkpoint")
-
-func (t *tier) checkEntry(data []byte, i int, slot int32) (row []byte) {
-	found, row := t.blocks.entry(data, i)
-	if found != slot {
-		t.fail(errDamaged)
-	}
-	return row
+	return t.scratch
 }
 
 func (t *tier) convert(slot int32, row []byte) {
@@ -147,55 +146,52 @@ func (t *tier) convert(slot int32, row []byte) {
 }
 
 // admit gives a frame to a slot that has none, and returns its memory. That is scratch if the tier has broken.
-func (t *tier) admit(slot int32, by use) []byte {
-	at := t.addresses.at(slot)
-	added := frame{slot: slot, home: *at}
+func (t *tier) admit(added frame, by use) []byte {
 	added.count(by)
-	index, err := t.cache.add(added)
+	number, err := t.cache.add(added)
 	if err != nil {
 		t.fail(err)
-		return t.scratch[entryHeadBytes:]
+		return t.scratch
 	}
-	*at = inFrame + address(index)
-	return t.cache.rows.row(index)
+	return t.cache.rows.row(number)
 }
 
-// evict drops a clean frame.
-func (t *tier) evict(index int32) {
-	gone := *t.cache.frames.at(index)
-	*t.addresses.at(t.cache.remove(index)) = inFrame + address(index)
-	*t.addresses.at(gone.slot) = gone.home
-}
-
-// modify comes before a row is written. Unless it keeps the row, the caller must write all of it.
-func (t *tier) modify(slot int32, keeps bool) {
+// modify returns a row for writing. Unless it keeps the row, the caller must write all of it that matters.
+func (t *tier) modify(slot int32, keeps bool) []byte {
 	for _, m := range t.images {
 		m.take(slot)
 	}
-	if !t.addresses.at(slot).resident() {
-		t.load(slot, keeps)
+	number := t.cache.find(slot)
+	if number == none {
+		return t.load(slot, keeps)
 	}
 	t.peeked = none
-	if at := *t.addresses.at(slot); at.resident() {
-		t.soil(t.cache.frames.at(at.frame()))
+	switch held := t.cache.frames.at(number); held.state {
+	case clean:
+		held.state = dirty
+	case writing:
+		held.state = rewritten
 	}
+	return t.cache.rows.row(number)
 }
 
-func (t *tier) load(slot int32, keeps bool) {
-	inherited := t.inherits(slot)
+func (t *tier) load(slot int32, keeps bool) []byte {
 	if keeps {
-		old := t.slot(slot)
-		copy(t.admit(slot, byNotice), old)
+		t.slot(slot)
 	} else {
-		clear(t.admit(slot, byNotice))
+		clear(t.scratch)
 	}
-	if !inherited {
-		return
+	t.peeked = none
+	row := t.admit(frame{slot: slot, state: dirty}, byNotice)
+	copy(row, t.scratch)
+	if h := &t.heritage; t.inherits(slot) {
+		h.converted.Set(int(slot))
+		h.left--
+		if h.left == 0 {
+			t.disinherit()
+		}
 	}
-	t.heritage.left--
-	if t.heritage.left == 0 {
-		t.disinherit()
-	}
+	return row
 }
 
 func (t *tier) disinherit() {
@@ -206,36 +202,37 @@ func (t *tier) disinherit() {
 	t.heritage = heritage{}
 }
 
-// soil notes that the file no longer has a frame's row.
-func (t *tier) soil(held *frame) {
-	switch held.state {
-	case clean:
-		t.blocks.drop(held.home)
-		held.home = nowhere
-		held.state = dirty
-	case writing:
-		held.state = rewritten
-	}
-}
-
 // inheritedBytes is the memory of the earlier tiers.
 func (t *tier) inheritedBytes() int {
 	parent := t.heritage.parent
 	if parent == nil {
 		return 0
 	}
-	return parent.cache.peak*parent.cache.frameBytes() + t.heritage.slots*sizeOf[address]() + parent.inheritedBytes()
+	return parent.cache.bytes() + t.heritage.slots/8 + parent.inheritedBytes()
+}
+
+// grow reserves the disk for so many slots.
+func (t *tier) grow(slots int) (err error) {
+	if slots <= t.reserved {
+		return nil
+	}
+	for _, tried := range [...]int{slots + min(slots/8, maxGrowthBytes/t.format.bytes()), slots} {
+		if err = t.file.Grow(int64(tried) * int64(t.format.bytes())); err == nil {
+			t.reserved = tried
+			break
+		}
+	}
+	return err
 }
 
 // The rest implements array. A table with no tier has a nil one, which holds nothing.
 
 // reserve leaves a lack of disk for Table.CheckRoom to report. Each copy has its own disk, and all must apply the same updates.
 func (t *tier) reserve(count int) error {
-	if t == nil {
-		return nil
+	if t != nil {
+		_ = t.grow(count)
 	}
-	t.writes.shortage = t.blocks.reserve(count)
-	return t.addresses.reserve(count)
+	return nil
 }
 
 func (t *tier) slotBytes() int {
@@ -245,12 +242,9 @@ func (t *tier) slotBytes() int {
 	return t.format.bytes()
 }
 
-func (t *tier) overwrite(slot int32) []byte {
-	t.modify(slot, false)
-	return t.slot(slot)
-}
+func (t *tier) overwrite(slot int32) []byte { return t.modify(slot, false) }
 
-func (t *tier) memory(slots int) [][]byte { return t.addresses.memory(slots) }
+func (*tier) memory(int) [][]byte { return nil }
 
 func (t *tier) watch(m *image) { t.images = append(t.images, m) }
 
@@ -285,8 +279,7 @@ func (t *tier) release() {
 	}
 	t.disinherit()
 	t.cache.free()
-	t.addresses.free()
 	if t.holders == 0 {
-		t.blocks.file.Close()
+		t.file.Close()
 	}
 }

@@ -3,50 +3,52 @@ package table
 import (
 	"cmp"
 	"fmt"
-	"iter"
-	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
 )
 
-// This file has what only a table with MaxMemory needs. On any other table its methods do nothing.
+// This file and fetch.go have what only a table with MaxMemory needs. On any other table their methods do nothing.
 
 const (
-	// The index and the records stay in memory, and the cache has what they leave. It keeps a quarter of the share,
-	// or minCacheBytes if that is less, and they may pass the share by overdraftBytes.
+	// The cache has what the bookkeeping leaves. It keeps a quarter of the share, or minCacheBytes if that is less.
+	// Bookkeeping that cannot go to disk may pass the share by overdraftBytes.
 	minCacheBytes  = 32 << 20
 	overdraftBytes = 128 << 20
 	// maxUnwrittenBytes bounds what a copy that cannot refuse updates keeps in memory while its disk is full.
 	maxUnwrittenBytes = 64 << 20
-	// sweepBytes is how far a snapshot fetches ahead.
-	sweepBytes = 512 << 10
 )
 
 // Tiered reports whether the table keeps some rows on disk.
 func (s Spec) Tiered() bool { return s.MaxMemory > 0 }
 
+// coldIDs reports whether the rows' ids go to disk too. They cannot if any round may need the one that was pushed longest ago.
+func (s Spec) coldIDs() bool { return s.Tiered() && !s.ordersRows() }
+
+func (t *Table) share() int { return share(t.spec.MaxMemory, t.parts) }
+
 // UseDisk must follow New if the spec is Tiered. If it fails, the table can only be freed, and Err says why.
 func (t *Table) UseDisk(disk Disk) {
 	t.disk = disk
-	if t.spec.Tiered() {
-		t.tier, t.unusable = t.newTier(t.state)
+	if !t.spec.Tiered() {
+		return
+	}
+	t.tier, t.unusable = t.newTier(t.state)
+	if t.unusable == nil && t.spec.coldIDs() {
+		t.rows = directory{recency: newRecency(false), firstVacant: none}
+		t.rows.cold = &coldDirectory{locator: newLocator(disk, t.share()), tier: t.tier}
 	}
 }
 
 func (t *Table) newTier(state State) (*tier, error) {
-	file, err := t.disk.Create()
-	if err != nil {
-		return nil, err
-	}
-	return newTier(t.disk, file, formatOf(&t.spec, state), share(t.spec.MaxMemory, t.parts)), nil
+	return newTier(t.disk, formatOf(&t.spec, state), t.share())
 }
 
-// Err reports a row that could not be read back. What the table has returned since the last nil is then undefined.
+// Err reports a row or an id that could not be read back. What the table has returned since the last nil is then undefined.
 func (t *Table) Err() error {
-	if t.unusable != nil {
-		return t.unusable
+	if ids := t.rows.cold; ids != nil && ids.broken != nil {
+		return ids.broken
 	}
-	return t.tier.err()
+	return cmp.Or(t.unusable, t.tier.err())
 }
 
 // reshapes reports whether rows would gain or lose a part of their state.
@@ -62,12 +64,9 @@ func (t *Table) replaceTier(wanted State, continued bool) error {
 	if err != nil {
 		return err
 	}
-	if err := next.reserve(t.rows.used); err != nil {
-		next.free()
-		return err
-	}
+	_ = next.reserve(t.rows.used)
 	if t.rows.used > 0 {
-		from := heritage{parent: t.tier, slots: t.rows.used, left: t.rows.used, initial: wanted.Initial}
+		from := heritage{parent: t.tier, slots: t.rows.used, initial: wanted.Initial}
 		for which := range from.kept {
 			from.kept[which] = continued && wanted.Widths[which] == t.state.Widths[which]
 		}
@@ -75,92 +74,46 @@ func (t *Table) replaceTier(wanted State, continued bool) error {
 	}
 	t.tier.free()
 	t.tier = next
+	if t.rows.cold != nil {
+		t.rows.cold.tier = next
+	}
 	return nil
 }
 
-// bookkeepingBytes is the memory that so many rows take wherever they are, with the present candidates.
-func (t *Table) bookkeepingBytes(rows int) int {
-	return rows*(t.spec.bookkeepingBytes()+sizeOf[address]()) + t.candidates.used*candidateBytes
+// pinnedBytes is the bookkeeping that cannot go to disk, for so many rows and the present candidates.
+func (t *Table) pinnedBytes(rows int) int {
+	if t.rows.cold != nil {
+		rows = 0
+	}
+	return rows*t.spec.bookkeepingBytes() + t.candidates.used*candidateBytes
 }
 
 // Tidy starts to write what is over MaxMemory. Rows may leave memory, so it must not come between a Round and its writes.
 func (t *Table) Tidy() {
-	if t.tier != nil {
-		own := share(t.spec.MaxMemory, t.parts)
-		t.tier.room = max(own-t.bookkeepingBytes(t.rows.used)-t.tier.inheritedBytes(), min(own/4, minCacheBytes))
-		t.tier.tidy()
+	if t.tier == nil {
+		return
 	}
+	taken := t.pinnedBytes(t.rows.used) + t.rows.journal.Bytes() + t.tier.inheritedBytes()
+	if ids := t.rows.cold; ids != nil {
+		ids.startUpdate()
+		if !t.awaitsRows() { // Whoever does will use their ids next.
+			ids.trim()
+		}
+		taken += ids.bytes() + 8*len(ids.vacant)
+	}
+	t.tier.room = max(t.share()-taken, min(t.share()/4, minCacheBytes))
+	t.tier.tidy()
 }
 
-// Congested reports whether the disk must catch up before more rows are written.
+func (t *Table) awaitsRows() bool { return t.tier.reads.tally.done < t.tier.reads.tally.asked }
+
+// Congested reports whether the disk must catch up before more rows are written. If so, a transfer is running.
 func (t *Table) Congested() bool {
 	t.Tidy()
-	return t.tier.congested()
-}
-
-// Fetch is one caller's wait for rows. The zero value has not begun, and a wait that ends is zero again.
-type Fetch struct {
-	tally *tally
-	until uint64
-}
-
-// poll begins a wait, with want, once the tier has room. It reports whether the wait has ended.
-func (f *Fetch) poll(from *tier, want func()) bool {
-	if f.tally == nil {
-		if from.congested() {
-			return false
-		}
-		before := from.reads.tally.asked
-		want()
-		if from.reads.tally.asked == before {
-			return true
-		}
-		from.startReads()
-		*f = Fetch{from.reads.tally, from.reads.tally.asked}
-	}
-	if f.tally.done < f.until {
-		return false
-	}
-	*f = Fetch{}
-	return true
-}
-
-func (t *Table) fetch(wait *Fetch, want func()) bool {
-	if t.tier == nil {
+	if ids := t.rows.cold; ids != nil && (ids.behind() || ids.excessBytes() > t.tier.slack && (ids.looking || t.awaitsRows())) {
 		return true
 	}
-	if wait.tally == nil {
-		t.Tidy()
-	}
-	return wait.poll(t.tier, want)
-}
-
-// Fetch has the rows of ids brought into memory, and reports whether they have come. If not, a transfer is running,
-// and the caller asks again once one has finished.
-func (t *Table) Fetch(wait *Fetch, ids iter.Seq[[]int64]) bool {
-	return t.fetch(wait, func() {
-		for some := range ids {
-			t.want(some, byRound(t.clock))
-		}
-	})
-}
-
-// Expect begins to bring rows that a Fetch will soon ask for, unless the disk is behind.
-func (t *Table) Expect(ids []int64) {
-	t.fetch(new(Fetch), func() { t.want(ids, byNotice) })
-}
-
-func (t *Table) want(ids []int64, by use) {
-	var slots [batchIDs]int32
-	for batch := range slices.Chunk(ids, batchIDs) {
-		t.rows.findAll(batch, slots[:])
-		t.tier.wantAll(slots[:len(batch)], by)
-	}
-}
-
-// FetchScan is Fetch for the rows that Scan would give.
-func (t *Table) FetchScan(wait *Fetch, cursor, count int) bool {
-	return t.fetch(wait, func() { t.rows.scan(cursor, count, func(_ int, slot int32) { t.tier.want(slot, bySweep) }) })
+	return t.tier.congested()
 }
 
 // CheckRoom reserves the disk for an update with the given state, that adds up to so many rows, or else refuses it.
@@ -171,10 +124,13 @@ func (t *Table) CheckRoom(wanted State, added int) error {
 	}
 	wanted = t.complete(wanted)
 	rows := max(t.rows.used, min(t.rows.count+added, t.spec.capacity(t.parts, wanted).rows))
-	if rows > t.rows.used && (rows > maxTieredRows || t.bookkeepingBytes(rows)-overdraftBytes > share(t.spec.MaxMemory, t.parts)) {
-		return fullError{status.Errorf(status.Resource, "this server's share (1 of %d) of max_memory=%d cannot index %d rows: each takes %d bytes of memory "+
-			"even while it is on disk, and a server holds at most %d; raise max_memory, or add servers",
-			t.parts, t.spec.MaxMemory, rows, t.spec.bookkeepingBytes()+sizeOf[address](), maxTieredRows)}
+	if rows > t.rows.used && t.pinnedBytes(rows)-overdraftBytes > t.share() {
+		return fullError{status.Errorf(status.Resource, "this server's share (1 of %d) of max_memory=%d is too small for %d rows: evict and max_age keep %d bytes "+
+			"in memory for each row, and admit_after keeps %d for each id that it is counting; raise max_memory, or add servers",
+			t.parts, t.spec.MaxMemory, rows, recordBytes+indexBytes+linkBytes, candidateBytes)}
+	}
+	if ids := t.rows.cold; ids != nil && added > 0 && ids.failure != nil {
+		return fullError{ids.failure}
 	}
 	holder := t.tier
 	if t.reshapes(wanted) {
@@ -184,23 +140,19 @@ func (t *Table) CheckRoom(wanted State, added int) error {
 		}
 		defer holder.free()
 	}
-	if err := cmp.Or(holder.blocks.reserve(rows), t.unwritten(t.tier.slack)); err != nil {
+	if err := cmp.Or(holder.grow(rows), t.tier.unwritten(t.tier.slack)); err != nil {
 		return fullError{err}
-	}
-	return nil
-}
-
-// unwritten returns why more than so many bytes are stuck in memory, if they are.
-func (t *Table) unwritten(bytes int) error {
-	if t.tier != nil && t.tier.excessBytes() > bytes {
-		return t.tier.writes.failure
 	}
 	return nil
 }
 
 // CheckOverflow is for a caller that cannot refuse rows, as a backup or a load cannot. It fails once too many are stuck in memory.
 func (t *Table) CheckOverflow() error {
-	if err := t.unwritten(maxUnwrittenBytes); err != nil {
+	err := t.tier.unwritten(maxUnwrittenBytes)
+	if ids := t.rows.cold; err == nil && ids != nil && ids.excessBytes() > maxUnwrittenBytes {
+		err = ids.failure
+	}
+	if err != nil {
 		return fmt.Errorf("over %d MiB of rows wait in memory, since %w", maxUnwrittenBytes>>20, err)
 	}
 	return t.Err()

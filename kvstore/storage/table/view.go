@@ -45,8 +45,10 @@ type viewList struct {
 	originals pieces.Originals
 	touched   pieces.Marks
 	cursor    pieces.Cursor
-	// spill is nil unless the rows are in a tier. That is then the only image after the records.
+	// spill is nil unless the rows are in a tier. That is then the only image, apart from any of the records.
 	spill *spill
+	// vacant has the slots that were, if the records are in the tier.
+	vacant pieces.Marks
 	// narrowed is set once only the delta can be read.
 	narrowed bool
 }
@@ -66,6 +68,11 @@ func (t *Table) View(pool *buffer.Pool, mark, since uint64) *View {
 		v.changes.Rounds = delta.Elapsed
 		v.lists[list].touched = delta.Touched
 		v.lists[list].watch(pool, columns[list], from.used)
+	}
+	if t.rows.cold != nil && t.rows.count < t.rows.used {
+		l := &v.lists[Rows]
+		l.vacant = slices.Clone(t.rows.cold.vacant)
+		copy(l.images[0].taken, l.vacant) // Filling one then needs no read.
 	}
 	v.changes.Entries[Removed] = int64(len(v.removed))
 	return v
@@ -196,14 +203,25 @@ func (l *viewList) item(number, slot int) []byte {
 	return l.images[number].array.slot(int32(slot))
 }
 
+func (l *viewList) coldRecords() bool { return l.spill != nil && len(l.images) == 1 }
+
 func (l *viewList) record(slot int) record {
-	item := l.item(0, slot)
-	return record{id: int64(binary.NativeEndian.Uint64(item)), pushed: int64(binary.NativeEndian.Uint64(item[8:]))}
+	if l.coldRecords() {
+		return readRecord(l.spill.row(slot))
+	}
+	return readRecord(l.item(0, slot))
+}
+
+func (l *viewList) live(slot int) bool {
+	if l.coldRecords() {
+		return !l.vacant.Holds(slot)
+	}
+	return l.record(slot).pushed != vacant
 }
 
 func (l *viewList) nextLive(from int) int {
 	for slot := from; slot < l.images[0].slots; slot++ {
-		if l.record(slot).pushed != vacant {
+		if l.live(slot) {
 			return slot
 		}
 	}

@@ -44,9 +44,6 @@ func (t *Table) Place(id int64) (slot int32, err error) {
 
 // Delete forgets an id's row and state, or its count towards admission.
 func (t *Table) Delete(id int64) {
-	for _, held := range [...]*directory{&t.rows, &t.candidates} {
-		if slot := held.find(id); slot != none {
-			held.remove(slot)
-		}
-	}
+	t.rows.drop(id)
+	t.candidates.drop(id)
 }

@@ -1,4 +1,4 @@
-// Package scratch makes the files that hold a table's cold rows.
+// Package scratch keeps what a table has on disk: its rows in a File, and their ids in an Index.
 //
 // A file never has a name. So no other user can open it, and the kernel frees it when the process ends, however that happens.
 package scratch
@@ -7,8 +7,11 @@ import (
 	"cmp"
 	"errors"
 	"io"
+	"iter"
 	"os"
 	"runtime"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -22,7 +25,10 @@ import (
 type File struct {
 	descriptor int
 	folder     string
-	bytes      int64
+	reserved   int64
+	// written is the end of the furthest write that has begun. The mutex keeps Grow from cutting the file short of that.
+	mutex   sync.Mutex
+	written int64
 	// blocking is set once the file system has shown that it cannot try a read without waiting.
 	blocking atomic.Bool
 }
@@ -65,39 +71,29 @@ func open(folder string) (int, error) {
 
 // Grow reserves the disk's blocks up to a size, where the file system can, so that writes there find room.
 func (f *File) Grow(bytes int64) error {
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
 	err := error(unix.EINTR)
 	for errors.Is(err, unix.EINTR) {
-		err = unix.Fallocate(f.descriptor, 0, f.bytes, bytes-f.bytes)
+		err = unix.Fallocate(f.descriptor, 0, f.reserved, bytes-f.reserved)
 	}
 	if errors.Is(err, unix.EOPNOTSUPP) {
-		err = unix.Ftruncate(f.descriptor, bytes)
+		err = unix.Ftruncate(f.descriptor, max(bytes, f.written))
 	}
 	if err != nil {
-		_ = unix.Ftruncate(f.descriptor, f.bytes) // The attempt may have taken all that was free.
-		return f.unwritable(err)
+		_ = unix.Ftruncate(f.descriptor, max(f.reserved, f.written)) // The attempt may have taken all that was free.
+		return unwritable(f.folder, err)
 	}
-	f.bytes = bytes
+	f.reserved = bytes
 	return nil
 }
 
-func (f *File) unwritable(cause error) error {
-	return status.Errorf(status.Resource, "the disk of GRADWIRE_STORAGE=%s takes no more rows: %v; free some space there, or delete rows", f.folder, cause)
+func unwritable(folder string, cause error) error {
+	return status.Errorf(status.Resource, "the disk of GRADWIRE_STORAGE=%s takes no more rows: %v; free some space there, or delete rows", folder, cause)
 }
 
-// Write writes all of data.
-func (f *File) Write(offset int64, data []byte) error {
-	for len(data) > 0 {
-		written, err := unix.Pwrite(f.descriptor, data, offset)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return f.unwritable(err)
-		}
-		data = data[written:]
-		offset += int64(written)
-	}
-	return nil
+func unreadable(folder string, cause error) error {
+	return status.Errorf(status.Resource, "cannot read rows back from GRADWIRE_STORAGE=%s: %v; check that disk, and resume from a checkpoint", folder, cause)
 }
 
 type span struct {
@@ -105,22 +101,35 @@ type span struct {
 	data   []byte
 }
 
-// Read fills into with an equal part from each offset. Each costs a system call, so many are shared between threads.
-func (f *File) Read(offsets []int64, into []byte) error {
+// runs gives each offset an equal part of data, and joins the parts that follow each other in the file.
+func runs(offsets []int64, data []byte) iter.Seq[span] {
+	return func(yield func(span) bool) {
+		size := len(data) / max(1, len(offsets))
+		for first, end := 0, 1; first < len(offsets); end++ {
+			if end < len(offsets) && offsets[end] == offsets[end-1]+int64(size) {
+				continue
+			}
+			if !yield(span{offsets[first], data[first*size : end*size]}) {
+				return
+			}
+			first = end
+		}
+	}
+}
+
+// inShares divides count items, each of which may wait for the disk, between a few threads.
+func inShares(count int, work func(first, end int) error) error {
 	const mostThreads, leastShare = 4, 200
-	threads := min(mostThreads, runtime.NumCPU(), len(offsets)/leastShare)
+	threads := min(mostThreads, runtime.NumCPU(), count/leastShare)
 	if threads < 2 {
-		return f.readShare(offsets, into)
+		return work(0, count)
 	}
-	size, outcomes := len(into)/len(offsets), make(chan error, threads)
-	readShare := func(thread int) {
-		first, end := thread*len(offsets)/threads, (thread+1)*len(offsets)/threads
-		outcomes <- f.readShare(offsets[first:end], into[first*size:end*size])
-	}
+	outcomes := make(chan error, threads)
+	share := func(thread int) { outcomes <- work(thread*count/threads, (thread+1)*count/threads) }
 	for thread := 1; thread < threads; thread++ {
-		status.Go(func(err error) { outcomes <- err }, func() { readShare(thread) })
+		status.Go(func(err error) { outcomes <- err }, func() { share(thread) })
 	}
-	readShare(0)
+	share(0)
 	var failure error
 	for range threads {
 		failure = cmp.Or(failure, <-outcomes)
@@ -128,25 +137,37 @@ func (f *File) Read(offsets []int64, into []byte) error {
 	return failure
 }
 
+// Write puts an equal part of data at each offset, whether or not Grow has reserved that.
+func (f *File) Write(offsets []int64, data []byte) error {
+	f.mutex.Lock()
+	f.written = max(f.written, slices.Max(offsets)+int64(len(data)/len(offsets)))
+	f.mutex.Unlock()
+	for run := range runs(offsets, data) {
+		if err := f.move(unix.Pwrite, run); err != nil {
+			return unwritable(f.folder, err)
+		}
+	}
+	return nil
+}
+
+// Read fills into with an equal part from each offset.
+func (f *File) Read(offsets []int64, into []byte) error {
+	size := len(into) / max(1, len(offsets))
+	return inShares(len(offsets), func(first, end int) error { return f.readShare(offsets[first:end], into[first*size:end*size]) })
+}
+
 // readShare asks the disk for all that is not cached before it waits for any, so one thread keeps a deep queue.
 func (f *File) readShare(offsets []int64, into []byte) error {
 	var slow []span
-	size := len(into) / max(1, len(offsets))
-	for first := 0; first < len(offsets); {
-		end := first + 1
-		for end < len(offsets) && offsets[end] == offsets[end-1]+int64(size) {
-			end++
-		}
-		run := span{offsets[first], into[first*size : end*size]}
+	for run := range runs(offsets, into) {
 		if !f.readCached(run) {
 			_ = unix.Fadvise(f.descriptor, run.offset, int64(len(run.data)), unix.FADV_WILLNEED)
 			slow = append(slow, run)
 		}
-		first = end
 	}
 	for _, run := range slow {
-		if err := f.read(run); err != nil {
-			return status.Errorf(status.Resource, "cannot read rows back from GRADWIRE_STORAGE=%s: %v; check that disk, and resume from a checkpoint", f.folder, err)
+		if err := f.move(unix.Pread, run); err != nil {
+			return unreadable(f.folder, err)
 		}
 	}
 	return nil
@@ -166,18 +187,19 @@ func (f *File) readCached(run span) bool {
 	return errno == 0 && int(read) == len(run.data)
 }
 
-func (f *File) read(run span) error {
+// move repeats a read or a write until all of a run is done.
+func (f *File) move(call func(descriptor int, data []byte, offset int64) (int, error), run span) error {
 	for len(run.data) > 0 {
-		read, err := unix.Pread(f.descriptor, run.data, run.offset)
+		moved, err := call(f.descriptor, run.data, run.offset)
 		switch {
 		case errors.Is(err, unix.EINTR):
 			continue
 		case err != nil:
 			return err
-		case read == 0:
+		case moved == 0:
 			return io.ErrUnexpectedEOF
 		}
-		run = span{run.offset + int64(read), run.data[read:]}
+		run = span{run.offset + int64(moved), run.data[moved:]}
 	}
 	return nil
 }

@@ -24,7 +24,7 @@ func TestAFileIsPrivateAndReadsBackFromTheDisk(t *testing.T) {
 	for i := range data {
 		data[i] = byte(i * 7 / 5)
 	}
-	if err := file.Write(0, data); err != nil {
+	if err := file.Write([]int64{0, 1 << 19}, data); err != nil {
 		t.Fatal(err)
 	}
 	var stat unix.Stat_t
@@ -46,6 +46,21 @@ func TestAFileIsPrivateAndReadsBackFromTheDisk(t *testing.T) {
 	}
 	if err := file.Read([]int64{1<<20 - 1}, make([]byte, 2)); status.CodeOf(err) != status.Resource {
 		t.Errorf("a read past the end gave %v", err)
+	}
+}
+
+func TestAFailedGrowthKeepsWhatWasWrittenPastTheReserve(t *testing.T) {
+	file, err := Create(t.TempDir())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	got := make([]byte, 4)
+	if err := file.Write([]int64{9000, 10}, []byte("abcd")); err != nil || file.Grow(-1) == nil {
+		t.Fatal(err)
+	}
+	if err := file.Read([]int64{10, 9000}, got); err != nil || string(got) != "cdab" {
+		t.Errorf("got %q: %v", got, err)
 	}
 }
 
