@@ -50,10 +50,11 @@ SECTIONS = {
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
     "embeddings": "a step of 26 embedding tables, beside TorchRec and beside DDP with sparse gradients",
     "tiers": "a step on a table with a tenth of its bytes in memory, or with 16-bit rows, beside float32 in memory",
-    "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 120 GB of disk, and runs only if named",
+    "tiers_memory": "the server's peak while a table ten times max_memory trains, saves and loads; runs only if named",
+    "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 12 GB of disk, and runs only if named",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
-USUAL_SECTIONS = [name for name in SECTIONS if name not in ("chaos", "huge_table")]
+USUAL_SECTIONS = [name for name in SECTIONS if name not in ("chaos", "tiers_memory", "huge_table")]
 
 
 def parse_arguments() -> argparse.Namespace:

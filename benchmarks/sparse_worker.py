@@ -22,9 +22,9 @@ Floats = NDArray[np.float32]
 
 _FILL_ROWS = 50_000
 # A prime, so multiplying by it permutes the rows of any height below it.
-_SCATTER = 2_654_435_761
+SCATTER = 2_654_435_761
 # Odd, so multiplying by it spreads the rows over all of int64 with no collision.
-_SPREAD = 0x5851F42D4C957F2D
+SPREAD = 0x5851F42D4C957F2D
 # A row's gradient is one number times this, so the reference needs one number a row.
 _SIGNS = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), COLUMNS)
 
@@ -34,7 +34,7 @@ def zipf_batch(height: int, rank: int, step: int) -> tuple[Ids, Floats]:
     random, power = np.random.default_rng([rank, step]), 1 - ZIPF_EXPONENT
     popularity = (1 + random.random(BATCH_IDS) * ((height + 1) ** power - 1)) ** (1 / power)
     gradients = (random.integers(1, 9, BATCH_IDS) / 8).astype(np.float32)
-    return popularity.astype(np.int64) * _SCATTER % height, gradients
+    return popularity.astype(np.int64) * SCATTER % height, gradients
 
 
 def summed(rows: Ids, gradients: Floats) -> tuple[Ids, Floats]:
@@ -62,18 +62,19 @@ class Client(Protocol):
 class OwnClient:
     """Passes a row for every id, repeats included, and gets one back for each."""
 
-    def __init__(self, kind: str, height: int, **table_options: Any) -> None:
+    def __init__(self, kind: str, height: int, columns: int = COLUMNS, spread: int = SPREAD, **options: Any) -> None:
         self.store = gw.create("dist_sync")
-        self._spread = _SPREAD if kind == "table" else 1
-        self._out = np.zeros((BATCH_IDS, COLUMNS), np.float32)
+        self._spread = spread if kind == "table" else 1
+        self._signs = _SIGNS[:columns]
+        self._out = np.zeros((BATCH_IDS, columns), np.float32)
         self.store.set_optimizer(gw.optim.Adagrad(LEARNING_RATE))
         if kind == "table":
-            self.store.init_table(KEY, COLUMNS, **table_options)
+            self.store.init_table(KEY, columns, **options)
         else:
-            self.store.init(KEY, np.zeros((height, COLUMNS), np.float32))
+            self.store.init(KEY, np.zeros((height, columns), np.float32))
 
     def prepare(self, rows: Ids, gradients: Floats) -> tuple[Any, Any]:
-        return rows * self._spread, np.outer(gradients, _SIGNS)
+        return rows * self._spread, np.outer(gradients, self._signs)
 
     def pull(self, ids: Any) -> None:
         self.store.row_sparse_pull(KEY, ids, self._out)
@@ -161,8 +162,9 @@ class Worker:
             rows, sums = summed(*map(np.concatenate, everyone))
             self._history[rows] += sums**2
             self._weights[rows] -= LEARNING_RATE * sums / np.sqrt(self._history[rows])
-        wanted = np.outer(self._weights[last_rows], _SIGNS)
-        if not np.allclose(self._client.pulled(last_rows), wanted, self._tolerance, 0):
+        pulled = self._client.pulled(last_rows)
+        wanted = np.outer(self._weights[last_rows], _SIGNS[: pulled.shape[1]])
+        if not np.allclose(pulled, wanted, self._tolerance, 0):
             raise jobs.BenchmarkError(f"{self._client.store.type} gave wrong rows after step {steps[-1]}")
 
 
