@@ -17,6 +17,9 @@ type mxnetAdagrad struct{ mxnetRule }
 func (r *mxnetAdagrad) apply(kernels *kernelSet, u Update, scale float64) {
 	if s := newMXNetStep[float32](r.values, scale); u.DType == tensor.Float32 && s.decay == 0 && s.bound == 0 {
 		done := 4 * kernels.mxnetAdagrad(chunkOf[float32](&u), adagradStep[float32]{scale: s.scale, rate: s.rate, eps: float32(r.values["eps"])})
+		if done == len(u.Weights) {
+			return
+		}
 		u.Weights, u.Gradient, u.State[0] = u.Weights[done:], u.Gradient[done:], u.State[0][done:]
 	}
 	r.mxnetRule.apply(kernels, u, scale)

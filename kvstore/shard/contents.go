@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
+	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/reduce"
@@ -27,11 +28,23 @@ type Workspace struct {
 	optimizers cache[optim.Settings]
 	codecs     cache[compress.Settings]
 	rowSum     storage.RowSum
+	// idLists are those of answered pulls of rows. Making new ones would keep the garbage collector running.
+	idLists fifo.Spares[[]int64]
 }
 
 // NewWorkspace has no Trace.
 func NewWorkspace(pool *buffer.Pool) *Workspace {
 	return &Workspace{Pool: pool, optimizers: cache[optim.Settings]{}, codecs: cache[compress.Settings]{}}
+}
+
+func (w *Workspace) takeIDList() []int64 { return (*w.idLists.Take())[:0] }
+
+// giveIDList keeps at most 4 MiB.
+func (w *Workspace) giveIDList(ids []int64) {
+	const mostLists, mostIDs = 64, 8192
+	if cap(ids) > 0 && cap(ids) <= mostIDs {
+		w.idLists.Give(new(ids), mostLists)
+	}
 }
 
 // cache remembers recent settings, which every push repeats.

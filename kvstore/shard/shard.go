@@ -260,6 +260,9 @@ func (s *Shard) pullRows(reader *member, asked *protocol.PullRows) error {
 	if err != nil {
 		return err
 	}
+	if reader.asking == nil {
+		reader.asking = s.group.takeIDList()
+	}
 	reader.asking = append(reader.asking, batch.IDs...)
 	if asked.Last {
 		s.pull(reader, pull{bound: asked.Round, priority: asked.Priority, byRows: true, ids: reader.asking})
@@ -306,6 +309,9 @@ func (s *Shard) answer(reader *member) bool {
 	if reader.answered == pieces {
 		if s.replicated() && !s.queue.adds {
 			reader.untaken.Push(reader.oldestPull().bound)
+		}
+		if !s.tiered() { // A disk may still be working from the ids.
+			s.group.giveIDList(reader.oldestPull().ids)
 		}
 		reader.finishPull()
 	}
