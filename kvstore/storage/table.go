@@ -82,7 +82,8 @@ func (t *Table) UpdateRows(sum *RowSum, rule Rule) error {
 	if err := t.rows.Round(sum.IDs, sum.counts, sum.makeSlots()); err != nil {
 		return err
 	}
-	if rule.Optimizer != nil {
+	// The count seeds the rounding of halves, and a checkpoint keeps it.
+	if rule.Optimizer != nil || rule.Adds && t.form.Table.DType != table.Float32 {
 		t.rows.Steps++
 	}
 	u := sum.beginUpdate(rule, t.rows.Steps, t.form.Table.DType.DType())

@@ -127,11 +127,11 @@ type Rounding struct {
 	stream    uint64
 }
 
-// Rounding is for the update that Round and Steps have just counted. One with no optimizer has no step, and uses its round.
+// Rounding is for the update that Steps has just counted. Updates with no optimizer have draws of their own.
 func (t *Table) Rounding(optimized bool) Rounding {
 	number := t.Steps
 	if !optimized {
-		number = ^uint64(t.clock)
+		number = ^number
 	}
 	return Rounding{t.spec.DType, mix(mix(t.spec.Seed) + number*golden)}
 }

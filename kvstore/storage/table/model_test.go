@@ -198,7 +198,7 @@ func (m *model) setState(t *rapid.T) {
 	err := m.table.SetState(asked)
 	room := m.spec.capacity(m.servers, next).rows
 	refused := !m.spec.Evict && room < min(len(m.rows), m.spec.capacity(m.servers, m.state).rows)
-	if refused != (err != nil) || (m.table.Steps == 1) != (same || refused) {
+	if refused != (err != nil) || (m.table.Steps == 1) != (asked.Class == m.state.Class || refused) {
 		t.Fatalf("got %v and %d steps", err, m.table.Steps)
 	} else if refused {
 		return

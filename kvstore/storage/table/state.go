@@ -36,6 +36,7 @@ func (t *Table) SetState(wanted State) error {
 		return err
 	}
 	continued := wanted.Class != "" && wanted.Class == t.state.Class
+	changesClass := wanted.Class != t.state.Class
 	if wanted != t.state {
 		replace := t.replacePlanes
 		if t.tier != nil {
@@ -47,7 +48,7 @@ func (t *Table) SetState(wanted State) error {
 		t.state = wanted
 		t.rows.journal.Forget()
 	}
-	if !continued {
+	if changesClass {
 		t.Steps = 0
 	}
 	return nil

@@ -18,7 +18,7 @@ const readIDs = 256
 
 // Table is not safe for concurrent use. Its owner must Free it.
 type Table struct {
-	// Steps is for the caller to count optimizer steps in. SetState resets it with the state.
+	// Steps is for the caller to count updates in. SetState resets it when the class changes.
 	Steps uint64
 
 	spec    Spec
