@@ -198,14 +198,23 @@ def _refuse_to_overwrite_others(store: Store, others: set[object], directory: st
 def _saved_names(directory: str | os.PathLike[str]) -> set[object] | None:
     """None if the manifest cannot be read, which Store.load will explain."""
     try:
-        manifest = json.loads(Path(directory, "gradwire-checkpoint.json").read_bytes())
-        sections = manifest.get("sections")
-        if sections is None:
-            latest = manifest.get("files") or manifest["chain"][-1]
-            sections = map(json.loads, Path(directory, latest["keys"]["name"]).read_bytes().splitlines())
+        sections = _sections(Path(directory))
         return {key.get("name", key.get("number")) for section in sections for key in section.get("keys") or []}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
+
+
+def _sections(folder: Path) -> Any:
+    tried = None
+    while (manifest := json.loads((folder / "gradwire-checkpoint.json").read_bytes())) != tried:
+        if "sections" in manifest:
+            return manifest["sections"]
+        latest = manifest.get("files") or manifest["chain"][-1]
+        try:
+            return map(json.loads, (folder / latest["keys"]["name"]).read_bytes().splitlines())
+        except OSError:
+            tried = manifest  # A newer save may have just replaced the manifest, and removed its files.
+    raise FileNotFoundError(folder)
 
 
 def tables_in(models: Models) -> list[Table]:
