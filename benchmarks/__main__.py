@@ -48,6 +48,7 @@ SECTIONS = {
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
+    "many_keys": "init, a step, a save and a load of a million small keys; needs 12 GB, and runs only if named",
     "embeddings": "a step of 26 embedding tables, beside TorchRec and beside DDP with sparse gradients",
     "tiers": "a step on a table with a tenth of its bytes in memory, or with 16-bit rows, beside float32 in memory",
     "tiers_memory": "the server's peak while a table ten times max_memory trains, saves and loads; runs only if named",
