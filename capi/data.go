@@ -26,6 +26,14 @@ func begin[W node.Waitable](message *C.char, handle C.gw_store, request *C.gw_re
 	})
 }
 
+// checkBlocking refuses a call with no request, if it would wait for its own caller.
+func checkBlocking(store *worker.Store, request *C.gw_request, use worker.Use, keys []worker.Key) error {
+	if request != nil {
+		return nil
+	}
+	return store.CheckBlocking(use, keys)
+}
+
 func readKeyed(count C.size_t, firstKey *C.gw_key, name string, firstTensor *C.gw_tensor) ([]worker.Key, []tensor.Tensor, error) {
 	keys, err := readKeys(firstKey, count)
 	if err != nil {
@@ -51,6 +59,9 @@ func go_push(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
 	return begin(message, handle, request, func(store *worker.Store) (*node.Request, error) {
 		keys, values, err := readKeyed(count, keys, "values", values)
+		if err == nil {
+			err = checkBlocking(store, request, worker.Use{Pushes: true}, keys)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -63,6 +74,9 @@ func go_pull(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
 	return begin(message, handle, request, func(store *worker.Store) (*node.Request, error) {
 		keys, outs, err := readKeyed(count, keys, "outs", outs)
+		if err == nil {
+			err = checkBlocking(store, request, worker.Use{Pulls: true}, keys)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -79,10 +93,27 @@ func go_pushpull(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_
 		if err == nil && firstOut != nil {
 			outs, err = readTensors("outs", firstOut, count)
 		}
+		if err == nil {
+			err = checkBlocking(store, request, worker.Use{Pushes: true, Pulls: true}, keys)
+		}
 		if err != nil {
 			return nil, err
 		}
 		return store.PushPull(keys, values, outs, int32(priority))
+	})
+}
+
+//export go_check_wait
+func go_check_wait(message *C.char, handle C.gw_store, count C.size_t, firstKey *C.gw_key, pushes, pulls C.int32_t) C.gw_status {
+	return withStore(message, handle, func(store *worker.Store) error {
+		if !store.HasClipped() {
+			return nil
+		}
+		keys, err := readKeys(firstKey, count)
+		if err != nil {
+			return err
+		}
+		return store.CheckBlocking(worker.Use{Pushes: pushes != 0, Pulls: pulls != 0}, keys)
 	})
 }
 

@@ -132,13 +132,16 @@ func go_scan_rows(message *C.char, handle C.gw_store, givenKey *C.gw_key, cursor
 type rowCall func(store *worker.Store, keys []worker.Key, ids, rows []tensor.Tensor, priority int32) (*node.Request, error)
 
 func byRows(start rowCall, count C.size_t, firstKey *C.gw_key, firstIDs *C.gw_tensor, name string, firstRows *C.gw_tensor,
-	priority C.int32_t) func(*worker.Store) (*node.Request, error) {
+	priority C.int32_t, request *C.gw_request, use worker.Use) func(*worker.Store) (*node.Request, error) {
 	return func(store *worker.Store) (*node.Request, error) {
 		keys, ids, err := readKeyed(count, firstKey, "ids", firstIDs)
 		if err != nil {
 			return nil, err
 		}
 		rows, err := readTensors(name, firstRows, count)
+		if err == nil {
+			err = checkBlocking(store, request, use, keys)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -149,11 +152,11 @@ func byRows(start rowCall, count C.size_t, firstKey *C.gw_key, firstIDs *C.gw_te
 //export go_row_sparse_push
 func go_row_sparse_push(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key, ids, rows *C.gw_tensor,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, byRows((*worker.Store).PushRows, count, keys, ids, "rows", rows, priority))
+	return begin(message, handle, request, byRows((*worker.Store).PushRows, count, keys, ids, "rows", rows, priority, request, worker.Use{Pushes: true}))
 }
 
 //export go_row_sparse_pull
 func go_row_sparse_pull(message *C.char, handle C.gw_store, count C.size_t, keys *C.gw_key, ids, outs *C.gw_tensor,
 	priority C.int32_t, request *C.gw_request) C.gw_status {
-	return begin(message, handle, request, byRows((*worker.Store).PullRows, count, keys, ids, "outs", outs, priority))
+	return begin(message, handle, request, byRows((*worker.Store).PullRows, count, keys, ids, "outs", outs, priority, request, worker.Use{Pulls: true}))
 }

@@ -152,6 +152,8 @@ EXPORT(key_info, (gw_store store, const gw_key *key, gw_dtype *dtype, int32_t *n
 EXPORT(barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(send_barrier, (gw_store store, gw_request *request), store, request)
 EXPORT(fetch_barrier, (gw_store store, gw_request *request), store, request)
+EXPORT(check_wait, (gw_store store, size_t count, const gw_key *keys, int32_t pushes, int32_t pulls),
+       store, count, keys, pushes, pulls)
 EXPORT(collective, (gw_store store, const gw_collective_args *args, gw_request *request), store, args, request)
 EXPORT(collective_wait, (gw_store store, const gw_collective_args *args, double timeout, gw_request *request),
        store, args, timeout, request)

@@ -303,6 +303,12 @@ gw_status gw_send_barrier(gw_store store, gw_request *request);
  * that nobody has been told of. */
 gw_status gw_fetch_barrier(gw_store store, gw_request *request);
 
+/* For a caller that will wait for its next push or pull of `keys` before it makes
+ * another. GW_ERR_ARGUMENT means that "max_grad_norm" would hold that call until
+ * a later push. A call with no request makes this check itself. */
+gw_status gw_check_wait(gw_store store, size_t count, const gw_key *keys,
+                        int32_t pushes, int32_t pulls);
+
 /* ---- Rows and tables ---------------------------------------------------- */
 
 enum {
@@ -463,8 +469,9 @@ typedef struct gw_setting {
  * "rowwise_adagrad", "rmsprop", "ftrl", or NULL for none. Settings have
  * torch.optim's names and defaults, with "beta1" and "beta2" for its betas, plus
  * "rescale_grad", "average" and "max_grad_norm". The last clips by one norm over
- * all keys that have it, so push them all, or call gw_send_barrier, before
- * waiting for a pull. New settings keep a key's state, and a new
+ * all keys that have it, so a pull waits until all are pushed, or are skipped by
+ * gw_send_barrier, gw_barrier, a save or a load. See gw_check_wait.
+ * New settings keep a key's state, and a new
  * optimizer resets it. The names that begin "mxnet." have MXNet's formulas and
  * settings, and are for gradwire.mxnet. */
 gw_status gw_set_optimizer(gw_store store, const char *optimizer,

@@ -113,13 +113,19 @@ class KVStoreDist {
 
   void init(const Keys &keys, Inputs values) { init_async(keys, std::move(values)).wait(); }
   void push(const Keys &keys, Inputs values, int32_t priority = 0) {
+    check_wait(keys, true, false);
     push_async(keys, std::move(values), priority).wait();
   }
-  void pull(const Keys &keys, const Outputs &outs, int32_t priority = 0) { pull_async(keys, outs, priority).wait(); }
+  void pull(const Keys &keys, const Outputs &outs, int32_t priority = 0) {
+    check_wait(keys, false, true);
+    pull_async(keys, outs, priority).wait();
+  }
   void pushpull(const Keys &keys, Inputs values, const Outputs &outs, int32_t priority = 0) {
+    check_wait(keys, true, true);
     pushpull_async(keys, std::move(values), outs, priority).wait();
   }
   void pushpull(const Keys &keys, const Outputs &values, int32_t priority = 0) {
+    check_wait(keys, true, true);
     pushpull_async(keys, values, priority).wait();
   }
 
@@ -157,9 +163,11 @@ class KVStoreDist {
     init_table_async(key, dim, options).wait();
   }
   void row_sparse_push(const Keys &keys, const Inputs &ids, const Inputs &rows, int32_t priority = 0) {
+    check_wait(keys, true, false);
     row_sparse_push_async(keys, ids, rows, priority).wait();
   }
   void row_sparse_pull(const Keys &keys, Inputs ids, const Outputs &outs, int32_t priority = 0) {
+    check_wait(keys, false, true);
     row_sparse_pull_async(keys, std::move(ids), outs, priority).wait();
   }
 
@@ -403,6 +411,10 @@ class KVStoreDist {
   template <class Function, class... Arguments>
   gw_request with_keys(Function function, const Keys &keys, Arguments... arguments) {
     return detail::get<gw_request>(function, handle(), keys.items.size(), keys.c().data(), arguments...);
+  }
+
+  void check_wait(const Keys &keys, bool pushes, bool pulls) {
+    detail::check(gw_check_wait(handle(), keys.items.size(), keys.c().data(), pushes, pulls));
   }
 
   void optimize(const std::optional<std::string> &name, const Settings &settings, const gw_key *keys, size_t count) {

@@ -139,7 +139,11 @@ func (c *Contents) check() error {
 			return fmt.Errorf("key %s appears twice", label)
 		}
 		seen[label] = true
-		if err := key.check(); err != nil {
+		err := key.check()
+		if i == 0 || key.Optimizer != c.Keys[i-1].Optimizer {
+			err = cmp.Or(err, key.Optimizer.check())
+		}
+		if err != nil {
 			return fmt.Errorf("key %s: %w", label, err)
 		}
 	}
@@ -161,7 +165,7 @@ func (k *Key) check() error {
 	if err := k.Table.check(k); err != nil {
 		return err
 	}
-	if err := cmp.Or(k.Delta.check(k), k.Optimizer.check()); err != nil {
+	if err := k.Delta.check(k); err != nil {
 		return err
 	}
 	if k.Steps > math.MaxInt64 {

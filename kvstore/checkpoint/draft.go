@@ -139,6 +139,28 @@ func (d *Draft) Accepts(contents *Contents) bool {
 	return room >= 0
 }
 
+// Intact reads the chain that a delta would follow, and reports whether every checksum holds. A delta on a damaged
+// file could never be loaded, while a whole save repairs the folder.
+func (d *Draft) Intact() bool {
+	for _, files := range d.earlier.layers() {
+		for role, record := range files {
+			if role == feedbackRole {
+				continue // The next save has its own.
+			}
+			data, err := d.openData(record)
+			if err != nil {
+				return false
+			}
+			err = data.verifyWhole(d.ctx)
+			data.file.Close()
+			if err != nil {
+				return false
+			}
+		}
+	}
+	return true
+}
+
 func unsavable(cause error) error {
 	return status.Errorf(status.Argument, "cannot save the checkpoint: %v", cause)
 }

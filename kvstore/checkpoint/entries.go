@@ -33,6 +33,11 @@ type entryList []entry
 func (c *catalog) entries() entryList {
 	all := c.Compression.entries()
 	slices.Reverse(all) // Their keys are negative.
+	planes := 0
+	for i := range c.Keys {
+		planes += len(c.Keys[i].Planes)
+	}
+	all = slices.Grow(all, planes)
 	for i := range c.Keys {
 		key := &c.Keys[i]
 		for _, plane := range key.allPlanes() {

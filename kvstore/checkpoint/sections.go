@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 )
 
@@ -136,10 +137,23 @@ func (c *catalog) add(record *keyRecord, saved *Table, idsName string) error {
 		Named: key.Named, Name: key.Name, Number: key.Number, Spec: spec, Table: saved,
 		Optimizer: record.Optimizer, StateClass: record.StateClass, Steps: record.Steps, Planes: record.Planes, Delta: record.Delta,
 	}
+	if last := len(c.Keys) - 1; last >= 0 {
+		key.shareWith(&c.Keys[last])
+	}
 	c.Keys = append(c.Keys, key)
 	c.tensorNames = append(c.tensorNames, record.Tensor)
 	c.idsNames = append(c.idsNames, idsName)
 	return nil
+}
+
+// shareWith keeps one copy of what a run of keys has in common, which would otherwise be most of a reader's memory.
+func (k *Key) shareWith(other *Key) {
+	if a, b := k.Optimizer, other.Optimizer; a != nil && b != nil && a.Class == b.Class && maps.Equal(a.Settings, b.Settings) {
+		k.Optimizer = b
+	}
+	if slices.Equal(k.Planes, other.Planes) {
+		k.Planes = other.Planes
+	}
 }
 
 func (c *catalog) decodeDense(text []byte) error {

@@ -5,6 +5,11 @@ import "math"
 // Messages that clip a round of many keys by its global norm. Each part holds its summed gradient, a member adds up
 // the parts' squares, and every part then steps on its gradient times the factor that this norm gives.
 
+// Skip goes in place of a push, from a member that has no gradient of the key for a norm. A round that all skip changes nothing.
+type Skip struct{ Round Round }
+
+func (m *Skip) code(c *codec) { c.round(&m.Round) }
+
 // Measure asks a part about a round, once that has closed there. The reply is Measured.
 type Measure struct{ Round Round }
 

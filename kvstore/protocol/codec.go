@@ -44,7 +44,7 @@ var kinds = []Message{
 	(*SetRows)(nil), (*DeleteRows)(nil), (*CountRows)(nil), (*Room)(nil), (*ReserveRows)(nil), (*ScanRows)(nil),
 	(*HoldSnapshot)(nil), (*ReleaseSnapshot)(nil), (*DescribeSnapshot)(nil), (*Held)(nil), (*ReadSnapshot)(nil), (*SnapshotRead)(nil),
 	(*Resume)(nil), (*Replay)(nil), (*Replayed)(nil), (*Fence)(nil), (*Leave)(nil), (*Confirm)(nil), (*Taken)(nil), (*Deposit)(nil),
-	(*Measure)(nil), (*Measured)(nil), (*Clip)(nil),
+	(*Skip)(nil), (*Measure)(nil), (*Measured)(nil), (*Clip)(nil),
 	(*Doubt)(nil), (*Poll)(nil), (*Standing)(nil), (*Resolution)(nil),
 	(*Update)(nil), (*Transaction)(nil), (*Decision)(nil), (*Failed)(nil), (*Write)(nil), (*Choice)(nil), (*Ledger)(nil),
 }

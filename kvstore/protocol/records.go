@@ -93,6 +93,8 @@ type Failed struct {
 	Barriers uint64
 	Cause    error
 	Refused  bool
+	// Skipped is set if no member pushed to the round. They all know that, and are not told.
+	Skipped bool
 }
 
 func (m *Failed) code(c *codec) {
@@ -100,6 +102,7 @@ func (m *Failed) code(c *codec) {
 	number(c, &m.Barriers)
 	c.failure(&m.Cause)
 	c.flag(&m.Refused)
+	c.flag(&m.Skipped)
 }
 
 // Write is a session's request that changes stored state. Its tickets only grow.

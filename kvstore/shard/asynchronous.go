@@ -259,7 +259,7 @@ func (a *asynchronous) restore() {
 			continue
 		}
 		mark := a.copy.ledger.markOf(m.session())
-		m.progress = progress{committed: mark, applied: mark.Chunks, head: mark.Head}
+		*m.progress = progress{committed: mark, applied: mark.Chunks, head: mark.Head}
 		if mark.Chunks == 0 && m.incarnation > 0 {
 			newcomers = append(newcomers, m)
 		}
@@ -291,7 +291,7 @@ func (a *asynchronous) allowance(reader *member) int {
 // lags reports whether a member has yet to apply what the reader's oldest pull needs for its next piece:
 // all of the reader's own earlier pushes, and all but its allowance as many from each other member that is still there.
 func (a *asynchronous) lags(reader *member, member int) bool {
-	other, pushes := &a.members[member].progress, int(reader.oldestPull().bound.Turn)
+	other, pushes := a.members[member].progress, int(reader.oldestPull().bound.Turn)
 	if member != reader.position {
 		if a.group.Staleness < 0 || a.group.Departures[member] != nil || !a.group.Membership.Present(member) {
 			return false

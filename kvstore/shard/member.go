@@ -39,8 +39,16 @@ type member struct {
 	stranded bool
 	// kept is the round after its last push. It keeps that push until it is told that the round has committed.
 	kept protocol.Round
-	// In an asynchronous one:
-	progress progress
+	// progress is nil unless the store is asynchronous. A shard has a member for each worker, so its size counts.
+	progress *progress
+}
+
+func (s *scope) newMember(position int) *member {
+	m := &member{position: position}
+	if s.group.Async {
+		m.progress = new(progress)
+	}
+	return m
 }
 
 type pull struct {

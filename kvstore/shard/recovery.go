@@ -69,7 +69,7 @@ func (s *Shard) handleReplication(from *member, event Event) (handled bool, err 
 
 func isContribution(message protocol.Message) bool {
 	switch message.(type) {
-	case *protocol.Push, *protocol.PushRows, *protocol.Forfeit:
+	case *protocol.Push, *protocol.PushRows, *protocol.Forfeit, *protocol.Skip:
 		return true
 	}
 	return false
@@ -155,7 +155,8 @@ func (s *Shard) resume() {
 	for i, held := range s.copy.deposits {
 		session := held.id.Session
 		if from == nil || from.session() != session {
-			from = &member{position: session.Member, incarnation: session.Incarnation, deposited: true}
+			from = s.newMember(session.Member)
+			from.incarnation, from.deposited = session.Incarnation, true
 		}
 		for _, record := range held.records {
 			message, err := record.Message()

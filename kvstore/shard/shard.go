@@ -53,7 +53,7 @@ func New(group *Group, layout *protocol.Layout, index int) *Shard {
 func newShard(group *Group, of contents) *Shard {
 	s, layout := &Shard{scope: scope{group: group, contents: of}}, of.layout
 	for position := range group.Members {
-		s.members = append(s.members, &member{position: position})
+		s.members = append(s.members, s.newMember(position))
 	}
 	s.queue.scope = &s.scope
 	s.queue.adds = group.Async && !layout.IsReduction()
@@ -131,7 +131,7 @@ func (s *Shard) handle(from *member, event Event) error {
 	case *protocol.Inquire:
 		s.send(from.position, &protocol.Awaited{Nodes: s.policy.awaited(from)})
 	case *protocol.Detach:
-		s.members[from.position] = &member{position: from.position}
+		s.members[from.position] = s.newMember(from.position)
 	case Departed:
 		return s.depart(from)
 	case Updated:
@@ -144,7 +144,7 @@ func (s *Shard) handle(from *member, event Event) error {
 		return s.takeNormRequest(normRequest{from, event.Ticket, protocol.Clip{Round: body.Round}, false})
 	case *protocol.Clip:
 		return s.takeNormRequest(normRequest{from, event.Ticket, *body, true})
-	case Joining, *protocol.Forfeit:
+	case Joining, *protocol.Forfeit, *protocol.Skip:
 		return s.policy.handle(from, body)
 	case *protocol.Discard, *protocol.SetClass:
 		err := s.policy.handle(from, body)
@@ -328,7 +328,7 @@ func (s *Shard) depart(leaver *member) error {
 	if !s.group.Elastic {
 		return nil
 	}
-	s.members[leaver.position] = &member{position: leaver.position}
+	s.members[leaver.position] = s.newMember(leaver.position)
 	return s.policy.handle(leaver, Departed{})
 }
 

@@ -210,7 +210,7 @@ func (y *synchronous) Close(open *round) {
 	s.closed = true
 	s.unapplied++
 	switch {
-	case open.Failure != nil:
+	case open.Failure != nil || !s.hasRule:
 		y.fail(open)
 	case s.rule.optimizer.Clips():
 		y.closeClipped(open)
@@ -221,6 +221,7 @@ func (y *synchronous) Close(open *round) {
 	}
 }
 
+// fail also ends a round that every member has skipped.
 func (y *synchronous) fail(open *round) {
 	for _, p := range open.State.held {
 		for i := 0; p != nil && i < len(p.chunks); i++ {
@@ -231,7 +232,7 @@ func (y *synchronous) fail(open *round) {
 	}
 	open.State.release()
 	cause, _ := errors.AsType[forfeit](open.Failure)
-	failed := protocol.Failed{Round: open.Round, Barriers: cause.barriers, Cause: cause.error}
+	failed := protocol.Failed{Round: open.Round, Barriers: cause.barriers, Cause: cause.error, Skipped: open.Failure == nil}
 	if !y.replicated() {
 		y.queue.abstain(open.Round)
 		y.announce(failed)
@@ -252,6 +253,9 @@ func (y *synchronous) fail(open *round) {
 
 // announce tells every member of a round that changed nothing.
 func (y *synchronous) announce(failed protocol.Failed) {
+	if failed.Skipped {
+		return
+	}
 	var message protocol.Message = &protocol.Discarded{Round: failed.Round}
 	if failed.Cause != nil {
 		message = &protocol.Fault{Forfeit: protocol.Forfeit{Round: failed.Round, Barriers: failed.Barriers, Cause: failed.Cause}, Refused: failed.Refused}
@@ -297,6 +301,10 @@ func (y *synchronous) handle(from *member, body any) error {
 		if open != nil {
 			open.Failure = forfeit{body.Cause, body.Barriers}
 		}
+		return err
+	case *protocol.Skip:
+		from.kept = body.Round.Next()
+		_, err := y.tracker.ContributeWhole(from.position, body.Round)
 		return err
 	case *protocol.Discard:
 		// Only a replacement that is about to join can have pushed to a later step, and that push stays.

@@ -41,8 +41,14 @@ type part struct {
 // partsAtOnce bounds the small requests that are in flight.
 const partsAtOnce = 4096
 
+// Only tests change these, to act between two parts' snapshots.
+var (
+	AskedAtOnce = partsAtOnce
+	AfterAsking = func() {}
+)
+
 func (s *Saver) askEveryPart(message protocol.Message, take func(*part, protocol.Message) error) error {
-	for batch := range slices.Chunk(s.parts, partsAtOnce) {
+	for batch := range slices.Chunk(s.parts, AskedAtOnce) {
 		calls := make([]Call, len(batch))
 		for i := range batch {
 			calls[i] = Call{s.Keys[batch[i].key], Request{batch[i].index, message}}
@@ -57,13 +63,14 @@ func (s *Saver) askEveryPart(message protocol.Message, take func(*part, protocol
 		if err != nil {
 			return err
 		}
+		AfterAsking()
 	}
 	return nil
 }
 
 // Hold has every part take the snapshot. Until it returns, the caller keeps pushes away.
 func (s *Saver) Hold(incremental bool) error {
-	s.parts = s.parts[:0]
+	s.parts = slices.Grow(s.parts[:0], len(s.Keys))
 	for key, layout := range s.Keys {
 		for index := range layout.Parts {
 			s.parts = append(s.parts, part{key: key, index: index})
@@ -142,7 +149,7 @@ func (s *Saver) chooseDeltas() {
 		saved.Delta = deltaOf(saved, parts)
 		anyDelta = anyDelta || saved.Delta != nil
 	})
-	accepted := anyDelta && s.Draft.Accepts(s.Contents)
+	accepted := anyDelta && s.Draft.Accepts(s.Contents) && s.Draft.Intact()
 	s.eachKey(func(saved *checkpoint.Key, parts []part) {
 		if !accepted || saved.Delta == nil {
 			saved.Delta = nil

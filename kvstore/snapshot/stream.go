@@ -93,15 +93,18 @@ func (s *Stream) Describe(key *protocol.Layout) (total protocol.State, err error
 
 // PlaneName is that of a plane of a State in checkpoints. It is empty for a plane that the class does not have.
 func PlaneName(plane protocol.Plane, class string) string {
-	names := append([]string{checkpoint.Value, checkpoint.Master}, optim.SlotNames(class)...)
-	if int(plane) < len(names) {
-		return names[plane]
+	if plane < protocol.FirstSlotPlane {
+		return [...]string{checkpoint.Value, checkpoint.Master}[plane]
+	}
+	if slots := optim.SlotNames(class); int(plane-protocol.FirstSlotPlane) < len(slots) {
+		return slots[plane-protocol.FirstSlotPlane]
 	}
 	return ""
 }
 
 // PlaneNames lists those of a state.
 func PlaneNames(state protocol.State) (names []string) {
+	names = slices.Grow(names, len(state.Planes))
 	for _, plane := range state.Planes {
 		names = append(names, PlaneName(plane, state.Class))
 	}

@@ -41,7 +41,7 @@ type denseSnapshot struct {
 type chunkImage struct {
 	chunk
 	staleBytes int
-	packed     [protocol.StatePlanes]pieces.Marks // rows
+	packed     *[protocol.StatePlanes]pieces.Marks // rows; nil until the first
 }
 
 func newDenseSnapshot(d *Dense) *denseSnapshot {
@@ -68,6 +68,9 @@ func (s *denseSnapshot) holds(index int, plane protocol.Plane, memory *buffer.Bu
 // preserveRow comes before a row of a buffer that the snapshot holds is written.
 func (s *denseSnapshot) preserveRow(index int, plane protocol.Plane, row int) {
 	image, rows := &s.chunks[index], s.dense.rowsIn(index)
+	if image.packed == nil {
+		image.packed = new([protocol.StatePlanes]pieces.Marks)
+	}
 	if image.packed[plane] == nil {
 		image.packed[plane] = pieces.NewMarks(rows)
 	}

@@ -18,6 +18,7 @@ func (s *Store) barrier() (*node.Request, error) {
 		alone.AfterEarlier(func() { alone.Complete(s.UnobservedFailure()) })
 		return &alone.Request, nil
 	}
+	s.skipUnpushed()
 	return &s.beginBarrier(node.Arrival{}).Request, nil
 }
 
@@ -71,6 +72,9 @@ func (*fetch) Withdraw() bool { return true }
 // SendBarrier ends this worker's step, and completes once the servers have its pushes.
 func (s *Store) SendBarrier() (*node.Request, error) {
 	return s.contribute(func() (*node.Request, error) {
+		if s.clipper.deepest() > protocol.MaxOpenRounds {
+			s.skipUnpushed() // The step's end goes after its pushes, and the last of those needs the first's norm.
+		}
 		m := &milestone{name: "send_barrier", servers: s.servers()}
 		s.Begin(&m.Request, m)
 		if !s.async() {
@@ -97,6 +101,9 @@ func (s *Store) SendBarrier() (*node.Request, error) {
 // FetchBarrier completes once this worker's earlier pulls have.
 func (s *Store) FetchBarrier() (*node.Request, error) {
 	return s.submit(func() (*node.Request, error) {
+		if err := s.checkEarlier("fetch_barrier", nil); err != nil {
+			return nil, err
+		}
 		f := &fetch{milestone{name: "fetch_barrier"}}
 		s.Begin(&f.Request, f)
 		s.pulling.after(func() {

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"bytes"
+	"errors"
 
 	"github.com/gradwire/gradwire/core/base/fifo"
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -184,6 +185,8 @@ func (c *channel) Next(frame *wire.Frame) (transport.Lender, bool) {
 // nextMessage also returns the owner of the message's data, or nil if the link must copy that.
 func (c *channel) nextMessage(a *access) (protocol.Message, transport.Lender) {
 	switch {
+	case errors.Is(a.forfeit, errSkipped):
+		return &protocol.Skip{Round: a.round}, a.call
 	case a.forfeit != nil:
 		return &protocol.Forfeit{Round: a.round, Barriers: a.call.barriers, Cause: a.forfeit}, a.call
 	case a.rows != nil:

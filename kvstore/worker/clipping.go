@@ -5,19 +5,21 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync/atomic"
 
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
 // clipper finds the global norms that max_grad_norm needs, one at a time. A norm covers one round of every key that
-// is clipped. It is measured once this worker has pushed them all, or has ended its step.
+// is clipped. It is measured once this worker has pushed them all, has skipped the rest, or has ended its step.
 //
 // Every member does this, and gets the same bits, so the servers need no particular one of them to survive.
 type clipper struct {
 	// keys have had max_grad_norm at some time. The first ready of them need no further push for the next norm.
 	keys  []*entry
 	ready int
+	inUse atomic.Bool // keys is not empty, for those who lack the lock
 	// step is the first whose rounds may yet need a norm. A newcomer starts at 0 too, since it may outlive all the others.
 	step    uint32
 	current *measurement // or nil
@@ -56,6 +58,7 @@ func (e *entry) noteSettings() {
 	if e.settings.Clips() && !e.clipped.listed && !e.async() {
 		e.clipped.listed = true
 		c.keys = append(c.keys, e)
+		c.inUse.Store(true)
 	}
 }
 

@@ -46,6 +46,9 @@ func (s *Store) runOnKey(verb string, kind intent, key Key, work func(*keyProced
 		if p.key, err = s.entry(key); err != nil {
 			return err
 		}
+		if err := s.checkEarlier(verb, p.key); err != nil {
+			return err
+		}
 		s.Begin(&earlier.Request, earlier)
 		earlier.AfterEarlier(func() { earlier.Complete(nil) })
 		s.Begin(&p.pending.Request, &p.pending)

@@ -20,7 +20,7 @@ import (
 // Load restores a checkpoint. Every member calls it, and the leader alone opens the directory.
 func (s *Store) Load(directory string) (*node.Task, error) {
 	return s.runExclusive("load", func(p *procedure) error {
-		var l loader
+		l := loader{encoded: map[*checkpoint.Optimizer][]byte{nil: nil}, decoded: map[string]*optim.Settings{"": nil}}
 		err := together(p, func(members *lockstep) error {
 			l.lockstep = members
 			return l.load(directory)
@@ -41,6 +41,9 @@ type loader struct {
 	*lockstep
 	// changed is set while the store holds a part of the checkpoint.
 	changed bool
+	// Keys that have the same optimizer share its settings: on the leader as it lists them, and on every member as it reads that.
+	encoded map[*checkpoint.Optimizer][]byte
+	decoded map[string]*optim.Settings
 }
 
 func (l *loader) load(directory string) (outcome error) {
@@ -93,22 +96,27 @@ func keyOf(saved *checkpoint.Key) Key {
 	return Key{Named: saved.Named, Name: saved.Name, Number: saved.Number}
 }
 
-func appendOptimizer(fields wire.Fields, saved *checkpoint.Optimizer) (wire.Fields, error) {
-	if saved == nil {
-		return fields.Bytes(nil), nil
+func (l *loader) appendOptimizer(fields wire.Fields, saved *checkpoint.Optimizer) (wire.Fields, error) {
+	if _, found := l.encoded[saved]; !found {
+		settings, err := optim.New(saved.Class, saved.Settings)
+		if err != nil {
+			return nil, err
+		}
+		l.encoded[saved] = settings.Encoded()
 	}
-	settings, err := optim.New(saved.Class, saved.Settings)
-	if err != nil {
-		return nil, err
-	}
-	return fields.Bytes(settings.Encoded()), nil
+	return fields.Bytes(l.encoded[saved]), nil
 }
 
-func readOptimizer(listed *wire.Reader) (*optim.Settings, error) {
-	if encoded := listed.Bytes(); len(encoded) > 0 {
-		return optim.Decode(encoded)
+func (l *loader) readOptimizer(listed *wire.Reader) (*optim.Settings, error) {
+	encoded := listed.Bytes()
+	if settings, found := l.decoded[string(encoded)]; found {
+		return settings, listed.Err()
 	}
-	return nil, listed.Err()
+	settings, err := optim.Decode(encoded)
+	if err == nil {
+		l.decoded[string(encoded)] = settings
+	}
+	return settings, err
 }
 
 // checkFits refuses a saved key that cannot be loaded into known, which is nil if the store lacks the key.
@@ -170,7 +178,7 @@ func formOf(saved *checkpoint.Key) protocol.Form {
 
 // list holds the checkpoint against the store, and encodes what every member must know of it.
 func (l *loader) list(reader *checkpoint.Reader) (wire.Fields, error) {
-	listing, err := appendOptimizer(wire.Fields(nil).Int(len(reader.Contents.Keys)), reader.Contents.Default)
+	listing, err := l.appendOptimizer(wire.Fields(nil).Int(len(reader.Contents.Keys)), reader.Contents.Default)
 	for i := 0; err == nil && i < len(reader.Contents.Keys); i++ {
 		saved := &reader.Contents.Keys[i]
 		key, form := keyOf(saved), formOf(saved)
@@ -185,7 +193,7 @@ func (l *loader) list(reader *checkpoint.Reader) (wire.Fields, error) {
 				return nil, fmt.Errorf("%w, or make the table without max_memory before the load; nothing was loaded", err)
 			}
 		}
-		listing, err = appendOptimizer(form.Append(listing.Text(key.String())), saved.Optimizer)
+		listing, err = l.appendOptimizer(form.Append(listing.Text(key.String())), saved.Optimizer)
 		l.keepAlive()
 	}
 	if err == nil {
@@ -204,10 +212,10 @@ type listedKey struct {
 	settings *optim.Settings
 }
 
-func readListedKey(listed *wire.Reader) (listedKey, error) {
+func (l *loader) readKey(listed *wire.Reader) (listedKey, error) {
 	key, keyErr := ParseKey(listed.Text())
 	form, formErr := protocol.ReadForm(listed)
-	settings, err := readOptimizer(listed)
+	settings, err := l.readOptimizer(listed)
 	return listedKey{key, form, settings}, cmp.Or(keyErr, formErr, err)
 }
 
@@ -217,7 +225,7 @@ const initsAtOnce = 4096
 // adopt creates the keys that are missing, as zeros or empty tables, and takes over every key's optimizer.
 func (l *loader) adopt(listed *wire.Reader) error {
 	count := listed.Int(math.MaxInt32)
-	forFutureKeys, err := readOptimizer(listed)
+	forFutureKeys, err := l.readOptimizer(listed)
 	for ; err == nil && count > 0; count -= initsAtOnce {
 		err = l.adoptKeys(listed, min(count, initsAtOnce))
 	}
@@ -237,7 +245,7 @@ func (l *loader) adoptKeys(listed *wire.Reader, count int) (err error) {
 	var values []tensor.Tensor
 	for err == nil && len(all) < count {
 		var next listedKey
-		next, err = readListedKey(listed)
+		next, err = l.readKey(listed)
 		all = append(all, next)
 		if next.form.Table == nil {
 			dense = append(dense, next.key)

@@ -104,6 +104,26 @@ func (l *lockstep) awaitDepartures() error {
 	})
 }
 
+// undisturbed has the leader repeat work, after undo, until no member has departed while it ran.
+func (l *lockstep) undisturbed(work func() error, undo func()) error {
+	for l.store.Elastic {
+		present := len(l.participants)
+		err := l.awaitDepartures()
+		if err == nil {
+			err = work()
+		}
+		// A member may have come to the first meeting long ago. One that comes to the second has outlived the work.
+		for meeting := 0; err == nil && meeting < 2; meeting++ {
+			err = l.signal()
+		}
+		if err != nil || len(l.participants) == present {
+			return err
+		}
+		undo()
+	}
+	return work()
+}
+
 func (l *lockstep) leads() bool { return l.store.Rank == l.leader }
 
 // pause is a barrier of those who are in the procedure.
@@ -111,6 +131,7 @@ func (l *lockstep) pause() error {
 	var barrier *node.Meeting
 	// A round that every member has pushed to must be applied first, so no push may stay parked.
 	_ = l.do(func() (*node.Request, error) {
+		l.store.skipUnpushed()
 		drained := &milestone{name: l.verb, servers: l.store.servers()}
 		l.store.Begin(&drained.Request, drained)
 		l.store.drain(func() { drained.Complete(nil) })
@@ -224,8 +245,14 @@ func (l *lockstep) share(root int, outcome error, message wire.Fields) (*wire.Re
 // bounds a stall, and not the whole procedure.
 func (l *lockstep) keepAlive() {
 	if l.store.Node.Now().Sub(l.heard) >= l.patience {
-		_, _ = l.spread(l.leader, wire.Fields(nil).Bool(true)) // A failure is the store's, which the next request finds.
+		_ = l.signal() // A failure is the store's, which the next request finds.
 	}
+}
+
+// signal sends an empty piece to those who wait in share.
+func (l *lockstep) signal() error {
+	_, err := l.spread(l.leader, wire.Fields(nil).Bool(true))
+	return err
 }
 
 func (l *lockstep) spread(root int, data []byte) ([]byte, error) {

@@ -59,7 +59,8 @@ func newSaver(members *lockstep, directory string, incremental bool) *saver {
 func (s *saver) pause(brief bool) (goesOn bool, err error) {
 	members := s.residuals.lockstep
 	err = s.lead(func() error {
-		err := s.fix()
+		// A departure closes rounds, which some parts would take into the snapshot and others not.
+		err := members.undisturbed(s.fix, func() { s.close(nil) })
 		if err == nil && !brief {
 			err = s.writeWhilePaused()
 		}
@@ -148,7 +149,7 @@ func (s *saver) writeWhilePaused() error {
 			return err
 		}
 		s.Draft.Restart()
-		if err := s.hold(); err != nil {
+		if err := s.residuals.undisturbed(s.hold, s.Draft.Restart); err != nil {
 			return err
 		}
 	}
@@ -211,6 +212,7 @@ func (s *saver) describe() (err error) {
 		return optimizers[settings]
 	}
 	s.Contents = &checkpoint.Contents{Default: saved(store.defaultSettings), Keys: make([]checkpoint.Key, 0, len(store.keys))}
+	s.Keys = make([]*protocol.Layout, 0, len(store.keys))
 	for _, key := range store.keysInOrder() {
 		if known := store.keys[key]; key.Reduced == "" {
 			s.Keys = append(s.Keys, known.layout)

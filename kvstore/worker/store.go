@@ -266,6 +266,9 @@ type attachment struct{ *Store }
 // Flush lets pushes go without credit, which would mean waiting for other workers.
 func (c attachment) Flush(done func()) {
 	c.flushing = true
+	if c.Replicated() {
+		c.skipUnpushed() // The hand-over waits for every round that has closed.
+	}
 	for len(c.holding) > 0 {
 		c.holding[0].release()
 	}

@@ -16,6 +16,11 @@ FUNCTION(gw_init) {
   return RUN(&call, gw_init(store, keys.count, keys.items, values, &call.request));
 }
 
+/* A blocking call has a request too, so that it can wait in slices. So the library must be told that it will wait. */
+static gw_status check_wait(const Call *call, gw_store store, const Keys *keys, bool pushes, bool pulls) {
+  return call->handle == NULL ? gw_check_wait(store, keys->count, keys->items, pushes, pulls) : GW_OK;
+}
+
 static PyObject *one_way(PyObject *args, __typeof__(gw_push) start) {
   Call call = {0};
   gw_store store;
@@ -27,7 +32,10 @@ static PyObject *one_way(PyObject *args, __typeof__(gw_push) start) {
       !read_keys(&call.loan, given_keys, &keys) || !read_keyed_tensors(&call.loan, &keys, given, &tensors)) {
     return call_abandon(&call);
   }
-  return RUN(&call, start(store, keys.count, keys.items, tensors, priority, &call.request));
+  gw_status refusal;
+  return RUN(&call, (refusal = check_wait(&call, store, &keys, start == gw_push, start == gw_pull)) != GW_OK
+                        ? refusal
+                        : start(store, keys.count, keys.items, tensors, priority, &call.request));
 }
 
 FUNCTION(gw_push) { return one_way(args, gw_push); }
@@ -55,7 +63,11 @@ static PyObject *two_tensors(PyObject *args, __typeof__(gw_pushpull) start, bool
   if (given_seconds != given_firsts && !read_keyed_tensors(&call.loan, &keys, given_seconds, &seconds)) {
     return call_abandon(&call);
   }
-  return RUN(&call, start(store, keys.count, keys.items, firsts, seconds, priority, &call.request));
+  bool pushes = start != gw_row_sparse_pull, pulls = start != gw_row_sparse_push;
+  gw_status refusal;
+  return RUN(&call, (refusal = check_wait(&call, store, &keys, pushes, pulls)) != GW_OK
+                        ? refusal
+                        : start(store, keys.count, keys.items, firsts, seconds, priority, &call.request));
 }
 
 FUNCTION(gw_pushpull) { return two_tensors(args, gw_pushpull, false); }

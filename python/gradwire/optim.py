@@ -28,7 +28,7 @@ class Optimizer:
     """The servers apply it to the workers' sum times `rescale_grad`. `average` makes that sum a mean.
 
     `max_grad_norm` then clips it by one Euclidean norm over all the keys that have this setting. So a worker pushes
-    all of those keys, or calls send_barrier, before it waits for a pull of any.
+    all of those keys, or skips the rest with a barrier, before it waits for a pull of any.
     """
 
     rescale_grad: float = 1.0

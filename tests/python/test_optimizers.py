@@ -324,6 +324,15 @@ def test_max_grad_norm_is_torchs_clipping_of_the_mean(run_threads, tmp_path):
             kv.save(tmp_path)
             kv.load(tmp_path)
         assert kv.get_optimizer("a") == optimizer
-        return np.concatenate(kv.pull(["a", "b"]))
+        trained, some = kv.pull(["a", "b"]), np.split(gradient(0, kv.rank), cut)[0]
+        with pytest.raises(gw.ArgumentError, match=r'holds key "a" until this worker has pushed key "b"'):
+            kv.pushpull("a", some)
+        kv.push("a", some)
+        with pytest.raises(gw.ArgumentError, match="send_barrier"):
+            kv.pull("a")
+        kv.save(tmp_path)
+        assert np.all(kv.pull("a") != trained[0])
+        assert np.array_equal(kv.pull("b"), trained[1])
+        return np.concatenate(trained)
 
     assert_trained(run_threads(work, servers=2), torch.cat(weights).numpy())
