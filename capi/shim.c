@@ -205,6 +205,10 @@ EXPORT(command_reply, (gw_request request, int32_t server, void *reply, size_t c
 EXPORT(role, (int32_t *role), role)
 EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, roles, count)
 EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
+EXPORT(connect, (const gw_options *options, gw_reader *reader, gw_request *request), options, reader, request)
+EXPORT(reader_close, (gw_reader reader), reader)
+EXPORT(reader_stats, (gw_reader reader, char *text, size_t capacity, size_t *length), reader, text, capacity, length)
+EXPORT(reader_token, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(locate, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(key_exchange, (const char *private_key, const char *peer_key, char *text, size_t capacity, size_t *length),
        private_key, peer_key, text, capacity, length)

@@ -793,6 +793,31 @@ gw_status gw_send_command(gw_store store, int32_t server, int32_t head,
 gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
                            size_t capacity, size_t *size);
 
+/* ---- Readers ------------------------------------------------------------ */
+
+/* A reader reads one store from outside its job, and holds nobody up. Its
+ * requests may be cancelled, and it stays usable after any failure. */
+typedef uint64_t gw_reader;
+
+/* Of the options it reads the rendezvous, the token, the timeout and the
+ * customer ID (by default 0). It finds a job on this host as gw_survey does. The
+ * request completes once the job has opened the store. With a request, the
+ * reader must be closed even if that fails. */
+gw_status gw_connect(const gw_options *options, gw_reader *reader,
+                     gw_request *request);
+
+/* Blocks until its requests have been cancelled, and frees the handle. */
+gw_status gw_reader_close(gw_reader reader);
+
+/* A JSON object of its counters: "bytes_sent" and "bytes_received". */
+gw_status gw_reader_stats(gw_reader reader, char *text, size_t capacity,
+                          size_t *length);
+
+/* The token that can only read. It is derived from the token of the options or
+ * of GRADWIRE_TOKEN, or else from that of the job which gw_locate finds. */
+gw_status gw_reader_token(const gw_options *options, char *text, size_t capacity,
+                          size_t *length);
+
 /* ---- Passing a token ---------------------------------------------------- */
 
 /* X25519, for an adapter that must pass a token through a channel which others

@@ -104,7 +104,9 @@ type Config struct {
 	Connections int
 	// Threads is how many loops this node runs, or 0 to take that from its share of the cores.
 	Threads int
-	// Token is empty only for a job of one, which opens no socket.
+	// AloneWithReaders is true for a job of one that listens at its rendezvous. Any other job of one opens no socket.
+	AloneWithReaders bool
+	// Token may be empty only for a job of one.
 	Token                string
 	Timeout, PeerTimeout time.Duration
 	LogLevel             slog.Level

@@ -68,7 +68,8 @@ func Resolve(arguments Arguments, getenv func(string) string) (Config, error) {
 			return Config{}, err
 		}
 	}
-	if err := config.resolveToken(arguments, env); err != nil {
+	config.admitReaders(arguments, env)
+	if err := config.resolveToken(arguments, env); err != nil && !config.Alone() {
 		return Config{}, err
 	}
 	return config, nil

@@ -20,7 +20,7 @@ const maxTokenFileBytes = 4096
 // resolveToken never makes a setting of the token, since a setting prints its text.
 func (c *Config) resolveToken(arguments Arguments, env environment) error {
 	c.Token = cmp.Or(arguments.Token, env("GRADWIRE_TOKEN"))
-	if c.Token != "" || c.Alone() {
+	if c.Token != "" || c.Alone() && !c.AloneWithReaders {
 		return nil
 	}
 	path, err := tokenPath(env)

@@ -28,7 +28,7 @@ func jobRecorder(settings config.Config, log *slog.Logger) func() (withdraw func
 // hostScheduler starts a job's first scheduler.
 func hostScheduler(settings config.Config, host int, log *slog.Logger) (*control.Service, error) {
 	service, err := control.Serve(settings, host, log)
-	if err == nil && !settings.Alone() {
+	if err == nil && service.Listening() {
 		settings.Rendezvous = service.Rendezvous
 		service.OnClose(jobRecorder(settings, log)())
 	}

@@ -167,7 +167,8 @@ func (j *joining) probe(taken error) error {
 }
 
 func (j *joining) apply(ctx context.Context, connection *control.Connection) error {
-	links, err := mesh.Listen(j.Config, connection.Job, connection.LocalHost, j.Arena, j.Log, mesh.Hooks{Linked: j.linked, Failed: j.stop})
+	hooks := mesh.Hooks{Linked: j.linked, Failed: j.stop, Reader: j.Readers.Serve}
+	links, err := mesh.Listen(j.Config, connection.Job, connection.LocalHost, j.Arena, j.Log, hooks)
 	if err != nil {
 		connection.Close()
 		return err
@@ -274,6 +275,7 @@ func (n *Node) welcomed(id int, roster *scheduler.Roster, channel Channel, linke
 			}
 		}
 	})
+	n.formedSites.Store(new(n.sites))
 	n.noteUnfilled()
 	n.services = append(n.services, n.installed...)
 	n.Loop.MaxWorkers = own.Share - 1 // a worker's codecs all run from loop 0

@@ -17,6 +17,7 @@ import (
 	"context"
 	"log/slog"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/gradwire/gradwire/core/arena"
@@ -24,6 +25,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/signals"
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/gateway"
 	"github.com/gradwire/gradwire/core/node/mesh"
 	"github.com/gradwire/gradwire/core/observe/trace"
 	"github.com/gradwire/gradwire/core/scheduler"
@@ -53,6 +55,8 @@ type Node struct {
 	Trace *trace.Recorder
 	// Arena is what the node shares with its neighbors on the host, or nil. It needs no lock.
 	Arena *arena.Region
+	// Readers answers processes outside the job. It needs no lock.
+	Readers *gateway.Gateway
 	// ID and Roster are set when the job has formed, before any frame arrives.
 	ID     int
 	Roster *scheduler.Roster
@@ -62,8 +66,9 @@ type Node struct {
 	simulator     Simulator // nil outside a simulation
 	installed     []Service // by Process.Install, and unchanged afterwards
 	installServer func(*Site) Server
-	dropped       func()  // Process.Dropped
-	sites         []*Site // by loop; nil until the job has formed
+	dropped       func()                  // Process.Dropped
+	sites         []*Site                 // by loop; nil until the job has formed
+	formedSites   atomic.Pointer[[]*Site] // the same, for goroutines that hold no lock
 	linker        Linker
 	channel       Channel
 	onJoined      []func()
@@ -118,6 +123,7 @@ func newNode(settings config.Config, private bool, simulator Simulator) (*Node, 
 	if err = n.embedScheduler(); err != nil {
 		return nil, err
 	}
+	n.openGateway()
 	n.Site = n.newSite(0)
 	n.Loop.Do(func() { err = n.Loop.Start() })
 	if err != nil {
@@ -202,6 +208,7 @@ func (n *Node) teardown() error {
 	if n.linker != nil {
 		n.linker.Close()
 	}
+	n.Readers.Close()
 	n.Loop.Close()
 	n.Loop.Do(func() { n.eachMemoryHolder(MemoryHolder.Close) })
 	for _, s := range n.sites {

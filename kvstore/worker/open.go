@@ -42,6 +42,7 @@ type Options struct {
 func NewProcess() *node.Process {
 	install := func(to *node.Node) {
 		collective.Install(to)
+		server.InstallReaders(to)
 		service := &workers{stores: map[uint64]*Store{}}
 		to.Serve(service)
 		to.Loop.Handle(wire.ServiceKeyWorker, service.receive)

@@ -33,7 +33,7 @@ type introduction struct {
 	// Subflows asks for a new link. If it is 0, the dial is about connection Number of a TCP link's Subflow.
 	Subflows, Subflow uint16
 	Number            uint32
-	Ports             ports
+	Ports             transport.Ports
 }
 
 // answer is the listener's reply.
@@ -93,7 +93,7 @@ func (m *Mesh) introduce(ctx context.Context, r *remote, network, address string
 	self.Node, self.Incarnation, self.Callee = uint32(m.self), uint32(m.incarnation), uint32(r.contact.Incarnation)
 	self.CalleeNode = uint32(r.id)
 	self.Loop, self.CalleeLoop = uint8(r.route.From), uint8(r.route.To)
-	self.Ports = localPorts(socket, true)
+	self.Ports = socket.DialerPorts()
 	reply, err := m.converse(socket, self)
 	if !keep() {
 		err = errors.New("it did not answer")
@@ -138,7 +138,9 @@ func markFinal(err error) error {
 
 func (m *Mesh) accept(socket *transport.Socket) {
 	if err := m.gate.Admit(socket); err != nil {
-		m.log.Info("refused a data connection", "from", socket.RemoteAddr(), "cause", err)
+		if !errors.Is(err, handshake.ErrReader) {
+			m.log.Info("refused a data connection", "from", socket.RemoteAddr(), "cause", err)
+		}
 		return
 	}
 	defer context.AfterFunc(m.ctx, func() { _ = socket.Close() })()
@@ -156,4 +158,9 @@ func (m *Mesh) accept(socket *transport.Socket) {
 	default:
 		m.acceptSubflow(r, socket, caller)
 	}
+}
+
+// staysInHost is the listener's decision.
+func (m *Mesh) staysInHost(r *remote, socket *transport.Socket, dialerSees transport.Ports) bool {
+	return r.contact.HostID == m.roster.Contacts[m.self].HostID && socket.IsDirect(dialerSees)
 }

@@ -39,6 +39,8 @@ type Hooks struct {
 	Linked func(route Route, incarnation int, link transport.Link, err error)
 	// Failed reports a panic.
 	Failed func(error)
+	// Reader takes a reader's connection.
+	Reader func(*transport.Socket)
 }
 
 // Mesh is safe for concurrent use.
@@ -80,7 +82,9 @@ func Listen(settings config.Config, job handshake.JobID, localHost string, regio
 	m := &Mesh{
 		Contact: scheduler.Contact{HostName: host.Name(), HostID: host.ID(), PID: os.Getpid()},
 		config:  settings, region: region, log: log, hooks: hooks, replaced: make(chan struct{}),
-		gate: handshake.Gate{Token: settings.Token, Job: job, Timeout: settings.PeerTimeout, Nodes: settings.Ranks() + settings.NumServers},
+		gate: handshake.Gate{
+			Token: settings.Token, Job: job, Timeout: settings.PeerTimeout, Nodes: settings.Ranks() + settings.NumServers, Readers: hooks.Reader,
+		},
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	if settings.Alone() {

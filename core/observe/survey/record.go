@@ -139,13 +139,13 @@ type Location struct {
 func Locate(arguments config.Arguments, getenv func(string) string) (Location, error) {
 	settings, err := config.ResolveSurvey(arguments, getenv)
 	if err == nil {
-		err = locate(&settings, getenv)
+		err = Find(&settings, getenv)
 	}
 	return Location{settings.Rendezvous.String(), settings.Token}, err
 }
 
-// locate fills in the rendezvous and the token, where the caller gave none.
-func locate(settings *config.Config, getenv func(string) string) (err error) {
+// Find fills in the rendezvous and the token, where the caller gave none.
+func Find(settings *config.Config, getenv func(string) string) (err error) {
 	given := settings.Rendezvous != config.Rendezvous{}
 	if given && settings.Token != "" {
 		return nil

@@ -48,7 +48,7 @@ func Take(arguments config.Arguments, getenv func(string) string) (*Survey, erro
 	if err != nil {
 		return nil, err
 	}
-	if err := locate(&settings, getenv); err != nil {
+	if err := Find(&settings, getenv); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), settings.Timeout)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/gateway"
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/scheduler/quorum"
 	"github.com/gradwire/gradwire/core/transport"
@@ -26,6 +27,9 @@ const newsPause, longestNewsPause = 200 * time.Microsecond, 250 * time.Milliseco
 type Service struct {
 	// Rendezvous is the configured one, with the port that was bound.
 	Rendezvous config.Rendezvous
+
+	// Readers answers the readers that come to its ports.
+	Readers *gateway.Gateway
 
 	config  config.Config
 	log     *slog.Logger
@@ -71,6 +75,9 @@ func newService(settings config.Config, job handshake.JobID, voter *quorum.Voter
 		sessions: map[quorum.ID]*session{}, opening: map[quorum.ID]func(*session){}, visits: map[*session]*visit{},
 		peers: newPeers(), tookOffice: make(chan struct{}), ended: make(chan struct{}),
 	}
+	s.Readers = gateway.New(settings, log)
+	s.gate.Readers = s.Readers.Serve
+	gateway.Handle(s.Readers, s.locate)
 	s.watching, s.stopWatching = context.WithCancel(context.Background())
 	s.end = sync.OnceFunc(func() { close(s.ended) })
 	s.close = sync.OnceValue(s.shutDown)
@@ -84,7 +91,11 @@ func Serve(settings config.Config, host int, log *slog.Logger) (*Service, error)
 	s := newService(settings, handshake.NewJobID(), quorum.NewFounder(logic, quorum.SegmentBytes), log)
 	s.founder = true
 	if settings.Alone() {
+		s.listenAlone()
 		return s, nil
+	}
+	if err := handshake.CheckJobToken(settings.Token); err != nil {
+		return nil, err
 	}
 	if err := transport.CheckRoomFor(s.gate.Nodes, "the scheduler of this job"); err != nil {
 		return nil, err
@@ -297,6 +308,7 @@ func (s *Service) shutDown() error {
 		listener.Close()
 	}
 	s.gate.Close()
+	s.Readers.Close()
 	return failure
 }
 

@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"sync/atomic"
@@ -13,6 +14,7 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/scheduler/quorum"
 	"github.com/gradwire/gradwire/core/transport"
+	"github.com/gradwire/gradwire/core/transport/handshake"
 )
 
 // A visitor is a session that has the token but no place in the job: it has not applied, or was turned away.
@@ -52,6 +54,7 @@ func (s *Service) greet(socket *transport.Socket, signpost bool) {
 		return err
 	})
 	switch {
+	case errors.Is(err, handshake.ErrReader):
 	case err != nil:
 		s.log.Info("refused a connection to the scheduler", "from", socket.RemoteAddr(), "cause", err)
 	case hello.kind == call:

@@ -22,10 +22,10 @@ type Gate struct {
 	Timeout time.Duration
 	// Nodes is the size of the job, all of which may dial at once.
 	Nodes int
+	// Readers takes each reader's connection, secured and with no deadline. If it is nil, they are refused.
+	Readers func(*transport.Socket)
 
-	derive      sync.Once
-	identity    *tls.Config
-	identityErr error
+	toMembers, toReaders lazyIdentity
 
 	mutex sync.Mutex
 	// The pending connections, oldest first: those that have yet to say hello, and the rest.
@@ -33,23 +33,33 @@ type Gate struct {
 	closed          bool
 }
 
+type lazyIdentity struct {
+	once     sync.Once
+	identity *tls.Config
+	err      error
+}
+
+func (l *lazyIdentity) secure(socket *transport.Socket, own side, derive func() (*tls.Config, error)) error {
+	l.once.Do(func() { l.identity, l.err = derive() })
+	if l.err != nil {
+		return l.err
+	}
+	return secure(socket, own, l.identity)
+}
+
 // Dial is the package's Dial to another process of the gate's job. It derives the job's key only once.
 func (g *Gate) Dial(socket *transport.Socket) error {
-	if _, err := greet(socket, g.Job); err != nil {
+	if _, err := greet(socket, magic, g.Job); err != nil {
 		return err
 	}
 	return g.secure(socket, dialer)
 }
 
 func (g *Gate) secure(socket *transport.Socket, own side) error {
-	g.derive.Do(func() { g.identity, g.identityErr = newIdentity(g.Token, g.Job) })
-	if g.identityErr != nil {
-		return g.identityErr
-	}
-	return secure(socket, own, g.identity)
+	return g.toMembers.secure(socket, own, func() (*tls.Config, error) { return newIdentity(g.Token, g.Job) })
 }
 
-// Admit secures socket. On success it has no deadline; on failure it is closed.
+// Admit secures socket. On success it has no deadline. On failure it is closed, unless the error is ErrReader.
 func (g *Gate) Admit(socket *transport.Socket) error {
 	return g.AdmitWith(socket, func() error { return nil })
 }
@@ -65,7 +75,7 @@ func (g *Gate) AdmitWith(socket *transport.Socket, introduce func() error) error
 	})
 	if err == nil {
 		err = g.hold(&g.greeted, socket, func() error {
-			if err := g.answer(socket, hello); err != nil {
+			if err := g.answer(socket, hello); err != nil || isReader(hello) {
 				return err
 			}
 			return introduce()
@@ -76,6 +86,9 @@ func (g *Gate) AdmitWith(socket *transport.Socket, introduce func() error) error
 	}
 	if err != nil {
 		_ = socket.Close()
+	} else if isReader(hello) {
+		g.Readers(socket)
+		return ErrReader
 	}
 	return err
 }
@@ -94,6 +107,10 @@ func (g *Gate) answer(socket *transport.Socket, hello []byte) error {
 		return unsent
 	case expected != JobID{} && expected != g.Job:
 		return errors.New("it dialed another gradwire job")
+	case isReader(hello) && g.Readers == nil:
+		return errors.New("it is a reader, and this port takes none")
+	case isReader(hello):
+		return g.toReaders.secure(socket, listener, func() (*tls.Config, error) { return newHostIdentity(g.Token) })
 	}
 	return g.secure(socket, listener)
 }

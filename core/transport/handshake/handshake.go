@@ -5,6 +5,8 @@
 //	listener → hello: magic, protocol, and its job
 //	TLS, with the dialer as its server
 //
+// A reader's hello has a magic of its own, and its connection proves the keys of readers.go.
+//
 // TLS has its server prove itself first. So a stranger who dials learns nothing to test guesses of the token against,
 // and the listener's first TLS message can follow its hello without waiting.
 package handshake
@@ -42,12 +44,16 @@ func NewJobID() (id JobID) {
 	return id
 }
 
-func newHello(job JobID) []byte {
-	return append(binary.LittleEndian.AppendUint32([]byte(magic), wire.Protocol), job[:]...)
+func newHello(job JobID) []byte { return helloOf(magic, job) }
+
+func helloOf(own string, job JobID) []byte {
+	return append(binary.LittleEndian.AppendUint32([]byte(own), wire.Protocol), job[:]...)
 }
 
+func isReader(hello []byte) bool { return bytes.HasPrefix(hello, []byte(readerMagic)) }
+
 func parseHello(hello []byte) (JobID, error) {
-	if !bytes.HasPrefix(hello, []byte(magic)) {
+	if !bytes.HasPrefix(hello, []byte(magic)) && !isReader(hello) {
 		return JobID{}, ErrNotGradwire
 	}
 	if protocol := binary.LittleEndian.Uint32(hello[len(magic):]); protocol != wire.Protocol {
@@ -60,7 +66,7 @@ func parseHello(hello []byte) (JobID, error) {
 // Dial secures a new connection, within the deadline that the caller set on it, and returns the
 // listener's job. If expected is not zero, any other job is refused before anything is proved.
 func Dial(socket *transport.Socket, token string, expected JobID) (JobID, error) {
-	job, err := greet(socket, expected)
+	job, err := greet(socket, magic, expected)
 	if err != nil {
 		return JobID{}, err
 	}
@@ -72,8 +78,8 @@ func Dial(socket *transport.Socket, token string, expected JobID) (JobID, error)
 }
 
 // greet is the dialer's side of the hellos.
-func greet(socket *transport.Socket, expected JobID) (JobID, error) {
-	if _, err := socket.Write(newHello(expected)); err != nil {
+func greet(socket *transport.Socket, own string, expected JobID) (JobID, error) {
+	if _, err := socket.Write(helloOf(own, expected)); err != nil {
 		return JobID{}, err
 	}
 	hello := make([]byte, helloBytes)

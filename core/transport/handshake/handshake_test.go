@@ -188,7 +188,7 @@ func TestAWrongTokenFailsBothEndsAndLearnsNothing(t *testing.T) {
 	}
 
 	socket, _ = connect(t, gate.Admit)
-	_, err = greet(socket, JobID{})
+	_, err = greet(socket, magic, JobID{})
 	must(t, err)
 	curious, err := newIdentity("another", gate.Job)
 	must(t, err)
@@ -214,7 +214,7 @@ func TestOnlyTheHolderOfThisJobsKeyIsTrusted(t *testing.T) {
 		"another job": identity(token, NewJobID()), "the certificate without its key": copied,
 	} {
 		socket, admitted := connect(t, gate.Admit)
-		_, _ = greet(socket, JobID{})
+		_, _ = greet(socket, magic, JobID{})
 		_ = secure(socket, dialer, peer)
 		socket, _ = connect(t, func(socket *transport.Socket) error {
 			_, _ = exchange(socket, newHello(gate.Job), helloBytes)
@@ -294,7 +294,7 @@ func TestSilentClientsCannotLockOutARealOne(t *testing.T) {
 	for i := range outcomes {
 		var socket *transport.Socket
 		socket, outcomes[i] = connect(t, gate.Admit)
-		_, err := greet(socket, JobID{}) // an answer shows that it is pending
+		_, err := greet(socket, magic, JobID{}) // an answer shows that it is pending
 		must(t, err)
 	}
 	record(t, gate, gate.Job)
@@ -314,7 +314,7 @@ func TestSilentClientsDoNotCutOffASlowHandshake(t *testing.T) {
 	gate := newGate()
 	defer gate.Close()
 	slow, admitted := connect(t, gate.Admit)
-	_, err := greet(slow, gate.Job)
+	_, err := greet(slow, magic, gate.Job)
 	must(t, err)
 	evicted := make(chan error, MaxPending)
 	for range MaxPending {
