@@ -17,3 +17,5 @@ require (
 	go.etcd.io/raft/v3 v3.7.0
 	google.golang.org/protobuf v1.36.11
 )
+
+require github.com/zeebo/xxh3 v1.2.1
