@@ -39,10 +39,7 @@ func (d *Distinct) Number(ids, distinct, numbers tensor.Tensor) (int, error) {
 			"they must be int64, int64 and int32, equally many, and at most %d", ids.Spec, distinct.Spec, numbers.Spec, MaxIDs)
 	}
 	d.Reset(count)
-	places := tensor.View[int32](numbers.Data)
-	for position, id := range tensor.View[int64](ids.Data) {
-		places[position], _ = d.Add(id)
-	}
+	d.AddAll(tensor.View[int64](ids.Data), tensor.View[int32](numbers.Data))
 	return copy(tensor.View[int64](distinct.Data), d.IDs), nil
 }
 

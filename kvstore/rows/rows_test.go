@@ -18,7 +18,8 @@ func TestASelectionFindsEveryPositionOfEveryIDInItsPart(t *testing.T) {
 		}
 		partOf := func(id int64) int { return int(id>>40) % parts }
 		s.Reset(len(ids))
-		s.Append(ids)
+		s.Append(ids[:len(ids)/3])
+		s.Append(ids[len(ids)/3:])
 		s.Split(parts, partOf)
 		for part := range parts {
 			for _, number := range s.Part(part) {

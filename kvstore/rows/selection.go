@@ -1,5 +1,7 @@
 package rows
 
+import "slices"
+
 // End follows the last position of an id.
 const End = -1
 
@@ -11,6 +13,7 @@ type Selection struct {
 	// Next is, by position, the following one that has the same id, or End.
 	Next []int32
 
+	numbers []int32 // by position
 	homes   []int32 // by number
 	grouped []int32 // numbers, one part's after another's
 	ends    []int   // of each part in grouped
@@ -25,31 +28,46 @@ type Occurrence struct {
 // Reset makes room for count positions.
 func (s *Selection) Reset(count int) {
 	s.Distinct.Reset(count)
-	s.Occurrences, s.Next = s.Occurrences[:0], resized(s.Next, count)[:0]
+	s.numbers = resized(s.numbers, count)[:0]
 }
 
 // Append gives ids the next positions.
 func (s *Selection) Append(ids []int64) {
-	for _, id := range ids {
-		position := int32(len(s.Next))
-		s.Next = append(s.Next, End)
-		number, added := s.Add(id)
-		if added {
-			s.Occurrences = append(s.Occurrences, Occurrence{position, position, 1})
-			continue
-		}
-		seen := &s.Occurrences[number]
-		s.Next[seen.Last], seen.Last = position, position
-		seen.Count++
-	}
+	first := len(s.numbers)
+	s.numbers = s.numbers[:first+len(ids)]
+	s.AddAll(ids, s.numbers[first:])
 }
 
-// Repeats reports whether any id occurs twice.
-func (s *Selection) Repeats() bool { return len(s.IDs) < len(s.Next) }
+// Room is how many positions its memory can hold.
+func (s *Selection) Room() int { return cap(s.numbers) }
 
-// Split deals the distinct ids among parts.
+// Repeats reports whether any id occurs twice.
+func (s *Selection) Repeats() bool { return len(s.IDs) < len(s.numbers) }
+
+func (s *Selection) link() {
+	found, next := resized(s.Occurrences, len(s.IDs)), resized(s.Next, len(s.numbers))
+	for number := range found {
+		found[number] = Occurrence{First: End}
+	}
+	for position, number := range slices.Backward(s.numbers) {
+		later := found[number]
+		next[position] = later.First
+		found[number] = Occurrence{First: int32(position), Last: max(later.Last, int32(position)), Count: later.Count + 1}
+	}
+	s.Occurrences, s.Next = found, next
+}
+
+// Split follows the last Append. It deals the distinct ids among parts, and fills in Occurrences and Next.
 func (s *Selection) Split(parts int, partOf func(id int64) int) {
+	s.link()
 	s.homes, s.grouped, s.ends = resized(s.homes, len(s.IDs)), resized(s.grouped, len(s.IDs)), resized(s.ends, parts)
+	if parts == 1 {
+		for number := range s.grouped {
+			s.grouped[number] = int32(number)
+		}
+		s.ends[0] = len(s.IDs)
+		return
+	}
 	clear(s.ends)
 	for number, id := range s.IDs {
 		home := partOf(id)

@@ -127,7 +127,7 @@ func (a *access) selectRows() error {
 
 // recycle keeps a finished call's memory for later ones.
 func (s *Store) recycle(used *rows.Selection) {
-	if cap(used.Next) <= rows.LargestKept {
+	if used.Room() <= rows.LargestKept {
 		s.selections.Give(used, mostSpares)
 	}
 }
