@@ -1,6 +1,7 @@
 """A training step of many embedding tables: beside TorchRec's table-wise sharding, and DDP with sparse gradients."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,14 +15,20 @@ TORCHREC_PYTHON = Path(os.environ.get("TORCHREC_VENV") or "~/.cache/gradwire/tor
 SKIPPED = "TorchRec is skipped: it has no environment. Make one with .ci/prepare_torchrec.sh."
 OURS, TORCHREC, DDP, FLOOR = "gradwire", "TorchRec on Gloo", "DDP on Gloo, sparse=True", "the loss alone"
 LEAST_SPEEDUPS = {TORCHREC: 1.8, DDP: 3.0}
+# glibc would give freed tensors back to the kernel, and TorchRec would spend half of a step in page faults.
+KEEP_MEMORY = f"MALLOC_TRIM_THRESHOLD_={1 << 30}", f"MALLOC_MMAP_THRESHOLD_={32 << 20}"
 
 
 def run(settings: Settings) -> Report:
     workers, height = settings.workers, 1_000 if settings.quick else 100_000
     kinds = {OURS: "gradwire", DDP: "ddp"} | ({} if settings.quick else {FLOOR: "none"})
-    commands = {name: jobs.launched_module(workers, WORKER, kind, str(height)) for name, kind in kinds.items()}
+
+    def command(python: str, kind: str) -> list[str]:
+        return jobs.launched(workers, *KEEP_MEMORY, python, "-m", WORKER, kind, str(height))
+
+    commands = {name: command(sys.executable, kind) for name, kind in kinds.items()}
     if TORCHREC_PYTHON.exists():
-        commands[TORCHREC] = jobs.launched(workers, str(TORCHREC_PYTHON), "-m", WORKER, "torchrec", str(height))
+        commands[TORCHREC] = command(str(TORCHREC_PYTHON), "torchrec")
     with jobs.start(commands, workers) as started:
         contenders = {name: partial(job.seconds, "steps") for name, job in started.items()}
         timings = take_turns(contenders, 2 if settings.quick else 8, settings)

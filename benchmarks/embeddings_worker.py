@@ -28,6 +28,8 @@ class Model:
     # Returns every table's columns, in as many tensors as the module gives.
     forward: Callable[[Any], Sequence[Tensor]]
     optimizer: torch.optim.Optimizer | None
+    # Waits for updates that are still running after the last step.
+    settle: Callable[[], object] = lambda: None
 
 
 def served(height: int) -> Model:
@@ -35,10 +37,14 @@ def served(height: int) -> Model:
     from gradwire.torch import EmbeddingBagCollection, EmbeddingOptimizer
 
     bags = EmbeddingBagCollection({name: {"num_embeddings": height, "embedding_dim": COLUMNS} for name in NAMES})
+    optimizer = EmbeddingOptimizer(bags, gw.optim.SGD(LEARNING_RATE))
+    keys = [bags.embedding_bags[name].name for name in NAMES]
     return Model(
         lambda ids: dict(zip(NAMES, ids[:, :, None], strict=True)),
         lambda features: list(bags(features).values()),
-        EmbeddingOptimizer(bags, gw.optim.SGD(LEARNING_RATE)),
+        optimizer,
+        # Even a pull of no rows waits for the last round in every part.
+        lambda: optimizer.store.row_sparse_pull(keys, [torch.arange(0)] * TABLES),
     )
 
 
@@ -104,6 +110,7 @@ class Worker:
         started = time.perf_counter()
         for _ in range(count):
             self._step()
+        self._model.settle()
         return (time.perf_counter() - started) / int(count)
 
     def _step(self) -> None:
