@@ -349,6 +349,10 @@ class Store:
         self._tracker.flush()
         abi.library().gw_send_barrier(self._member_handle())
 
+    def _send_barrier_async(self) -> Handle[None]:
+        """Calls that follow it belong to the next step, even before it is done."""
+        return Handle(self, self._tracker.start(None, abi.library().gw_send_barrier, self._member_handle()), None)
+
     def fetch_barrier(self) -> None:
         """Completes this worker's earlier pulls, and raises a failure that no wait has."""
         self._customer.fetch_barrier()

@@ -36,12 +36,13 @@ def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
     _start([(lookup.table, prefetch) for lookup, prefetch in zip(lookups, prefetches, strict=True)])
     # The graph is built while the rows are on their way.
     results = _track(lookups, [prefetch.pulled().rows for prefetch in prefetches])
+    for call in dict.fromkeys(prefetch.pulled().call for prefetch in prefetches):
+        call.wait()
     for lookup, prefetch in zip(lookups, prefetches, strict=True):
-        rows = prefetch.pulled().wait()
         if lookup.table.max_norm is not None:
             # In an async store the others go on updating rows that were prefetched.
             is_behind = prefetch.crossed_step and lookup.table.store.type == "dist_async"
-            lookup.table.renormalize(lookup.ids, rows, prefetch.stale or is_behind)
+            lookup.table.renormalize(lookup.ids, prefetch.pulled().rows, prefetch.stale or is_behind)
     return results
 
 

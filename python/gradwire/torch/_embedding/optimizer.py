@@ -191,12 +191,12 @@ class EmbeddingOptimizer(Optimizer, Joinable, loss_scale.UnscalesItself):
         push = exchange.push(self.store, self._tables)
         try:
             # Tables that this rank did not use count it as zeros, and those that no rank used are not stepped.
-            if self.store.type != "dist_async":
-                self.store.send_barrier()
+            barrier = None if self.store.type == "dist_async" else self.store._send_barrier_async()
         finally:
             exchange.end_step(self._tables)
-        if push is not None:
-            push.wait()
+        for call in (barrier, push):
+            if call is not None:
+                call.wait()
 
 
 def _tell(scaler: torch.amp.GradScaler, carrier: Optimizer, overflowed: bool) -> None:

@@ -84,7 +84,15 @@ def as_integers(given: object, what: str) -> Integers:
         if not is_jagged(given):
             raise ArgumentError(f"an embedding's {what} must be a plain tensor, or contiguous with layout=torch.jagged")
         given = given.values()
-    return np.ascontiguousarray(given.numpy(force=True), np.int64).reshape(-1)
+    return np.ascontiguousarray(_as_array(given), np.int64).reshape(-1)
+
+
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    """Forcing costs four of torch's operations, and few tensors need it."""
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):
+        return tensor.numpy(force=True)
 
 
 def distinct_lookups(tables: Sequence[Table], ids: Sequence[Integers]) -> list[Lookup]:
@@ -133,7 +141,7 @@ class _Layout:
 
     def fields(self, weights: Tensor | None, *arrays: NDArray[Any] | None) -> tuple[Any, ...]:
         """Those of gw_bags, given the ones from its weights on."""
-        return self.mode, self.numbers, self.offsets, None if weights is None else weights.numpy(force=True), *arrays
+        return self.mode, self.numbers, self.offsets, None if weights is None else _as_array(weights), *arrays
 
 
 @untraced
@@ -171,14 +179,14 @@ class _Pool(torch.autograd.Function):
         for i, (layout, gradient) in enumerate(zip(context.layouts, gradients, strict=True)):
             if gradient is None:
                 continue
-            dense = gradient.to_dense().contiguous()
+            dense = (gradient if gradient.layout == torch.strided else gradient.to_dense()).contiguous()
             sums = products = None
             if needed[i]:
                 results[i] = zeros = dense.new_zeros(context.shapes[i])
                 sums = zeros.numpy()
             if context.weights is None:
                 saved_rows, weights = context.saved_tensors
-                rows = saved_rows.numpy(force=True)
+                rows = _as_array(saved_rows)
             else:
                 # The kernel reads only the rows' shape, so their gradient stands in for them.
                 rows, weights = sums, context.weights[i]
@@ -186,5 +194,5 @@ class _Pool(torch.autograd.Function):
                 results[count + i] = zeros = torch.zeros_like(weights)
                 products = zeros.numpy()
             # A call for each feature finds its zeros still in the cache.
-            scatter([layout.fields(weights, rows, dense.numpy(force=True), sums, products)])
+            scatter([layout.fields(weights, rows, _as_array(dense), sums, products)])
         return None, *results

@@ -33,10 +33,6 @@ class Pull:
     call: Call
     rows: Tensor
 
-    def wait(self) -> Tensor:
-        self.call.wait()
-        return self.rows
-
 
 @dataclass(eq=False, slots=True)
 class Prefetch:
@@ -73,6 +69,8 @@ class Prefetches:
 
     def end_step(self) -> list[Prefetch]:
         """Drops those that a whole step has left unused, and returns those that must be pulled behind the push."""
+        if not self._waiting:
+            return []
         for prefetch in self._waiting:
             if prefetch.crossed_step or not prefetch.stale:
                 self._drop(prefetch)
