@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from gradwire import optim
 from gradwire.errors import ArgumentError
+from gradwire.store import Handle
 from gradwire.torch._common import loss_scale
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._embedding import exchange
@@ -49,12 +50,16 @@ class EmbeddingOptimizer(Optimizer, Joinable, loss_scale.UnscalesItself):
         self._overflow_carrier = torch.optim.SGD([{"params": []}])
         self._is_unscaled = False
         self._awaits_server_state = False
+        # The last step's calls. The next step waits for them, so a rank holds the gradients of two steps at most.
+        self._in_flight: list[Handle[None]] = []
         loss_scale.watch_scalers()
         names = [field.name for field in dataclasses.fields(optimizer) if field.compare and field.name != "average"]
         items = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
         groups: Any = items if items and all(isinstance(item, dict) for item in items) else [{"params": items}]
         Optimizer.__init__(self, groups, {name: getattr(optimizer, name) for name in names})
         Joinable.__init__(self)
+        # Where the job outlives a worker, a step that has returned must count even if that worker then dies.
+        self._sends_in_background = self.store.type != "dist_async" and not self.store.membership()["elastic"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """The group's "params" are a model or a list of modules."""
@@ -194,9 +199,11 @@ class EmbeddingOptimizer(Optimizer, Joinable, loss_scale.UnscalesItself):
             barrier = None if self.store.type == "dist_async" else self.store._send_barrier_async()
         finally:
             exchange.end_step(self._tables)
-        for call in (barrier, push):
-            if call is not None:
-                call.wait()
+        awaited = [call for call in (barrier, push) if call is not None]
+        if self._sends_in_background:
+            awaited, self._in_flight = self._in_flight, awaited
+        for call in awaited:
+            call.wait()
 
 
 def _tell(scaler: torch.amp.GradScaler, carrier: Optimizer, overflowed: bool) -> None:
