@@ -42,8 +42,8 @@ type RowMover struct {
 	dst, source           []byte
 	dstBytes, sourceBytes int // of a row
 	dstRows, sourceRows   int
-	count                 int
-	moves                 [mostMoves + mostAhead]rowMove
+	moves                 []rowMove // in room
+	room                  [mostMoves + mostAhead]rowMove
 	set                   *kernelSet // for tests; nil is the best
 }
 
@@ -66,9 +66,8 @@ func (m *RowMover) Begin(op RowOp, dtype tensor.DType, width int, dst, source []
 
 // Move takes effect by the next Begin or End. Only float32 and float64 rows can be scaled, and others ignore the factor.
 func (m *RowMover) Move(to, from int32, factor float64) {
-	m.moves[m.count] = rowMove{to, from, factor}
-	m.count++
-	if m.count == mostMoves {
+	m.moves = append(m.moves, rowMove{to, from, factor})
+	if len(m.moves) == mostMoves {
 		m.flush()
 	}
 }
@@ -80,16 +79,17 @@ func (m *RowMover) End() {
 }
 
 func (m *RowMover) flush() {
-	moves, set := m.moves[:m.count], m.set
-	m.count = 0
+	moves, set := m.moves, m.set
+	m.moves = m.room[:0]
 	if len(moves) == 0 || m.sourceBytes == 0 {
 		return
 	}
 	if set == nil {
 		set = best
 	}
-	for _, move := range moves {
-		if uint(move.to) >= uint(m.dstRows) || uint(move.from) >= uint(m.sourceRows) {
+	dstRows, sourceRows := uint(m.dstRows), uint(m.sourceRows)
+	for i := range moves {
+		if uint(moves[i].to) >= dstRows || uint(moves[i].from) >= sourceRows {
 			panic("reduce: a row is outside its array")
 		}
 	}
