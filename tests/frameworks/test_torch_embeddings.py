@@ -171,6 +171,16 @@ def test_an_unused_prefetch_does_not_hide_a_refusal(local):
         train()
 
 
+def test_steps_with_no_lookup_between_them_do_not_hide_a_refusal(local):
+    embedding = Embedding(None, 2, max_rows=2, store=local)
+    optimizer = EmbeddingOptimizer(embedding, gw.optim.SGD(lr=1.0))
+    losses = [embedding(torch.arange(count)).sum() for count in (50, 1, 1, 1)]
+    with pytest.raises(gw.ResourceError, match="refused"):
+        for loss in losses:
+            loss.backward()
+            optimizer.step()
+
+
 def test_admission_and_a_full_table(local):
     table = Embedding(None, 1, store=local, initializer="zeros", admit_after=2, max_rows=4)
     optimizer = EmbeddingOptimizer(table, gw.optim.SGD(lr=1))
