@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import jobs
 from benchmarks.compare import Scores, Versus, take_turns
-from benchmarks.embeddings_worker import BATCH, COLUMNS, TABLES, ZIPF_EXPONENT
+from benchmarks.embeddings_worker import BATCH, BATCHES, COLUMNS, TABLES, ZIPF_EXPONENT
 from benchmarks.report import Report, Settings
 
 WORKER = "benchmarks.embeddings_worker"
@@ -31,6 +31,9 @@ def run(settings: Settings) -> Report:
         commands[TORCHREC] = command(str(TORCHREC_PYTHON), "torchrec")
     with jobs.start(commands, workers) as started:
         contenders = {name: partial(job.seconds, "steps") for name, job in started.items()}
+        if not settings.quick:
+            # Our tables make a row at its first push, and the peers have made all of theirs already.
+            contenders[OURS](BATCHES)
         timings = take_turns(contenders, 2 if settings.quick else 8, settings)
         for name in started.keys() - {FLOOR}:
             started[name].ask("check", None)
