@@ -209,6 +209,7 @@ EXPORT(connect, (const gw_options *options, gw_reader *reader, gw_request *reque
 EXPORT(reader_close, (gw_reader reader), reader)
 EXPORT(reader_stats, (gw_reader reader, char *text, size_t capacity, size_t *length), reader, text, capacity, length)
 EXPORT(reader_token, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
+EXPORT(serve, (const char *checkpoint, const gw_options *options, gw_request *request), checkpoint, options, request)
 EXPORT(locate, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(key_exchange, (const char *private_key, const char *peer_key, char *text, size_t capacity, size_t *length),
        private_key, peer_key, text, capacity, length)

@@ -818,6 +818,12 @@ gw_status gw_reader_stats(gw_reader reader, char *text, size_t capacity,
 gw_status gw_reader_token(const gw_options *options, char *text, size_t capacity,
                           size_t *length);
 
+/* Serves a checkpoint to readers, with no job, and moves to each newer save in
+ * its folder. Of the options it reads the token and the rendezvous, which is by
+ * default a free port of loopback. It ends only if it is cancelled, or cannot begin. */
+gw_status gw_serve(const char *checkpoint, const gw_options *options,
+                   gw_request *request);
+
 /* ---- Passing a token ---------------------------------------------------- */
 
 /* X25519, for an adapter that must pass a token through a channel which others

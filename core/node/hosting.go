@@ -69,7 +69,7 @@ func hostOrStandBy(ctx context.Context, settings config.Config, invited *control
 
 // RunScheduler starts a dedicated scheduler.
 func RunScheduler(settings config.Config) (*Task, error) {
-	log := newLogger(settings)
+	log := NewLogger(settings)
 	ctx, cancel := context.WithCancel(context.Background())
 	task := NewTask(cancel)
 	service, err := hostScheduler(settings, config.Unset, log)

@@ -103,14 +103,15 @@ type Node struct {
 // errReleased stops a node whose job needs it no more.
 var errReleased = status.Errorf(status.Cancelled, "this process has left the job")
 
-func newLogger(settings config.Config) *slog.Logger {
+// NewLogger writes to standard error, and names the process.
+func NewLogger(settings config.Config) *slog.Logger {
 	log := slog.New(slog.NewTextHandler(signals.Stderr{}, &slog.HandlerOptions{Level: settings.LogLevel}))
 	return log.With("gradwire", settings.Role, "rank", settings.Rank, "host", host.Name())
 }
 
 func newNode(settings config.Config, private bool, simulator Simulator) (*Node, error) {
 	n := &Node{
-		Config: settings, Log: newLogger(settings), private: private, rendezvous: settings.Rendezvous, simulator: simulator,
+		Config: settings, Log: NewLogger(settings), private: private, rendezvous: settings.Rendezvous, simulator: simulator,
 		customers: map[uint64]*Customer{}, generations: map[uint64]uint64{}, absent: map[int]error{}, lost: map[int]bool{},
 		activity: activity{requests: map[string]uint64{}, delays: map[int]float64{}}, stopMetrics: func() {},
 	}

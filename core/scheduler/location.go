@@ -57,7 +57,7 @@ func (s *Scheduler) locate(id uint64) (*Location, error) {
 	}
 	found, holders := &Location{Group: id, Servers: slices.Clone(g.Servers), Contacts: map[int]Contact{}}, g.Servers
 	if g.placement != nil {
-		found.Map, holders = g.placement.current.updateFrom(nil), g.placement.current.Servers()
+		found.Map, holders = g.placement.current.Whole(), g.placement.current.Servers()
 	}
 	for _, node := range holders {
 		if g.placement == nil && !s.Live(node) {

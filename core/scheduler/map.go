@@ -91,6 +91,9 @@ type MapUpdate struct {
 
 var errMalformedMap = errors.New("a partition map is cut short or out of order")
 
+// Whole is the update that makes the map from nothing.
+func (m *Map) Whole() *MapUpdate { return m.updateFrom(nil) }
+
 // updateFrom describes the whole map if earlier is nil.
 func (m *Map) updateFrom(earlier *Map) *MapUpdate {
 	update := &MapUpdate{Label: m.Label, Version: m.Version, Epoch: m.Epoch, Replicas: m.Replicas, Members: m.Members, Failovers: m.Failovers}

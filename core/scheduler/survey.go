@@ -115,7 +115,7 @@ func (s *Scheduler) census() (pages []*Census) {
 	}
 	for _, id := range s.groupIDs() {
 		if p := s.groups[id].placement; p != nil {
-			pages[0].Maps = append(pages[0].Maps, p.current.updateFrom(nil))
+			pages[0].Maps = append(pages[0].Maps, p.current.Whole())
 		}
 	}
 	return pages

@@ -112,7 +112,7 @@ func (c *Compression) check(keys []Key) error {
 	dense := make(map[string]tensor.Spec, len(keys))
 	for i := range keys {
 		if keys[i].Table == nil {
-			dense[keys[i].label()] = keys[i].Spec
+			dense[keys[i].Label()] = keys[i].Spec
 		}
 	}
 	for holder := Servers; holder < len(c.Workers); holder++ {
@@ -135,12 +135,12 @@ func (c *Compression) checkCodecs() error {
 			return fmt.Errorf("the key of a codec: %w", err)
 		}
 		if _, err := compress.New(codec.Parameters); err != nil {
-			return fmt.Errorf("the compression of key %s: %w", key.label(), err)
+			return fmt.Errorf("the compression of key %s: %w", key.Label(), err)
 		}
-		if seen[key.label()] {
-			return fmt.Errorf("key %s has two codecs", key.label())
+		if seen[key.Label()] {
+			return fmt.Errorf("key %s has two codecs", key.Label())
 		}
-		seen[key.label()] = true
+		seen[key.Label()] = true
 	}
 	return nil
 }
@@ -153,9 +153,9 @@ func checkHolder(all []Feedback, holder int, dense map[string]tensor.Spec) error
 		if err := errors.Join(keyErr, specErr); err != nil {
 			return err
 		}
-		label := "key " + key.label()
-		if stored, found := dense[key.label()]; kept.AllReduce && key.Named {
-			label = fmt.Sprintf("the all-reduce %s of %v", key.label(), spec)
+		label := "key " + key.Label()
+		if stored, found := dense[key.Label()]; kept.AllReduce && key.Named {
+			label = fmt.Sprintf("the all-reduce %s of %v", key.Label(), spec)
 		} else if kept.AllReduce || !found || !stored.Equal(spec) {
 			return fmt.Errorf("there is no %s of %v", label, spec)
 		}

@@ -61,8 +61,8 @@ type Contents struct {
 	Compression *Compression
 }
 
-// label is the key as users write it, which tells 3 from "3".
-func (k *Key) label() string {
+// Label is the key as users write it, which tells 3 from "3".
+func (k *Key) Label() string {
 	if k.Named {
 		return strconv.Quote(k.Name)
 	}
@@ -134,7 +134,7 @@ func (c *Contents) check() error {
 	seen := make(map[string]bool, len(c.Keys))
 	for i := range c.Keys {
 		key := &c.Keys[i]
-		label := key.label()
+		label := key.Label()
 		if seen[label] {
 			return fmt.Errorf("key %s appears twice", label)
 		}

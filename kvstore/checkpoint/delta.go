@@ -126,7 +126,7 @@ func (p *patch) nextRow() error {
 	id := int64(binary.LittleEndian.Uint64(word[:]))
 	if err != nil || id < p.end/p.rowBytes || id >= p.of.Spec.Shape[0] {
 		file := p.of.Plane(IDs).entry.in.file
-		return cmp.Or(err, unusable(file.Name(), fmt.Errorf("row %d of key %s is out of order", id, p.of.label())))
+		return cmp.Or(err, unusable(file.Name(), fmt.Errorf("row %d of key %s is out of order", id, p.of.Label())))
 	}
 	p.left--
 	p.next = id * p.rowBytes

@@ -76,7 +76,7 @@ func TestAnyKeysRoundTrip(t *testing.T) {
 		return key
 	})
 	rapid.Check(t, func(t *rapid.T) {
-		want := &Contents{Keys: rapid.SliceOfNDistinct(key, 1, 20, func(k Key) string { return k.label() }).Draw(t, "keys")}
+		want := &Contents{Keys: rapid.SliceOfNDistinct(key, 1, 20, func(k Key) string { return k.Label() }).Draw(t, "keys")}
 		if err := save(directory, want); err != nil {
 			t.Fatal(err)
 		}

@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/gradwire/gradwire/core/base/status"
 )
@@ -17,8 +19,11 @@ import (
 type Reader struct {
 	// Contents are the latest save's.
 	Contents Contents
+	source   folder
+	text     []byte // of the manifest
 	manifest *manifest
 	layers   []*layer // the base, and then each delta
+	closing  sync.Once
 }
 
 // layer is what one save wrote.
@@ -28,10 +33,17 @@ type layer struct {
 	files   map[string]*dataFile // by role
 	// earlier has the index in the layer before of each key that is a delta.
 	earlier map[int]int
+	// sharers counts the readers that have it, less one.
+	sharers atomic.Int32
 }
 
 // Open reads and verifies every byte of the checkpoint in directory, in memory that grows only with the number of keys.
 func Open(ctx context.Context, directory string) (*Reader, error) {
+	return OpenAfter(ctx, directory, nil)
+}
+
+// OpenAfter is Open, but does not read again the saves that an open reader has verified.
+func OpenAfter(ctx context.Context, directory string, previous *Reader) (*Reader, error) {
 	if directory == "" {
 		return nil, status.Errorf(status.Argument, "cannot load the checkpoint: the folder's name is empty")
 	}
@@ -44,8 +56,8 @@ func Open(ctx context.Context, directory string) (*Reader, error) {
 		return nil, unusable(source.path(manifestName), err)
 	}
 	for {
-		reader := &Reader{}
-		failure := reader.open(ctx, source, text)
+		reader := &Reader{source: source, text: text}
+		failure := reader.open(ctx, source, text, previous)
 		if failure == nil {
 			return reader, nil
 		}
@@ -59,11 +71,21 @@ func Open(ctx context.Context, directory string) (*Reader, error) {
 	}
 }
 
-func (r *Reader) open(ctx context.Context, source folder, text []byte) (err error) {
+func (r *Reader) open(ctx context.Context, source folder, text []byte, previous *Reader) (err error) {
 	if r.manifest, err = decodeManifest(text); err != nil {
 		return unusable(source.path(manifestName), err)
 	}
-	for _, files := range r.manifest.layers() {
+	var earlier []Key
+	verified := 0
+	for i, files := range r.manifest.layers() {
+		if i == verified {
+			if kept := previous.shared(i, r.manifest); kept != nil {
+				r.layers = append(r.layers, kept)
+				earlier = kept.keys
+				verified++
+				continue
+			}
+		}
 		opened := &layer{files: map[string]*dataFile{}}
 		r.layers = append(r.layers, opened)
 		for _, role := range slices.Sorted(maps.Keys(files)) {
@@ -74,8 +96,8 @@ func (r *Reader) open(ctx context.Context, source folder, text []byte) (err erro
 			opened.files[role] = data
 		}
 	}
-	var earlier []Key
-	for i, next := range r.layers {
+	for i := verified; i < len(r.layers); i++ {
+		next := r.layers[i]
 		listed, listing, err := r.readCatalog(ctx, next, source.path(manifestName))
 		if err != nil {
 			return err
@@ -131,13 +153,13 @@ func (r *Reader) readCatalog(ctx context.Context, of *layer, manifestPath string
 func follow(earlier, keys []Key) (map[int]int, error) {
 	byLabel, found := make(map[string]int, len(earlier)), map[int]int{}
 	for i := range earlier {
-		byLabel[earlier[i].label()] = i
+		byLabel[earlier[i].Label()] = i
 	}
 	for i := range keys {
 		if key := &keys[i]; key.Delta != nil {
-			before, known := byLabel[key.label()]
+			before, known := byLabel[key.Label()]
 			if !known || !key.follows(&earlier[before]) {
-				return nil, fmt.Errorf("its delta of key %s does not follow from the save before", key.label())
+				return nil, fmt.Errorf("its delta of key %s does not follow from the save before", key.Label())
 			}
 			found[i] = before
 		}
@@ -170,8 +192,13 @@ func (l *layer) verify(ctx context.Context, listing string) error {
 }
 
 // Close releases the files. It may be called more than once.
-func (r *Reader) Close() {
+func (r *Reader) Close() { r.closing.Do(r.release) }
+
+func (r *Reader) release() {
 	for _, held := range r.layers {
+		if held.sharers.Add(-1) >= 0 {
+			continue
+		}
 		for _, data := range held.files {
 			data.file.Close()
 		}

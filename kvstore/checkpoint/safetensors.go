@@ -52,7 +52,7 @@ func nameTensors(keys []Key) []string {
 		}
 	}
 	for _, i := range others {
-		natural := keys[i].label()
+		natural := keys[i].Label()
 		if keys[i].Named {
 			natural = strings.ToValidUTF8(keys[i].Name, "\uFFFD")
 		}

@@ -77,3 +77,12 @@ func (h Head) BlockSize(block int) int {
 	}
 	return int(min(h.ManifestBytes-int64(block-h.ArrayBlocks())*BlockBytes, BlockBytes))
 }
+
+// Fingerprinter takes a fingerprint piece by piece. The zero value is ready.
+type Fingerprinter struct{ hash xxh3.Hasher }
+
+// Add takes the next bytes.
+func (f *Fingerprinter) Add(data []byte) { _, _ = f.hash.Write(data) }
+
+// Sum is FingerprintOf all that was added.
+func (f *Fingerprinter) Sum() Fingerprint { return f.hash.Sum128().Bytes() }

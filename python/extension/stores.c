@@ -263,6 +263,15 @@ static PyObject *run_role(PyObject *args, __typeof__(gw_run_server) start) {
 FUNCTION(gw_run_server) { return run_role(args, gw_run_server); }
 FUNCTION(gw_run_scheduler) { return run_role(args, gw_run_scheduler); }
 
+FUNCTION(gw_serve) {
+  Call call = {0};
+  const char *checkpoint;
+  PyObject *given;
+  gw_options options;
+  if (!PyArg_ParseTuple(args, "yO", &checkpoint, &given) || !read_options(&call.loan, given, &options)) return call_abandon(&call);
+  return RUN(&call, gw_serve(checkpoint, &options, &call.request));
+}
+
 FUNCTION(gw_drain) { return PyArg_ParseTuple(args, "") ? none_or_raise(WITHOUT_GIL(gw_drain())) : NULL; }
 
 FUNCTION(gw_shutdown) {
@@ -287,4 +296,5 @@ PyMethodDef store_functions[] = {
     ENTRY(gw_rank),             ENTRY(gw_num_workers),   ENTRY(gw_num_servers),    ENTRY(gw_customer_id),
     ENTRY(gw_num_dead_nodes),   ENTRY(gw_set_timeout),   ENTRY(gw_get_timeout),    ENTRY(gw_role),
     ENTRY(gw_run_server),       ENTRY(gw_run_scheduler), ENTRY(gw_shutdown),       ENTRY(gw_quiesce),
-    ENTRY(gw_key_exchange),     ENTRY(gw_locate),        ENTRY(gw_drain),          {0}};
+    ENTRY(gw_key_exchange),     ENTRY(gw_locate),        ENTRY(gw_drain),          ENTRY(gw_serve),
+    {0}};

@@ -152,6 +152,19 @@ func (f *File) Write(offsets []int64, data []byte) error {
 
 // Read fills into with an equal part from each offset.
 func (f *File) Read(offsets []int64, into []byte) error {
+	if err := f.read(offsets, into); err != nil {
+		return unreadable(f.folder, err)
+	}
+	return nil
+}
+
+// ReadFrom is Read for any open file. Its error is the system's.
+func ReadFrom(file *os.File, offsets []int64, into []byte) error {
+	defer runtime.KeepAlive(file)
+	return (&File{descriptor: int(file.Fd())}).read(offsets, into)
+}
+
+func (f *File) read(offsets []int64, into []byte) error {
 	size := len(into) / max(1, len(offsets))
 	return inShares(len(offsets), func(first, end int) error { return f.readShare(offsets[first:end], into[first*size:end*size]) })
 }
@@ -167,7 +180,7 @@ func (f *File) readShare(offsets []int64, into []byte) error {
 	}
 	for _, run := range slow {
 		if err := f.move(unix.Pread, run); err != nil {
-			return unreadable(f.folder, err)
+			return err
 		}
 	}
 	return nil
@@ -202,6 +215,24 @@ func (f *File) move(call func(descriptor int, data []byte, offset int64) (int, e
 		run = span{run.offset + int64(moved), run.data[moved:]}
 	}
 	return nil
+}
+
+// Map gives zeroed memory that the kernel may move to a file in folder. buffer.Unmap frees both.
+func Map(folder string, bytes int) ([]byte, error) {
+	file, err := Create(folder)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if err := file.Grow(int64(bytes)); err != nil {
+		return nil, err
+	}
+	memory, err := unix.Mmap(file.descriptor, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, unwritable(folder, err)
+	}
+	_ = unix.Madvise(memory, unix.MADV_DONTFORK)
+	return memory, nil
 }
 
 // Close frees the file's space.

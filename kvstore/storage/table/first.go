@@ -1,6 +1,11 @@
 package table
 
-import "math"
+import (
+	"math"
+
+	"github.com/gradwire/gradwire/core/base/tensor"
+	"github.com/gradwire/gradwire/core/reduce"
+)
 
 // First values are a format: a checkpoint leaves out the rows that were never pushed, so they must have the same
 // bits on every CPU and in every release. Each is made from integers by one multiplication and one addition.
@@ -72,5 +77,18 @@ func (s *Spec) firstValue(id int64, row []float32) {
 				row[i+1] = place(mean, unit, normalDraw(uint32(word>>32)))
 			}
 		}
+	}
+}
+
+// ReadAbsent gives what an id that has no row reads as. narrowed has room for a row as it is stored.
+func (s *Spec) ReadAbsent(id int64, row []float32, narrowed []byte) {
+	if s.admits() {
+		clear(row)
+		return
+	}
+	s.firstValue(id, row)
+	if s.DType != Float32 {
+		reduce.Narrow(s.DType.DType(), narrowed, tensor.BytesOf(row))
+		reduce.Widen(s.DType.DType(), tensor.BytesOf(row), narrowed)
 	}
 }

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import gradwire as gw
 from gradwire import bench, roles
-from gradwire._cli import doctor, inspecting, linking, top
+from gradwire._cli import doctor, inspecting, linking, serving, top
 from gradwire.launch import Job, cluster, dmlc, hostfile, joining, limits, run_job
 from gradwire.launch.remote import Ssh
 
@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", _inspect, "verify a checkpoint, and list its keys, shapes, rows and optimizers")
     inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that was saved to")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    serving.add_options(command("serve", serving.run, "serve a checkpoint to readers, and follow newer saves there"))
     _add_config_options(command("config", _config, "print the flags that build a C or C++ program against gradwire"))
     return parser
 
