@@ -795,6 +795,17 @@ gw_status gw_command_reply(gw_request request, int32_t server, void *reply,
 
 /* ---- Readers ------------------------------------------------------------ */
 
+/* A named, contiguous array of any element type. Only its bytes are moved. */
+typedef struct gw_array {
+  size_t struct_size;
+  const char *name;  /* UTF-8, at most 1024 bytes. */
+  const char *dtype; /* Any name, such as "bfloat16". */
+  void *data;        /* May be NULL if bytes is 0. */
+  size_t bytes;
+  const int64_t *shape; /* May be NULL if ndim is 0. */
+  int64_t ndim;         /* At most 32. */
+} gw_array;
+
 /* A reader reads one store from outside its job, and holds nobody up. Its
  * requests may be cancelled, and it stays usable after any failure. */
 typedef uint64_t gw_reader;

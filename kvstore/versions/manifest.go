@@ -14,6 +14,7 @@ import (
 
 // The limits of a version.
 const (
+	MaxBytes         = 1 << 42
 	MaxArrays        = 1 << 20
 	MaxNameBytes     = 1024
 	MaxManifestBytes = 256 << 20
