@@ -205,6 +205,7 @@ EXPORT(command_reply, (gw_request request, int32_t server, void *reply, size_t c
 EXPORT(role, (int32_t *role), role)
 EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, roles, count)
 EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
+EXPORT(publish, (gw_store store, size_t count, const gw_array *arrays, int64_t *version, gw_request *request), store, count, arrays, version, request)
 EXPORT(connect, (const gw_options *options, gw_reader *reader, gw_request *request), options, reader, request)
 EXPORT(reader_close, (gw_reader reader), reader)
 EXPORT(reader_stats, (gw_reader reader, char *text, size_t capacity, size_t *length), reader, text, capacity, length)

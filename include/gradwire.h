@@ -806,6 +806,14 @@ typedef struct gw_array {
   int64_t ndim;         /* At most 32. */
 } gw_array;
 
+/* Makes the arrays the store's next version, which readers fetch. Any one worker
+ * calls it, and no other takes part. Versions count from 1. `*version` is set when
+ * the request completes, and until then the arrays must not change. If a server
+ * has no room, it returns GW_ERR_RESOURCE and readers still get the last version.
+ * Cancelling it fails the store. */
+gw_status gw_publish(gw_store store, size_t count, const gw_array *arrays,
+                     int64_t *version, gw_request *request);
+
 /* A reader reads one store from outside its job, and holds nobody up. Its
  * requests may be cancelled, and it stays usable after any failure. */
 typedef uint64_t gw_reader;

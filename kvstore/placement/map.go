@@ -43,3 +43,16 @@ func SpreadMap(partitions, servers int) (spread Map) {
 	}
 	return spread
 }
+
+// OnePerOwner lists the first partition of every server's first loop, then those of the second loops, and so on.
+func (m Map) OnePerOwner() (partitions []int) {
+	seen := map[Owner]bool{}
+	for partition, owner := range m.Owners {
+		if !seen[owner] {
+			seen[owner] = true
+			partitions = append(partitions, partition)
+		}
+	}
+	slices.SortStableFunc(partitions, func(a, b int) int { return m.Owners[a].Loop - m.Owners[b].Loop })
+	return partitions
+}

@@ -47,6 +47,7 @@ var kinds = []Message{
 	(*Skip)(nil), (*Measure)(nil), (*Measured)(nil), (*Clip)(nil),
 	(*Doubt)(nil), (*Poll)(nil), (*Standing)(nil), (*Resolution)(nil),
 	(*Update)(nil), (*Transaction)(nil), (*Decision)(nil), (*Failed)(nil), (*Write)(nil), (*Choice)(nil), (*Ledger)(nil),
+	(*PutBlock)(nil), (*Publish)(nil), (*Numbered)(nil), (*Orphaned)(nil), (*Fate)(nil),
 }
 
 func kindOf(message Message) int {

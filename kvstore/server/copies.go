@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/published"
 	"github.com/gradwire/gradwire/kvstore/replica"
 	"github.com/gradwire/gradwire/kvstore/server/directory"
 	"github.com/gradwire/gradwire/kvstore/shard"
@@ -21,6 +22,7 @@ import (
 const (
 	catalogObject = iota
 	lastStepsObject
+	versionsObject
 	firstKeyObject
 )
 
@@ -39,8 +41,9 @@ type copies struct {
 
 // partition is one copy of one partition.
 type partition struct {
-	parts   map[uint32]*shard.Copy // by key ID
-	catalog directory.Catalog
+	parts     map[uint32]*shard.Copy // by key ID
+	catalog   directory.Catalog
+	published *published.Part
 	// lastSteps has, by member, the steps that it had ended when it closed a store that is not elastic.
 	lastSteps map[int]uint32
 }
@@ -63,7 +66,7 @@ func (c *copies) remap(m *scheduler.Map) {
 
 func (c *copies) partition(number int) *partition {
 	if c.partitions[number] == nil {
-		c.partitions[number] = &partition{parts: map[uint32]*shard.Copy{}, lastSteps: map[int]uint32{}}
+		c.partitions[number] = &partition{parts: map[uint32]*shard.Copy{}, published: published.New(), lastSteps: map[int]uint32{}}
 	}
 	return c.partitions[number]
 }
@@ -76,6 +79,8 @@ func (c *copies) Apply(number int, record replica.Record, tag any) (err error) {
 		err = p.catalog.Apply(record.Meta)
 	case lastStepsObject:
 		err = p.takeLastSteps(record.Meta)
+	case versionsObject:
+		err = p.published.Apply(published.Record{Meta: record.Meta, Payload: record.Payload})
 	default:
 		proposer, _ := tag.(*hosted)
 		err = c.applyToPart(number, uint32(record.Object-firstKeyObject), shard.Record{Meta: record.Meta, Payload: record.Payload}, proposer)
@@ -137,7 +142,7 @@ func (c *copies) Ready(int) { c.epoch.advance() }
 
 // Objects implements replica.State.
 func (c *copies) Objects(number int) []uint64 {
-	objects := []uint64{catalogObject, lastStepsObject}
+	objects := []uint64{catalogObject, lastStepsObject, versionsObject}
 	for _, key := range slices.Sorted(maps.Keys(c.partition(number).parts)) {
 		objects = append(objects, firstKeyObject+uint64(key))
 	}
@@ -153,6 +158,8 @@ func (c *copies) Snapshot(number int, object uint64) (head replica.Record, body 
 		head.Meta = p.catalog.Encode()
 	case object == lastStepsObject:
 		head.Meta = encodeLastSteps(p.lastSteps)
+	case object == versionsObject:
+		head.Meta, body = p.published.Snapshot()
 	case part == nil:
 		return head, nil, false, nil
 	default:
@@ -165,6 +172,9 @@ func (c *copies) Snapshot(number int, object uint64) (head replica.Record, body 
 
 // Restore implements replica.State.
 func (c *copies) Restore(number int, head replica.Record) (replica.Restorer, error) {
+	if head.Object == versionsObject {
+		return c.partition(number).published.Restore(head.Meta, c.workspace.Pool)
+	}
 	if head.Object < firstKeyObject {
 		return nil, c.Apply(number, head, nil)
 	}
@@ -181,6 +191,7 @@ func (c *copies) Discard(number int) {
 	for _, part := range c.partition(number).parts {
 		part.Free()
 	}
+	c.partition(number).published.Free()
 	delete(c.partitions, number)
 }
 
@@ -216,6 +227,7 @@ func (c *copies) fail(cause error) {
 
 func (c *copies) storedBytes() (bytes int) {
 	for _, p := range c.partitions {
+		bytes += p.published.Bytes()
 		for _, part := range p.parts {
 			bytes += part.Bytes()
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/placement"
 	"github.com/gradwire/gradwire/kvstore/protocol"
+	"github.com/gradwire/gradwire/kvstore/published"
 	"github.com/gradwire/gradwire/kvstore/server/directory"
 	"github.com/gradwire/gradwire/kvstore/shard"
 )
@@ -32,6 +33,9 @@ type group struct {
 	fences []fence
 	// directory is nil unless this loop owns its partition.
 	directory *directory.Directory
+	// published has the versions of a group with one copy, by partition. The fates of orphans have been asked for.
+	published map[int]*published.Part
+	orphans   map[orphan]bool
 	failure   error
 }
 
@@ -53,6 +57,7 @@ func newGroup(s *Server, id uint64, spec protocol.GroupSpec, routes Routes) *gro
 	g := &group{
 		Group: shard.NewGroup(spec, &s.site.Loop.Pool), server: s, id: id, routes: routes,
 		members: make([]member, len(spec.Members)), positions: map[int]int{}, shards: map[shardID]*hosted{},
+		published: map[int]*published.Part{}, orphans: map[orphan]bool{},
 	}
 	g.Server = s.site.Name(s.site.Node.ID)
 	g.Programmed = s.program.takes(UpdateEvent)
@@ -147,7 +152,7 @@ func (g *group) receive(from *loop.Peer, address protocol.Address, message proto
 func isFromPart(message protocol.Message) bool {
 	switch message.(type) {
 	case *protocol.Received, *protocol.Certified, *protocol.Ballot, *protocol.Outcome, *protocol.Drop,
-		*protocol.Doubt, *protocol.Poll, *protocol.Standing, *protocol.Resolution:
+		*protocol.Doubt, *protocol.Poll, *protocol.Standing, *protocol.Resolution, *protocol.Orphaned, *protocol.Fate:
 		return true
 	}
 	return false
@@ -155,6 +160,12 @@ func isFromPart(message protocol.Message) bool {
 
 // receiveFromPart ignores what is for a part that a departed creator never made.
 func (g *group) receiveFromPart(address protocol.Address, message protocol.Message) error {
+	switch message := message.(type) {
+	case *protocol.Orphaned:
+		return g.decideOrphan(address.Partition, *message)
+	case *protocol.Fate:
+		return g.settleOrphan(address.Partition, message.Numbered)
+	}
 	id := idOf(address.Key, address.Partition)
 	h := g.shards[id]
 	if h == nil {
@@ -178,6 +189,8 @@ func (g *group) receiveFromMember(sender int, address protocol.Address, message 
 		return g.stepDirectory(sender, address.Ticket, message)
 	case *protocol.Create:
 		return g.create(address.Partition, message.Layout)
+	case *protocol.PutBlock, *protocol.Publish, *protocol.Numbered:
+		return g.receiveFromPublisher(sender, address, message)
 	case *protocol.EndStep:
 		g.endStep(sender, message.Step)
 	case *protocol.Fence:
@@ -278,6 +291,7 @@ func (g *group) findDeparted() {
 			g.perform(g.directory.Changed())
 		}
 	}
+	g.findOrphans()
 	g.passFences()
 }
 
@@ -342,6 +356,9 @@ func (g *group) free() {
 	g.active = nil
 	for _, h := range g.shards {
 		h.free()
+	}
+	for _, part := range g.published {
+		part.Free()
 	}
 	for i := range g.members {
 		g.members[i].departed()

@@ -16,7 +16,7 @@ type readers struct{ node *node.Node }
 
 // InstallReaders gives a node's gateway its handlers. It is for node.Process.Install.
 func InstallReaders(n *node.Node) {
-	_ = readers{n}
+	readers{n}.installVersions(n.Readers)
 }
 
 // onGroup runs work under the lock of the loop that serves a partition. The group is nil if no member has used that loop yet.

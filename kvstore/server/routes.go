@@ -52,3 +52,12 @@ func (r Routes) Loops() (loops []scheduler.Copy) {
 	}
 	return loops
 }
+
+// VersionPartitions lists those that hold a store's versions: one for each loop that keys are balanced for, with the
+// servers in turn. It is the same in every epoch and for every size, so a block is always where its last content is.
+func VersionPartitions(site *node.Site, servers []int, routes Routes) []int {
+	if routes.Epoch == protocol.StaticEpoch {
+		return staticMap(site, servers).OnePerOwner()
+	}
+	return placement.SpreadMap(len(routes.Primaries), len(servers)).OnePerOwner()
+}

@@ -33,6 +33,9 @@ type Server struct {
 	posts, answers protocol.Encoder
 	effects        shard.Effects
 	closedRounds   uint64
+	deltaScratch   []byte
+	// versionAwaited is nil unless a reader has asked for the newest version since that was numbered.
+	versionAwaited chan struct{}
 }
 
 // Install is for node.Process.InstallServer.
@@ -109,6 +112,9 @@ func (s *Server) StoredBytes() (bytes int) {
 	for _, g := range s.groups {
 		for _, h := range g.shards {
 			bytes += h.shard.Bytes()
+		}
+		for _, part := range g.published {
+			bytes += part.Bytes()
 		}
 	}
 	for _, c := range s.replicated {

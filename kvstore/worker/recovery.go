@@ -89,6 +89,7 @@ func (s *Store) loopReady() error {
 	}
 	r.unsent = 1
 	s.eachChannel((*channel).replay)
+	s.publisher.sender.replay()
 	s.reopenWindows()
 	s.replayed()
 	return nil

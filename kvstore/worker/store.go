@@ -65,6 +65,7 @@ type Store struct {
 	tickets         uint64
 	exclusion       *exclusion // of the latest procedure that has the whole store, until it ends
 	saving          *backgroundSave
+	publisher       publisher
 	holding         []*keyProcedure // that hold calls up, oldest first
 	// restoring has the residuals that wait for their key's next push.
 	restoring map[Key]*keySnapshot
