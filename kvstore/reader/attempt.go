@@ -4,14 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/gradwire/gradwire/core/gateway"
 	"github.com/gradwire/gradwire/core/transport/handshake"
-	"github.com/gradwire/gradwire/kvstore/reads"
 )
 
 // Attempt is one try of a call, with one set of routes. It is safe for concurrent use.
@@ -49,6 +47,7 @@ func (a *Attempt) Client(address string) (*gateway.Client, error) {
 		if err != nil {
 			return nil, fmt.Errorf("cannot reach the server at %s: %w", address, err)
 		}
+		a.reader.links.note(toServer, address, client)
 	}
 	client.SetPatience(a.patience)
 	a.mutex.Lock()
@@ -112,7 +111,7 @@ func (c *idleClients) keepOnly(routes *Routes) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	for address, clients := range c.byAddress {
-		if !slices.ContainsFunc(routes.Partitions, func(route reads.Route) bool { return route.Address == address }) {
+		if !routes.has(address) {
 			for _, client := range clients {
 				client.Close()
 			}

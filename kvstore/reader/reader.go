@@ -8,7 +8,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
@@ -19,6 +21,7 @@ import (
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/handshake"
 	"github.com/gradwire/gradwire/kvstore/reads"
+	"github.com/gradwire/gradwire/kvstore/relay"
 )
 
 // firstPatience is how long a host may be silent before the reader asks whether it has been replaced.
@@ -36,6 +39,13 @@ type Reader struct {
 	cancel context.CancelCauseFunc
 	calls  sync.WaitGroup
 	idle   idleClients
+	links  links
+
+	manifest atomic.Pointer[knownManifest]
+	// peers dials the readers that it follows, and host answers those that follow it.
+	peers  *gateway.Dialer
+	host   *relay.Host
+	timing relayTiming
 
 	// finding is held while the scheduler is asked, and guards finder.
 	finding chan struct{}
@@ -50,6 +60,10 @@ type Routes struct {
 	Job handshake.JobID
 	// Partitions are by number.
 	Partitions []reads.Route
+}
+
+func (r *Routes) has(address string) bool {
+	return slices.ContainsFunc(r.Partitions, func(route reads.Route) bool { return route.Address == address })
 }
 
 // New makes a reader that has yet to connect. It finds a job on this host, and its token, as a survey does.
@@ -69,6 +83,10 @@ func New(arguments config.Arguments, customer int64, getenv func(string) string)
 	if r.dialer, err = gateway.NewDialer(settings); err != nil {
 		return nil, err
 	}
+	if r.peers, err = gateway.NewDialer(settings); err != nil {
+		return nil, err
+	}
+	r.host, r.timing = relay.NewHost(settings), usualTiming
 	r.finder = control.Finder{Settings: settings, Dialer: r.dialer, Customer: max(customer, 0)}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r, nil
@@ -86,6 +104,7 @@ func (r *Reader) Close() {
 	r.mutex.Unlock()
 	r.calls.Wait()
 	r.idle.close()
+	r.host.Close()
 }
 
 // Enter begins a call, which must touch its caller's memory only until it calls leave. The context ends with Close too.
@@ -198,6 +217,7 @@ func (r *Reader) reroute(ctx context.Context, stale *Routes, s *search, cause er
 	r.routes = fresh
 	r.mutex.Unlock()
 	r.idle.keepOnly(fresh)
+	r.links.forget(func(link Link) bool { return link.Peer == toServer && !fresh.has(link.Address) })
 	return fresh, cause
 }
 
@@ -221,15 +241,4 @@ func (r *Reader) verdict(ctx context.Context, what string, s *search, err error,
 		return status.Errorf(status.Timeout, "%s took over %v: %v", where, r.Settings.Timeout, err)
 	}
 	return nil
-}
-
-// Stats are a reader's counters.
-type Stats struct {
-	BytesSent     uint64 `json:"bytes_sent"`
-	BytesReceived uint64 `json:"bytes_received"`
-}
-
-// Stats reads the counters.
-func (r *Reader) Stats() Stats {
-	return Stats{r.dialer.Traffic.Sent.Load(), r.dialer.Traffic.Received.Load()}
 }

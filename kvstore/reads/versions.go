@@ -1,6 +1,10 @@
 package reads
 
-import "github.com/gradwire/gradwire/kvstore/versions"
+import (
+	"time"
+
+	"github.com/gradwire/gradwire/kvstore/versions"
+)
 
 // Requests about published versions. The primary of protocol.DirectoryPartition answers Latest.
 
@@ -8,6 +12,8 @@ import "github.com/gradwire/gradwire/kvstore/versions"
 type Latest struct {
 	At
 	NewerThan int64
+	// Within shortens the wait, unless it is zero.
+	Within time.Duration `json:",omitempty"`
 }
 
 // Found has a Number of 0 if nothing is published. That may also be at or below what was asked for.
