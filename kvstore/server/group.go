@@ -235,6 +235,21 @@ func (g *group) create(partition int, layout *protocol.Layout) error {
 	return nil
 }
 
+// pruneActive drops the idle shards that come before the first busy ones. Only the end of a step empties the list, so
+// in a program that has no steps it would come to hold every key.
+func (g *group) pruneActive() {
+	busy := 0
+	g.active = slices.DeleteFunc(g.active, func(h *hosted) bool {
+		if busy < mostInspected {
+			h.active = h.shard.Active()
+		}
+		if h.active {
+			busy++
+		}
+		return !h.active
+	})
+}
+
 func (g *group) endStep(member int, ended uint32) {
 	g.Membership.End(member, ended)
 	active := g.active

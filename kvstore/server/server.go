@@ -9,6 +9,7 @@ import (
 	"iter"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/gradwire/gradwire/core/loop"
 	"github.com/gradwire/gradwire/core/node"
@@ -36,6 +37,9 @@ type Server struct {
 	deltaScratch   []byte
 	// versionAwaited is nil unless a reader has asked for the newest version since that was numbered.
 	versionAwaited chan struct{}
+	// storedBytes stands for the sum over all parts until storedUntil.
+	storedBytes int
+	storedUntil time.Time
 }
 
 // Install is for node.Process.InstallServer.
@@ -107,9 +111,16 @@ func (s *Server) Close() {
 	}
 }
 
-// StoredBytes implements node.Server. It counts backups too.
+// StoredBytes implements node.Server. It counts backups too. Monitors ask every second, and adding up a million parts can
+// take that long. So a sum of many parts is reused, until it has cost a hundredth of the loop's time.
 func (s *Server) StoredBytes() (bytes int) {
+	const manyParts = 1 << 16
+	begun, parts := s.site.Now(), 0
+	if begun.Before(s.storedUntil) {
+		return s.storedBytes
+	}
 	for _, g := range s.groups {
+		parts += len(g.shards)
 		for _, h := range g.shards {
 			bytes += h.shard.Bytes()
 		}
@@ -118,7 +129,14 @@ func (s *Server) StoredBytes() (bytes int) {
 		}
 	}
 	for _, c := range s.replicated {
+		for _, p := range c.partitions {
+			parts += len(p.parts)
+		}
 		bytes += c.storedBytes()
+	}
+	if parts >= manyParts {
+		s.storedBytes = bytes
+		s.storedUntil = begun.Add(100 * s.site.Now().Sub(begun))
 	}
 	return bytes
 }
@@ -139,6 +157,7 @@ func (s *Server) OpenRounds() iter.Seq[scheduler.Wait] {
 			}
 		}
 		for _, g := range groups {
+			g.pruneActive()
 			for i, inspected := 0, 0; g.failure == nil && i < len(g.active) && inspected < mostInspected; i++ {
 				if !g.active[i].shard.Active() {
 					continue
