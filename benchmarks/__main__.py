@@ -48,11 +48,11 @@ SECTIONS = {
     "mxnet_store": "a pushpull from MXNet and from NumPy, beside MXNet's native dist_sync",
     "sparse": "a pull and push of rows, beside MXNet's native dist_sync, on ten times the rows, and memory",
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
-    "many_keys": "init, a step, a save and a load of a million small keys; needs 12 GB, and runs only if named",
+    "many_keys": "init, a step, a save and a load of a million small keys; needs 15 GB, and runs only if named",
     "embeddings": "a step of 26 embedding tables, beside TorchRec and beside DDP with sparse gradients",
     "tiers": "a step on a table with a tenth of its bytes in memory, or with 16-bit rows, beside float32 in memory",
     "tiers_memory": "the server's peak while a table ten times max_memory trains, saves and loads; runs only if named",
-    "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 12 GB of disk, and runs only if named",
+    "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 15 GB of disk, and runs only if named",
     "memory": "peak memory, growth over many calls, and CPU use when idle",
 }
 USUAL_SECTIONS = [name for name in SECTIONS if name not in ("chaos", "tiers_memory", "huge_table")]
