@@ -131,7 +131,6 @@ func (l *lockstep) pause() error {
 	var barrier *node.Meeting
 	// A round that every member has pushed to must be applied first, so no push may stay parked.
 	_ = l.do(func() (*node.Request, error) {
-		l.store.skipUnpushed()
 		drained := &milestone{name: l.verb, servers: l.store.servers()}
 		l.store.Begin(&drained.Request, drained)
 		l.store.drain(func() { drained.Complete(nil) })
@@ -149,6 +148,11 @@ func (l *lockstep) pause() error {
 
 // meet is a barrier with one outcome: a failure that it reports to any member ends the procedure for all.
 func (l *lockstep) meet() error {
+	// Only the first barrier skips. At a load's last, this worker may have heard of only some of the discarded rounds.
+	_ = l.locked(func() error { // A store that has failed refuses the barrier too.
+		l.store.skipUnpushed()
+		return nil
+	})
 	earlier := l.pause()
 	failed, cancelled, err := l.poll(earlier != nil, l.ctx.Err() != nil)
 	if err == nil && failed < 0 && cancelled {
