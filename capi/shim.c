@@ -208,6 +208,8 @@ EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *
 EXPORT(publish, (gw_store store, size_t count, const gw_array *arrays, int64_t *version, gw_request *request), store, count, arrays, version, request)
 EXPORT(connect, (const gw_options *options, gw_reader *reader, gw_request *request), options, reader, request)
 EXPORT(reader_close, (gw_reader reader), reader)
+EXPORT(reader_fetch, (gw_reader reader, size_t count, const gw_array *arrays, int64_t newer_than, double timeout, int64_t *version, gw_request *request), reader, count, arrays, newer_than, timeout, version, request)
+EXPORT(reader_describe, (gw_reader reader, int64_t newer_than, double timeout, char *text, size_t capacity, size_t *length), reader, newer_than, timeout, text, capacity, length)
 EXPORT(reader_stats, (gw_reader reader, char *text, size_t capacity, size_t *length), reader, text, capacity, length)
 EXPORT(reader_token, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(serve, (const char *checkpoint, const gw_options *options, gw_request *request), checkpoint, options, request)

@@ -828,7 +828,26 @@ gw_status gw_connect(const gw_options *options, gw_reader *reader,
 /* Blocks until its requests have been cancelled, and frees the handle. */
 gw_status gw_reader_close(gw_reader reader);
 
-/* A JSON object of its counters: "bytes_sent" and "bytes_received". */
+/* Fills the arrays with the newest version, and sets `*version`, which is
+ * borrowed as they are. It reads them too, and gets only what differs.
+ *
+ * It returns GW_ERR_TIMEOUT if no version after `newer_than` appears within
+ * `timeout` seconds (if negative, the reader's), and GW_ERR_MISMATCH if the
+ * names, dtypes or shapes differ. Arrays may share all of their memory or none.
+ * A failure leaves `*version` alone if nothing was written. Otherwise it sets it
+ * to -1, and the arrays hold a mix of versions until a fetch succeeds. */
+gw_status gw_reader_fetch(gw_reader reader, size_t count, const gw_array *arrays,
+                          int64_t newer_than, double timeout, int64_t *version,
+                          gw_request *request);
+
+/* Blocks as a fetch waits. The JSON has the newest "version", and its "arrays",
+ * each with a "name", "dtype" and "shape". Each call may find a newer one. */
+gw_status gw_reader_describe(gw_reader reader, int64_t newer_than, double timeout,
+                             char *text, size_t capacity, size_t *length);
+
+/* A JSON object: "bytes_sent", "bytes_received" (which is "bytes_from_servers"
+ * and "bytes_from_readers"), "bytes_relayed", and "links", each with its "peer",
+ * "address" and whether it is "encrypted". */
 gw_status gw_reader_stats(gw_reader reader, char *text, size_t capacity,
                           size_t *length);
 

@@ -94,7 +94,7 @@ func (r *Reader) withNewest(ctx context.Context, what string, newerThan int64, t
 	var absence error // is no failure of the attempt, whose connections are worth keeping
 	err := r.Retry(ctx, what, func(attempt *Attempt) error {
 		version := newPinned(attempt)
-		for {
+		for lost := int64(0); ; lost = version.Number {
 			if err := version.await(newerThan, began.Add(timeout)); err != nil {
 				return err
 			}
@@ -104,7 +104,7 @@ func (r *Reader) withNewest(ctx context.Context, what string, newerThan int64, t
 			}
 			unanswered.Stop()
 			err := version.pin()
-			if errors.Is(err, errGone) && setbacks.judge(err) == err {
+			if errors.Is(err, errGone) && version.Number != lost && !isFinal(setbacks.judge(err)) {
 				continue // The connections are in order, and new ones would lose the next race too.
 			}
 			if err == nil {

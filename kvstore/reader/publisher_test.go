@@ -157,7 +157,7 @@ func (p *publisher) latest(_ *gateway.Session, request *reads.Latest, _ []byte) 
 				found.Head = p.history[len(p.history)-1].head
 			}
 		})
-		if found.Number > request.NewerThan || time.Since(began) > min(request.Within, gateway.LongestWait) {
+		if found.Number > request.NewerThan || time.Since(began) > request.Wait() {
 			return gateway.Reply{Fields: found}, nil
 		}
 	}

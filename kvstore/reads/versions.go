@@ -1,8 +1,10 @@
 package reads
 
 import (
+	"cmp"
 	"time"
 
+	"github.com/gradwire/gradwire/core/gateway"
 	"github.com/gradwire/gradwire/kvstore/versions"
 )
 
@@ -14,6 +16,11 @@ type Latest struct {
 	NewerThan int64
 	// Within shortens the wait, unless it is zero.
 	Within time.Duration `json:",omitempty"`
+}
+
+// Wait is how long the host may wait.
+func (l *Latest) Wait() time.Duration {
+	return min(cmp.Or(l.Within, gateway.LongestWait), gateway.LongestWait)
 }
 
 // Found has a Number of 0 if nothing is published. That may also be at or below what was asked for.

@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/core/wire"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/reads"
+	"github.com/gradwire/gradwire/kvstore/relay/tracker"
 )
 
 // group is that of the one store, which every customer ID finds.
@@ -27,6 +28,7 @@ func (f *folder) answerAt(g *gateway.Gateway) {
 	gateway.Handle(g, f.findLatest)
 	gateway.Handle(g, f.plan)
 	gateway.Handle(g, f.take)
+	tracker.Install(g)
 	gateway.Handle(g, func(*gateway.Session, *reads.Unpin, []byte) (gateway.Reply, error) { return gateway.Reply{}, nil })
 }
 
@@ -164,7 +166,7 @@ func (f *folder) readChunks(session *gateway.Session, request *reads.ReadChunks,
 }
 
 func (f *folder) findLatest(session *gateway.Session, request *reads.Latest, _ []byte) (gateway.Reply, error) {
-	for patience := time.After(gateway.LongestWait); ; {
+	for patience := time.After(request.Wait()); ; {
 		current, changed, failure := f.latest(session)
 		newest := current.version.Load()
 		if failure != nil {

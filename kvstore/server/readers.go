@@ -8,6 +8,7 @@ import (
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/kvstore/protocol"
 	"github.com/gradwire/gradwire/kvstore/reads"
+	"github.com/gradwire/gradwire/kvstore/relay/tracker"
 )
 
 // readers answers a node's readers. Its methods run on the gateway's goroutines, and take a loop's lock only for a
@@ -17,6 +18,7 @@ type readers struct{ node *node.Node }
 // InstallReaders gives a node's gateway its handlers. It is for node.Process.Install.
 func InstallReaders(n *node.Node) {
 	readers{n}.installVersions(n.Readers)
+	tracker.Install(n.Readers)
 }
 
 // onGroup runs work under the lock of the loop that serves a partition. The group is nil if no member has used that loop yet.

@@ -44,7 +44,7 @@ func (r readers) latest(session *gateway.Session, request *reads.Latest, _ []byt
 	if request.Partition != protocol.DirectoryPartition {
 		return gateway.Reply{}, wire.Malformed("a reader asked partition %d for the newest version", request.Partition)
 	}
-	patience := time.NewTimer(gateway.LongestWait)
+	patience := time.NewTimer(request.Wait())
 	defer patience.Stop()
 	for {
 		var next <-chan struct{}
