@@ -18,7 +18,7 @@ from benchmarks.tiers import with_storage
 from gradwire.bench import MIB, format_table
 
 MOST_EXTRA_BYTES = 300 * MIB
-WIDTHS, FILL_ROWS, STEPS = (16, 64), 20_000, 100
+WIDTHS, FILL_ROWS, ROWS_PER_STEP = (16, 64), 20_000, 100_000
 
 
 def run(settings: Settings) -> Report:
@@ -55,8 +55,10 @@ def work(kv: gw.Store, height: int, columns: int, max_memory: int, checkpoint: s
     kv.init_table(KEY, columns, "uniform", seed=1, max_memory=max_memory or None)
     ones, outcome = np.ones((FILL_ROWS, columns), np.float32), dict[str, Any]()
 
-    def train(steps: range) -> None:
-        for step in steps:
+    steps = height // ROWS_PER_STEP + 2
+
+    def train(first: int) -> None:
+        for step in range(first, first + steps):
             ids = zipf_batch(height, kv.rank, step)[0] * SPREAD
             kv.row_sparse_push(KEY, ids, kv.row_sparse_pull(KEY, ids) / 1024)
 
@@ -66,9 +68,9 @@ def work(kv: gw.Store, height: int, columns: int, max_memory: int, checkpoint: s
             kv.row_sparse_push(KEY, rows * SPREAD, ones[: len(rows)])
 
     def save() -> None:
-        train(range(STEPS))
+        train(0)
         saving = kv.save_async(checkpoint)
-        train(range(STEPS, 2 * STEPS))
+        train(steps)
         saving.wait()
         outcome["stalls"] = kv.table_info(KEY).get("stalls", 0)
 
@@ -77,7 +79,7 @@ def work(kv: gw.Store, height: int, columns: int, max_memory: int, checkpoint: s
         call()
         kv.barrier()
         outcome[stage] = time.perf_counter() - started
-    train(range(STEPS, 2 * STEPS))
+    train(steps)
     kv.barrier()
     weights = np.random.default_rng(0).integers(2**63, size=columns, dtype=np.uint64) | np.uint64(1)
     digests = ((rows.view(np.uint32) @ weights * (ids | 1).view(np.uint64)).sum() for ids, rows in kv.scan_rows(KEY))

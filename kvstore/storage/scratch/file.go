@@ -143,11 +143,18 @@ func (f *File) Write(offsets []int64, data []byte) error {
 	f.written = max(f.written, slices.Max(offsets)+int64(len(data)/len(offsets)))
 	f.mutex.Unlock()
 	for run := range runs(offsets, data) {
-		if err := f.move(unix.Pwrite, run); err != nil {
+		if err := f.move(writeSome, run); err != nil {
 			return unwritable(f.folder, err)
 		}
 	}
 	return nil
+}
+
+// writeSome keeps the page cache's folios small. A write makes one of its own size, and ext4 then goes through all
+// of that folio's blocks whenever a row in it is written.
+func writeSome(descriptor int, data []byte, offset int64) (int, error) {
+	const mostBytes = 32 << 10
+	return unix.Pwrite(descriptor, data[:min(int64(len(data)), mostBytes-offset%mostBytes)], offset)
 }
 
 // Read fills into with an equal part from each offset.

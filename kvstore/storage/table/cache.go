@@ -1,6 +1,11 @@
 package table
 
-import "cmp"
+import (
+	"cmp"
+	"unsafe"
+
+	"github.com/gradwire/gradwire/core/base/buffer"
+)
 
 // frameState says whether a row in memory is on disk too.
 type frameState uint8
@@ -76,6 +81,19 @@ func (c *cache) find(slot int32) int32 {
 	}
 	tag := slotTag(slot)
 	return c.index.items[c.index.seek(tag, c.index.start(tag))].slot()
+}
+
+// findBatch takes each step for all slots before the next, so that their cache misses overlap. It prefetches the frames.
+func (c *cache) findBatch(slots, numbers []int32) {
+	for i := 0; i < len(slots) && c.count > 0; i++ {
+		buffer.Prefetch(unsafe.Pointer(&c.index.items[c.index.start(slotTag(slots[i]))]))
+	}
+	for i, slot := range slots {
+		numbers[i] = c.find(slot)
+		if numbers[i] != none {
+			buffer.Prefetch(unsafe.Pointer(c.frames.at(numbers[i])))
+		}
+	}
 }
 
 // add returns the number of a new frame, whose row is undefined.

@@ -86,8 +86,9 @@ func (l *locator) known(id int64) *location {
 	}
 }
 
-// prefetch takes each step for all of a batch of ids, so that their cache misses overlap.
-func (l *locator) prefetch(ids []int64) {
+// knownBatch takes each step for all ids before the next, so that their cache misses overlap.
+func (l *locator) knownBatch(ids []int64, found []*location) {
+	clear(found)
 	if l.count == 0 {
 		return
 	}
@@ -96,9 +97,15 @@ func (l *locator) prefetch(ids []int64) {
 		tags[i] = tagOf(id)
 		buffer.Prefetch(unsafe.Pointer(&l.index.items[l.index.start(tags[i])]))
 	}
-	for _, tag := range tags[:len(ids)] {
+	for i, tag := range tags[:len(ids)] {
 		if number := l.index.items[l.index.seek(tag, l.index.start(tag))].slot(); number != none {
-			buffer.Prefetch(unsafe.Pointer(l.locations.at(number)))
+			found[i] = l.locations.at(number)
+			buffer.Prefetch(unsafe.Pointer(found[i]))
+		}
+	}
+	for i, id := range ids {
+		if found[i] != nil && found[i].id != id {
+			found[i] = l.known(id) // another id has the same tag
 		}
 	}
 }
@@ -129,10 +136,18 @@ func (l *locator) find(id int64) int32 {
 }
 
 func (l *locator) findAll(ids []int64, slots []int32) {
+	var found [batchIDs]*location
 	for batch := range slices.Chunk(ids, batchIDs) {
-		l.prefetch(batch)
+		l.knownBatch(batch, found[:])
+		for i := range batch {
+			if found[i] != nil {
+				slots[i] = found[i].slot
+			}
+		}
 		for i, id := range batch {
-			slots[i] = l.find(id)
+			if found[i] == nil {
+				slots[i] = l.find(id) // It may move the locations.
+			}
 		}
 		slots = slots[len(batch):]
 	}
@@ -152,10 +167,11 @@ func (l *locator) set(id int64, slot int32) {
 
 // want is findAll for one batch. It gives none for the ids that are not in memory, and queues those. startLookup must follow.
 func (l *locator) want(ids []int64, slots []int32) {
-	l.prefetch(ids)
+	var all [batchIDs]*location
+	l.knownBatch(ids, all[:])
 	for i, id := range ids {
 		slots[i] = none
-		if found := l.known(id); found != nil {
+		if found := all[i]; found != nil {
 			found.stamp |= 1
 			slots[i] = found.slot
 		} else if l.departed.mayHave(id) {

@@ -2,7 +2,6 @@ package table
 
 import (
 	"slices"
-	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
 )
@@ -81,20 +80,14 @@ func (t *tier) want(slot int32, by use) {
 	}
 }
 
-// wantAll passes over slots that are none. It takes each step for all of them, so that their cache misses overlap.
+// wantAll is want for a batch of slots. It passes over those that are none.
 func (t *tier) wantAll(slots []int32, by use) {
-	if c := &t.cache; c.count > 0 {
-		for _, slot := range slots {
-			buffer.Prefetch(unsafe.Pointer(&c.index.items[c.index.start(slotTag(slot))]))
-		}
-		for _, slot := range slots {
-			if number := c.find(slot); number != none {
-				buffer.Prefetch(unsafe.Pointer(c.frames.at(number)))
-			}
-		}
-	}
-	for _, slot := range slots {
-		if slot != none {
+	var numbers [batchIDs]int32
+	t.cache.findBatch(slots, numbers[:])
+	for i, slot := range slots {
+		if numbers[i] != none {
+			t.cache.frames.at(numbers[i]).count(by)
+		} else if slot != none {
 			t.want(slot, by)
 		}
 	}
@@ -229,6 +222,9 @@ func (t *tier) startWrite() {
 	w.batch, w.queue = w.queue, w.batch[:0]
 	slices.Sort(w.batch) // Neighbors are then written together.
 	w.offsets, w.data = w.offsets[:0], w.data[:0]
+	for _, slot := range w.batch {
+		buffer.PrefetchRow(t.slot(slot))
+	}
 	for _, slot := range w.batch {
 		number := t.cache.find(slot)
 		t.cache.frames.at(number).state = writing
