@@ -129,6 +129,19 @@ func TestASaveKeepsChangedRowsOnDiskOrFailsAlone(t *testing.T) {
 	requireAlike(t, "the table", tiered, plain)
 }
 
+func TestFetchedRowsWaitForTheirCallerInACacheThatIsTooSmall(t *testing.T) {
+	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 256, MaxMemory: 200 << 10}))
+	r, ids := newTrainer(s), idRun(0, 500)
+	must(t, errors.Join(r.step(0, ids), r.step(0, idRun(500, 500))))
+	s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchIDs(wait, ids) })
+	must(t, r.step(0, idRun(500, 500)))
+	s.disk.drain()
+	r.rows.ReadRows(ids, make([]byte, 4*256*len(ids)))
+	if stats := r.rows.rows.Stats(); stats.Stalls > 0 || stats.Fetched < 500 {
+		t.Errorf("got %+v", stats)
+	}
+}
+
 func TestPopularRowsStayInMemory(t *testing.T) {
 	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 32, MaxMemory: 300 << 10}))
 	r := newTrainer(s)
@@ -154,9 +167,12 @@ func TestAFullDiskRefusesUpdatesAndLosesNoRow(t *testing.T) {
 			for step := range uint64(30) {
 				if step == 15 {
 					requireAlike(t, tiered.layout.Table.String(), tiered, plain)
-					fill(tiered.disk, false)
-					cold.rows.Congested()
 					tiered.disk.drain()
+					fill(tiered.disk, false)
+					if name == "writing fails" { // Only a disk that copies on write does that, and it is not awaited.
+						cold.rows.Congested()
+						tiered.disk.drain()
+					}
 				}
 				ids := idRun(int64(step)*50, 50)
 				switch err := cold.step(step, ids); {

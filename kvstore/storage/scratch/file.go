@@ -89,7 +89,7 @@ func (f *File) Grow(bytes int64) error {
 }
 
 func unwritable(folder string, cause error) error {
-	return status.Errorf(status.Resource, "the disk of GRADWIRE_STORAGE=%s takes no more rows: %v; free some space there, or delete rows", folder, cause)
+	return status.Errorf(status.Resource, "the disk of GRADWIRE_STORAGE=%s takes no more rows: %v; free some space there", folder, cause)
 }
 
 func unreadable(folder string, cause error) error {

@@ -26,12 +26,14 @@ type frame struct {
 	slot  int32
 	uses  uint8
 	state frameState
+	// pinned is set from when a caller asks for the row until it uses it.
+	pinned bool
 	// round is the latest in which it was used, or 0. A pull and the push that follows it are one use.
 	round use
 }
 
 // use is how a row is wanted: by the number of a round, which is odd, or else as one of these.
-type use uint16
+type use uint8
 
 const (
 	bySweep  use = 0
@@ -40,21 +42,6 @@ const (
 
 func byRound(clock int64) use { return use(2*clock + 1) }
 
-// count makes a row that is used in several rounds outlast those that are used in one.
-func (f *frame) count(by use) {
-	if by == bySweep {
-		return
-	}
-	f.uses = max(f.uses, 1)
-	if by == byNotice {
-		return
-	}
-	if f.round != 0 && f.round != by {
-		f.uses = min(f.uses+3, maxUses)
-	}
-	f.round = by
-}
-
 // cache holds a tier's hot rows, and chooses which to drop by the CLOCK algorithm.
 // Its frames are packed at the start of their planes, so that a cache that shrinks can give memory back.
 type cache struct {
@@ -62,6 +49,7 @@ type cache struct {
 	frames      plane[frame]
 	rows        plane[byte]
 	count, peak int
+	pinned      int
 	hand        int32
 }
 
@@ -95,6 +83,41 @@ func (c *cache) findBatch(slots, numbers []int32) {
 		}
 	}
 }
+
+// want makes a row that is used in several rounds outlast those that are used in one.
+func (c *cache) want(number int32, by use) {
+	f := c.frames.at(number)
+	if by != byNotice && !f.pinned {
+		f.pinned = true
+		c.pinned++
+	}
+	if by == bySweep {
+		return
+	}
+	f.uses = max(f.uses, 1)
+	if by == byNotice {
+		return
+	}
+	if f.round != 0 && f.round != by {
+		f.uses = min(f.uses+3, maxUses)
+	}
+	f.round = by
+}
+
+// use returns a frame's row.
+func (c *cache) use(number int32) []byte {
+	c.unpin(c.frames.at(number))
+	return c.rows.row(number)
+}
+
+func (c *cache) unpin(f *frame) {
+	if f.pinned {
+		f.pinned = false
+		c.pinned--
+	}
+}
+
+func (f *frame) idle() bool { return f.uses == 0 && !f.pinned }
 
 // add returns the number of a new frame, whose row is undefined.
 func (c *cache) add(added frame) (int32, error) {
@@ -131,16 +154,26 @@ func (x *index) fillGap(tag uint32, gap int32, lastTag uint32, last int32) {
 	x.items[position].occupant = uint32(gap) + 1
 }
 
-// victim needs a frame that is clean or dirty.
+// maxPinnedBytes bounds the pins that are honored, since a caller may never come for its rows.
+const maxPinnedBytes = 16 << 20
+
+// held is how many frames must stay for their pins.
+func (c *cache) held() int { return min(c.pinned, maxPinnedBytes/c.frameBytes()) }
+
+// victim needs more frames that are clean or dirty than are held.
 func (c *cache) victim() int32 {
 	for {
 		if c.hand++; int(c.hand) >= c.count {
 			c.hand = 0
 		}
-		switch held := c.frames.at(c.hand); {
-		case held.state > dirty:
-		case held.uses > 0:
-			held.uses--
+		switch f := c.frames.at(c.hand); {
+		case f.state > dirty:
+		case f.pinned:
+			if c.pinned > c.held() {
+				c.unpin(f)
+			}
+		case f.uses > 0:
+			f.uses--
 		default:
 			return c.hand
 		}

@@ -101,7 +101,10 @@ func (t *Table) fetch(f *Fetch, ids iter.Seq[[]int64], want func(slots []int32))
 	case cold == nil:
 		ask()
 	default:
-		f.ids.begin(&cold.tally, ask)
+		f.ids.begin(&cold.tally, func() {
+			cold.awaitRetry()
+			ask()
+		})
 		f.again = f.ids.begun()
 	}
 	if cold != nil {

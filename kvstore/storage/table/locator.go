@@ -56,6 +56,7 @@ type locator struct {
 	started, ended    uint32 // Updates
 	writing           bool
 	failure           error // why the latest Update failed
+	awaitingRetry     uint64
 
 	broken error
 	freed  bool
@@ -234,11 +235,21 @@ func (l *locator) startUpdate() {
 	changes := l.updating
 	l.transfer(&l.writing, func() error { return l.stored.Update(changes.ids, changes.slots) }, func(err error) {
 		l.failure = err
+		l.tally.done += l.awaitingRetry
+		l.awaitingRetry = 0
 		if err == nil {
 			l.ended = l.started
 			l.startUpdate()
 		}
 	})
+}
+
+// awaitRetry counts an Update that is being repeated as asked for, so that no push is refused for a disk that has room again.
+func (l *locator) awaitRetry() {
+	if l.writing && l.failure != nil {
+		l.tally.asked++
+		l.awaitingRetry++
+	}
 }
 
 // unstored is the most ids that only memory may have.

@@ -118,7 +118,7 @@ func (t *tier) err() error {
 // slot is a row for reading. One that is not in the cache lasts until the next call.
 func (t *tier) slot(slot int32) []byte {
 	if number := t.cache.find(slot); number != none {
-		return t.cache.rows.row(number)
+		return t.cache.use(number)
 	}
 	switch {
 	case t.peeked == slot:
@@ -147,12 +147,12 @@ func (t *tier) convert(slot int32, row []byte) {
 
 // admit gives a frame to a slot that has none, and returns its memory. That is scratch if the tier has broken.
 func (t *tier) admit(added frame, by use) []byte {
-	added.count(by)
 	number, err := t.cache.add(added)
 	if err != nil {
 		t.fail(err)
 		return t.scratch
 	}
+	t.cache.want(number, by)
 	return t.cache.rows.row(number)
 }
 
@@ -172,7 +172,7 @@ func (t *tier) modify(slot int32, keeps bool) []byte {
 	case writing:
 		held.state = rewritten
 	}
-	return t.cache.rows.row(number)
+	return t.cache.use(number)
 }
 
 func (t *tier) load(slot int32, keeps bool) []byte {

@@ -71,7 +71,7 @@ func (t *tier) transfer(running *bool, run func() error, finish func(error)) {
 func (t *tier) want(slot int32, by use) {
 	switch number := t.cache.find(slot); {
 	case number != none:
-		t.cache.frames.at(number).count(by)
+		t.cache.want(number, by)
 	case t.inherits(slot):
 		t.heritage.parent.want(slot, by)
 	default:
@@ -86,7 +86,7 @@ func (t *tier) wantAll(slots []int32, by use) {
 	t.cache.findBatch(slots, numbers[:])
 	for i, slot := range slots {
 		if numbers[i] != none {
-			t.cache.frames.at(numbers[i]).count(by)
+			t.cache.want(numbers[i], by)
 		} else if slot != none {
 			t.want(slot, by)
 		}
@@ -108,7 +108,7 @@ func (t *tier) startReads() {
 	for most := t.rowsPerTransfer(); taken < len(r.queue) && len(r.batch) < most; taken++ {
 		next := r.queue[taken]
 		if number := t.cache.find(next.slot); number != none {
-			t.cache.frames.at(number).count(next.by)
+			t.cache.want(number, next.by)
 			r.tally.done++
 		} else {
 			r.batch = append(r.batch, next)
@@ -128,9 +128,11 @@ func resized[T any](items []T, count int) []T { return slices.Grow(items[:0], co
 func (t *tier) finishRead(err error) {
 	r := &t.reads
 	t.fail(err)
-	for i, read := range r.batch {
+	for i := 0; err == nil && i < len(r.batch); i++ {
+		read := r.batch[i]
 		// The row may have been read on the spot meanwhile, and then changed.
-		if err != nil || t.cache.find(read.slot) != none {
+		if number := t.cache.find(read.slot); number != none {
+			t.cache.want(number, read.by)
 			continue
 		}
 		copy(t.admit(frame{slot: read.slot}, read.by), r.data[i*t.format.bytes():])
@@ -144,12 +146,12 @@ func (t *tier) finishRead(err error) {
 	t.startReads()
 }
 
-// limit is how many frames fit the tier's room.
-func (t *tier) limit() int { return t.room / t.cache.frameBytes() }
+// limit is how many frames fit the tier's room, or must stay anyway.
+func (t *tier) limit() int { return max(t.room/t.cache.frameBytes(), t.cache.held()) }
 
 // excessBytes is by how much the cache is over its room, with the rows that are on their way in.
 func (t *tier) excessBytes() int {
-	return (t.cache.count+len(t.reads.batch)+len(t.reads.queue))*t.cache.frameBytes() - t.room
+	return (t.cache.count + len(t.reads.batch) + len(t.reads.queue) - t.limit()) * t.cache.frameBytes()
 }
 
 // unwritten returns why more than so many bytes are stuck in memory, if they are.
@@ -169,7 +171,7 @@ func (t *tier) congested() bool {
 	return behind || t.heritage.parent.congested() || slices.ContainsFunc(t.spills, (*tier).congested)
 }
 
-// tidy brings the cache back to its room. It drops nothing during a read, since a caller is waiting to use all its rows.
+// tidy brings the cache back to its room. It waits for the end of a read.
 func (t *tier) tidy() {
 	if parent := t.heritage.parent; parent != nil {
 		parent.tidy()
@@ -204,7 +206,7 @@ func (t *tier) dropSwept() {
 	old := max(0, len(r.swept)-t.slack/t.cache.frameBytes())
 	for _, slot := range r.swept[:old] {
 		if number := t.cache.find(slot); number != none {
-			if held := t.cache.frames.at(number); held.state == clean && held.uses == 0 {
+			if held := t.cache.frames.at(number); held.state == clean && held.idle() {
 				t.cache.remove(number)
 			}
 		}
@@ -223,7 +225,7 @@ func (t *tier) startWrite() {
 	slices.Sort(w.batch) // Neighbors are then written together.
 	w.offsets, w.data = w.offsets[:0], w.data[:0]
 	for _, slot := range w.batch {
-		buffer.PrefetchRow(t.slot(slot))
+		buffer.PrefetchRow(t.cache.rows.row(t.cache.find(slot)))
 	}
 	for _, slot := range w.batch {
 		number := t.cache.find(slot)
@@ -243,7 +245,7 @@ func (t *tier) finishWrite(err error) {
 		switch held := t.cache.frames.at(number); {
 		case err != nil || held.state == rewritten:
 			held.state = dirty
-		case held.uses == 0:
+		case held.idle():
 			t.cache.remove(number)
 		default:
 			held.state = clean
