@@ -71,10 +71,21 @@ func (c *cache) find(slot int32) int32 {
 	return c.index.items[c.index.seek(tag, c.index.start(tag))].slot()
 }
 
+// prefetchAhead is how many items early a loop prefetches the cells that it will need.
+const prefetchAhead = 16
+
+func (x *index) prefetch(tag uint32) {
+	if len(x.items) > 0 {
+		buffer.Prefetch(unsafe.Pointer(&x.items[x.start(tag)]))
+	}
+}
+
+func (c *cache) prefetch(slot int32) { c.index.prefetch(slotTag(slot)) }
+
 // findBatch takes each step for all slots before the next, so that their cache misses overlap. It prefetches the frames.
 func (c *cache) findBatch(slots, numbers []int32) {
-	for i := 0; i < len(slots) && c.count > 0; i++ {
-		buffer.Prefetch(unsafe.Pointer(&c.index.items[c.index.start(slotTag(slots[i]))]))
+	for _, slot := range slots {
+		c.prefetch(slot)
 	}
 	for i, slot := range slots {
 		numbers[i] = c.find(slot)
@@ -136,6 +147,7 @@ func (c *cache) add(added frame) (int32, error) {
 func (c *cache) remove(number int32) {
 	c.count--
 	last := int32(c.count)
+	c.prefetch(c.frames.at(max(0, last-prefetchAhead)).slot)
 	c.index.fillGap(slotTag(c.frames.at(number).slot), number, slotTag(c.frames.at(last).slot), last)
 	*c.frames.at(number) = *c.frames.at(last)
 	copy(c.rows.row(number), c.rows.row(last))

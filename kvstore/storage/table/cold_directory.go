@@ -39,6 +39,7 @@ func (d *directory) addCold(id, round int64) int32 {
 	c, slot := d.cold, int32(d.used)
 	if d.count == d.used {
 		d.used++
+		c.tier.cache.prefetch(slot + prefetchAhead)
 	} else {
 		c.earliest = c.vacant.Next(c.earliest)
 		c.vacant.Clear(c.earliest)
@@ -61,7 +62,8 @@ func (d *directory) removeCold(id int64, slot int32) {
 }
 
 func (c *coldDirectory) touch(slots []int32, round int64) {
-	for _, slot := range slots {
+	for i, slot := range slots {
+		c.tier.cache.prefetch(slots[min(i+prefetchAhead, len(slots)-1)])
 		if slot != none {
 			binary.NativeEndian.PutUint64(c.tier.modify(slot, true)[8:], uint64(round))
 		}

@@ -1,6 +1,11 @@
 package table
 
-import "math/bits"
+import (
+	"math/bits"
+	"unsafe"
+
+	"github.com/gradwire/gradwire/core/base/buffer"
+)
 
 // filter is a Bloom filter of ids, with all of an id's bits in one word. With a byte for each id, about 3% of other ids
 // pass it. It never grows: more ids only let more pass. It maps nothing until it has an id.
@@ -13,6 +18,13 @@ func (f *filter) place(id int64) (word *uint64, mask uint64) {
 	hash := mix(uint64(id))
 	position, _ := bits.Mul64(hash, uint64(f.words))
 	return &f.items[position], 1<<(hash&63) | 1<<(hash>>6&63) | 1<<(hash>>12&63) | 1<<(hash>>18&63)
+}
+
+func (f *filter) prefetch(id int64) {
+	if f.items != nil {
+		word, _ := f.place(id)
+		buffer.Prefetch(unsafe.Pointer(word))
+	}
 }
 
 func (f *filter) add(id int64) (err error) {

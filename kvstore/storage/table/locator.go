@@ -96,12 +96,14 @@ func (l *locator) knownBatch(ids []int64, found []*location) {
 	var tags [batchIDs]uint32
 	for i, id := range ids {
 		tags[i] = tagOf(id)
-		buffer.Prefetch(unsafe.Pointer(&l.index.items[l.index.start(tags[i])]))
+		l.index.prefetch(tags[i])
 	}
 	for i, tag := range tags[:len(ids)] {
 		if number := l.index.items[l.index.seek(tag, l.index.start(tag))].slot(); number != none {
 			found[i] = l.locations.at(number)
 			buffer.Prefetch(unsafe.Pointer(found[i]))
+		} else {
+			l.departed.prefetch(ids[i])
 		}
 	}
 	for i, id := range ids {
@@ -110,6 +112,8 @@ func (l *locator) knownBatch(ids []int64, found []*location) {
 		}
 	}
 }
+
+func (l *locator) prefetch(id int64) { l.index.prefetch(tagOf(id)) }
 
 // remember takes an id that is not in memory.
 func (l *locator) remember(added location) {
@@ -199,6 +203,7 @@ func (l *locator) startLookup() {
 func (l *locator) finishLookup(err error) {
 	l.broken = cmp.Or(l.broken, err)
 	for i, id := range l.lookup.ids {
+		l.prefetch(l.lookup.ids[min(i+prefetchAhead, len(l.lookup.ids)-1)])
 		// The id may have been read on the spot meanwhile, and then changed.
 		if err == nil && l.known(id) == nil {
 			l.remember(location{id, l.lookup.slots[i], 1})
@@ -268,6 +273,10 @@ func (l *locator) trim() {
 		if int(l.hand) >= l.count {
 			l.hand = 0
 		}
+		if next := l.locations.at(min(l.hand+prefetchAhead, int32(l.count-1))); next.stamp&1 == 0 {
+			l.prefetch(next.id)
+			l.departed.prefetch(next.id)
+		}
 		switch held := l.locations.at(l.hand); {
 		case held.stamp&1 != 0:
 			held.stamp--
@@ -277,6 +286,7 @@ func (l *locator) trim() {
 			}
 			l.count--
 			last := l.locations.at(int32(l.count))
+			l.prefetch(l.locations.at(int32(max(0, l.count-prefetchAhead))).id)
 			l.index.fillGap(tagOf(held.id), l.hand, tagOf(last.id), int32(l.count))
 			*held = *last
 		}

@@ -132,6 +132,9 @@ func (t *Table) createRows(slots []int32, room int) {
 				t.candidates.remove(n.candidates[i])
 			}
 		}
+		if t.rows.cold != nil {
+			t.rows.cold.prefetch(n.ids[min(i+prefetchAhead, len(n.ids)-1)])
+		}
 		slots[n.positions[i]] = t.addRow(id)
 	}
 }

@@ -130,6 +130,7 @@ func (t *tier) finishRead(err error) {
 	t.fail(err)
 	for i := 0; err == nil && i < len(r.batch); i++ {
 		read := r.batch[i]
+		t.cache.prefetch(r.batch[min(i+prefetchAhead, len(r.batch)-1)].slot)
 		// The row may have been read on the spot meanwhile, and then changed.
 		if number := t.cache.find(read.slot); number != none {
 			t.cache.want(number, read.by)
@@ -224,14 +225,17 @@ func (t *tier) startWrite() {
 	w.batch, w.queue = w.queue, w.batch[:0]
 	slices.Sort(w.batch) // Neighbors are then written together.
 	w.offsets, w.data = w.offsets[:0], w.data[:0]
-	for _, slot := range w.batch {
-		buffer.PrefetchRow(t.cache.rows.row(t.cache.find(slot)))
-	}
-	for _, slot := range w.batch {
-		number := t.cache.find(slot)
-		t.cache.frames.at(number).state = writing
-		w.offsets = append(w.offsets, t.format.offset(slot))
-		w.data = append(w.data, t.cache.rows.row(number)...)
+	var numbers [batchIDs]int32
+	for slots := range slices.Chunk(w.batch, batchIDs) {
+		t.cache.findBatch(slots, numbers[:])
+		for _, number := range numbers[:len(slots)] {
+			buffer.PrefetchRow(t.cache.rows.row(number))
+		}
+		for i, slot := range slots {
+			t.cache.frames.at(numbers[i]).state = writing
+			w.offsets = append(w.offsets, t.format.offset(slot))
+			w.data = append(w.data, t.cache.rows.row(numbers[i])...)
+		}
 	}
 	file, offsets, data := t.file, w.offsets, w.data
 	t.transfer(&w.running, func() error { return file.Write(offsets, data) }, t.finishWrite)
@@ -240,7 +244,8 @@ func (t *tier) startWrite() {
 // finishWrite keeps every row in memory if the write failed.
 func (t *tier) finishWrite(err error) {
 	w := &t.writes
-	for _, slot := range w.batch {
+	for i, slot := range w.batch {
+		t.cache.prefetch(w.batch[min(i+prefetchAhead, len(w.batch)-1)])
 		number := t.cache.find(slot)
 		switch held := t.cache.frames.at(number); {
 		case err != nil || held.state == rewritten:
