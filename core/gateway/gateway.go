@@ -201,6 +201,9 @@ func (s *Session) answerNext() error {
 		return s.stream.send(envelopeOf(status.Errorf(status.Auth, "a reader may only read, and cannot ask %.40q here", outer.Kind)), nil, nil)
 	}
 	reply, err := answer.(handler)(s, outer.Fields, data)
+	if err != nil && s.Context.Err() != nil {
+		return err // A reader would take it as final, but another host may answer.
+	}
 	if err != nil {
 		return s.stream.send(envelopeOf(err), nil, nil)
 	}
