@@ -124,12 +124,16 @@ func go_key_info(message *C.char, handle C.gw_store, key *C.gw_key, dtype *C.gw_
 		if err != nil {
 			return err
 		}
-		if shape == nil {
-			return null("shape")
-		}
-		copy(unsafe.Slice((*int64)(unsafe.Pointer(shape)), len(spec.Shape)), spec.Shape)
-		return cmp.Or(put("dtype", dtype, C.gw_dtype(spec.DType)), put("ndim", ndim, C.int32_t(len(spec.Shape))))
+		return putSpec(spec, dtype, ndim, shape)
 	})
+}
+
+func putSpec(spec tensor.Spec, dtype *C.gw_dtype, ndim *C.int32_t, shape *C.int64_t) error {
+	if shape == nil {
+		return null("shape")
+	}
+	copy(unsafe.Slice((*int64)(unsafe.Pointer(shape)), len(spec.Shape)), spec.Shape)
+	return cmp.Or(put("dtype", dtype, C.gw_dtype(spec.DType)), put("ndim", ndim, C.int32_t(len(spec.Shape))))
 }
 
 //export go_barrier

@@ -207,6 +207,14 @@ EXPORT(num_dead_nodes, (gw_store store, int32_t roles, int32_t *count), store, r
 EXPORT(survey, (const gw_options *options, char *text, size_t capacity, size_t *length), options, text, capacity, length)
 EXPORT(publish, (gw_store store, size_t count, const gw_array *arrays, int64_t *version, gw_request *request), store, count, arrays, version, request)
 EXPORT(connect, (const gw_options *options, gw_reader *reader, gw_request *request), options, reader, request)
+EXPORT(reader_keys, (gw_reader reader, char *text, size_t capacity, size_t *length), reader, text, capacity, length)
+EXPORT(reader_key_info, (gw_reader reader, const gw_key *key, gw_dtype *dtype, int32_t *ndim, int64_t *shape),
+       reader, key, dtype, ndim, shape)
+EXPORT(reader_pull, (gw_reader reader, size_t count, const gw_key *keys, const gw_tensor *outs, gw_request *request),
+       reader, count, keys, outs, request)
+EXPORT(reader_row_sparse_pull, (gw_reader reader, size_t count, const gw_key *keys, const gw_tensor *ids, const gw_tensor *outs,
+                                gw_request *request),
+       reader, count, keys, ids, outs, request)
 EXPORT(reader_close, (gw_reader reader), reader)
 EXPORT(reader_fetch, (gw_reader reader, size_t count, const gw_array *arrays, int64_t newer_than, double timeout, int64_t *version, gw_request *request), reader, count, arrays, newer_than, timeout, version, request)
 EXPORT(reader_describe, (gw_reader reader, int64_t newer_than, double timeout, char *text, size_t capacity, size_t *length), reader, newer_than, timeout, text, capacity, length)

@@ -851,6 +851,26 @@ gw_status gw_reader_describe(gw_reader reader, int64_t newer_than, double timeou
 gw_status gw_reader_stats(gw_reader reader, char *text, size_t capacity,
                           size_t *length);
 
+/* A JSON list of the store's keys and tables: integers in order, and then
+ * strings in order. It blocks, and each call's length may differ. */
+gw_status gw_reader_keys(gw_reader reader, char *text, size_t capacity,
+                         size_t *length);
+
+/* gw_key_info for a reader. It blocks unless the reader has lately used the key. */
+gw_status gw_reader_key_info(gw_reader reader, const gw_key *key, gw_dtype *dtype,
+                             int32_t *ndim, int64_t *shape);
+
+/* gw_pull and gw_row_sparse_pull of what the servers hold now. In dist_sync a
+ * pulled key is the value after one round, unless rows of it are written by id.
+ * Every row is whole, and reading one neither admits nor ages it. The ids are
+ * borrowed like the outputs, which are undefined after a failure. An argument
+ * that does not fit its key fails the request before anything is written. */
+gw_status gw_reader_pull(gw_reader reader, size_t count, const gw_key *keys,
+                         const gw_tensor *outs, gw_request *request);
+gw_status gw_reader_row_sparse_pull(gw_reader reader, size_t count,
+                                    const gw_key *keys, const gw_tensor *ids,
+                                    const gw_tensor *outs, gw_request *request);
+
 /* The token that can only read. It is derived from the token of the options or
  * of GRADWIRE_TOKEN, or else from that of the job which gw_locate finds. */
 gw_status gw_reader_token(const gw_options *options, char *text, size_t capacity,

@@ -182,7 +182,7 @@ func (l *Loop) admitContenders() {
 		runtime.Gosched()
 		yieldThread()
 	}
-	l.mutex.Lock()
+	l.relock()
 }
 
 // sleep waits, without the lock, for a link or an interruption. It returns false if the loop closed meanwhile.

@@ -13,6 +13,7 @@
 package loop
 
 import (
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -63,6 +64,8 @@ type Loop struct {
 
 	mutex      sync.Mutex
 	contenders atomic.Int32 // threads waiting for mutex, which a driver lets in between steps
+	returning  atomic.Int32 // drivers that wait to have it back
+	turn       sync.Mutex   // is held by the caller of DoInTurn
 	hooks      Hooks
 	handlers   [wire.ServiceCount]Handler
 	peers      map[peerKey]*Peer
@@ -128,6 +131,27 @@ func (l *Loop) lock() {
 		l.mutex.Lock()
 		l.contenders.Add(-1)
 	}
+}
+
+// relock is lock for a driver, which no caller of DoInTurn overtakes.
+func (l *Loop) relock() {
+	if !l.mutex.TryLock() {
+		l.returning.Add(1)
+		l.mutex.Lock()
+		l.returning.Add(-1)
+	}
+}
+
+// DoInTurn is Do for work that must not crowd out the loop's own. However many call it, the driver takes a step between any two.
+func (l *Loop) DoInTurn(work func()) {
+	const mostYields = 64
+	l.turn.Lock()
+	defer l.turn.Unlock()
+	for yields := 0; l.returning.Load() > 0 || l.contenders.Load() > 0 && yields < mostYields; yields++ {
+		runtime.Gosched()
+		yieldThread()
+	}
+	l.Do(work)
 }
 
 // Do takes the lock, runs work, and starts sending whatever it queued.

@@ -13,7 +13,7 @@ func (n *Node) openGateway() {
 	}
 }
 
-// OnLoop runs work under one loop's lock, for a goroutine that holds none. It does nothing and returns false if the
+// OnLoop runs work under one loop's lock, for a goroutine that holds none. Callers take turns. It does nothing and returns false if the
 // job has yet to form, or the node has no such loop. It may be called until Readers has closed.
 func (n *Node) OnLoop(index int, work func(Server)) bool {
 	sites := n.formedSites.Load()
@@ -21,6 +21,6 @@ func (n *Node) OnLoop(index int, work func(Server)) bool {
 		return false
 	}
 	site := (*sites)[index]
-	site.Loop.Do(func() { work(site.server) })
+	site.Loop.DoInTurn(func() { work(site.server) })
 	return true
 }

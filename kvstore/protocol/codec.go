@@ -40,7 +40,7 @@ var kinds = []Message{
 	(*Received)(nil), (*Certified)(nil), (*Ballot)(nil), (*Outcome)(nil),
 	(*Done)(nil), (*Describe)(nil), (*State)(nil), (*Reset)(nil), (*Export)(nil), (*Import)(nil),
 	(*DescribeResidual)(nil), (*Residual)(nil), (*SetResidual)(nil), (*DropResiduals)(nil), (*UndoResiduals)(nil),
-	(*Page)(nil), (*ImportTable)(nil), (*ImportEnd)(nil), (*Initialize)(nil),
+	(*Page)(nil), (*ImportTable)(nil), (*ImportEnd)(nil), (*Initialize)(nil), (*Loaded)(nil),
 	(*SetRows)(nil), (*DeleteRows)(nil), (*CountRows)(nil), (*Room)(nil), (*ReserveRows)(nil), (*ScanRows)(nil),
 	(*HoldSnapshot)(nil), (*ReleaseSnapshot)(nil), (*DescribeSnapshot)(nil), (*Held)(nil), (*ReadSnapshot)(nil), (*SnapshotRead)(nil),
 	(*Resume)(nil), (*Replay)(nil), (*Replayed)(nil), (*Fence)(nil), (*Leave)(nil), (*Confirm)(nil), (*Taken)(nil), (*Deposit)(nil),

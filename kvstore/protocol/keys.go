@@ -225,11 +225,14 @@ func (m *Create) code(c *codec) { c.layout(&m.Layout) }
 // Fill is the first value of a shard's next chunk, which is the Index-th of its part. No data stands for zeros.
 type Fill struct {
 	Index int
-	Data  []byte
+	// Loading is as in Reset.
+	Loading bool
+	Data    []byte
 }
 
 func (m *Fill) code(c *codec) {
 	number(c, &m.Index)
+	c.flag(&m.Loading)
 	c.data(&m.Data)
 }
 

@@ -123,7 +123,7 @@ func IsWrite(request Message) bool {
 	switch request.(type) {
 	case *Reset, *Import, *SetResidual, *DropResiduals, *UndoResiduals, *ImportTable, *ImportEnd, *Initialize, *SetRows, *DeleteRows:
 		return true
-	case *HoldSnapshot, *ReleaseSnapshot:
+	case *HoldSnapshot, *ReleaseSnapshot, *Loaded:
 		return true
 	}
 	return false
@@ -143,6 +143,8 @@ func (m *Choice) code(c *codec) {
 // Ledger is what a shard commits beside its values, so that nothing that is sent again takes effect twice.
 type Ledger struct {
 	Filled int
+	// Loading is as in Reset.
+	Loading bool
 	// Every round before Next has closed, and so have the first Sealed chunks of that one.
 	Next   Round
 	Sealed int
@@ -189,6 +191,7 @@ func (c *codec) mark(mark *Mark) {
 
 func (m *Ledger) code(c *codec) {
 	number(c, &m.Filled)
+	c.flag(&m.Loading)
 	c.round(&m.Next)
 	number(c, &m.Sealed)
 	list(c, &m.Failed, func(c *codec, failed *Failed) { failed.code(c) })

@@ -87,9 +87,21 @@ func (m *State) code(c *codec) {
 
 // Reset gives a shard the class and steps of State. A dense key keeps only its value. A table loses its rows,
 // and gets State's slots.
-type Reset struct{ State State }
+type Reset struct {
+	State State
+	// Loading hides the shard from readers until Loaded.
+	Loading bool
+}
 
-func (m *Reset) code(c *codec) { m.State.code(c) }
+func (m *Reset) code(c *codec) {
+	m.State.code(c)
+	c.flag(&m.Loading)
+}
+
+// Loaded tells a shard that every key of a checkpoint is in place.
+type Loaded struct{}
+
+func (*Loaded) code(*codec) {}
 
 // Export asks for a chunk of a plane, at a size of Bytes. The reply is Done, in which no data stands for zeros.
 type Export struct {

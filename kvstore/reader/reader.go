@@ -60,6 +60,8 @@ type Routes struct {
 	Job handshake.JobID
 	// Partitions are by number.
 	Partitions []reads.Route
+
+	layouts layouts
 }
 
 func (r *Routes) has(address string) bool {

@@ -17,6 +17,8 @@ type disk struct {
 	server *Server
 	// waiting has the shards that asked for a step once a transfer has ended.
 	waiting []*hosted
+	// peeks are readers' waits, at most one for each session.
+	peeks []*peek
 }
 
 // Create implements table.Disk.
@@ -51,6 +53,7 @@ func (d *disk) await(h *hosted) {
 }
 
 func (d *disk) wake() {
+	d.peeks = slices.DeleteFunc(d.peeks, (*peek).advance)
 	waiting := d.waiting
 	d.waiting = nil
 	for _, h := range waiting {

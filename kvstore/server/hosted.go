@@ -131,6 +131,7 @@ func (h *hosted) address(ticket uint64) protocol.Address {
 func (h *hosted) free() {
 	g := h.group
 	h.freed = true
+	h.shard.EndWatches()
 	h.shard.Free()
 	if h.active {
 		g.active = slices.DeleteFunc(g.active, func(other *hosted) bool { return other == h })

@@ -45,7 +45,9 @@ func (g *group) commit(effects directory.Effects, then func(), senders ...protoc
 		peers[i] = g.members[send.To].peer
 	}
 	record := replica.Record{Object: catalogObject, Meta: g.directory.Record(senders...)}
+	listed := g.directory.Listed()
 	g.epoch.copies.log.Propose(protocol.DirectoryPartition, record, func() {
+		g.directory.Reveal(listed)
 		for i, send := range effects.Sends {
 			if g.members[send.To].peer == peers[i] {
 				g.post(send.To, protocol.Address{}, send.Message)

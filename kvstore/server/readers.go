@@ -19,6 +19,7 @@ type readers struct{ node *node.Node }
 func InstallReaders(n *node.Node) {
 	readers{n}.installVersions(n.Readers)
 	tracker.Install(n.Readers)
+	readers{n}.installKeys(n.Readers)
 }
 
 // onGroup runs work under the lock of the loop that serves a partition. The group is nil if no member has used that loop yet.

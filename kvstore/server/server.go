@@ -29,6 +29,7 @@ type Server struct {
 	program    *Program // nil unless a server program started this node
 
 	disk    disk
+	watches watches
 	decoder protocol.Decoder
 	// An answer is encoded while other messages are posted, so each has its own encoder.
 	posts, answers protocol.Encoder

@@ -74,6 +74,7 @@ func (c *Copy) Apply(record Record, message protocol.Message) (refusal, err erro
 	switch message := message.(type) {
 	case *protocol.Fill:
 		c.ledger.Filled++
+		c.ledger.Loading = message.Loading
 		if c.dense != nil {
 			err = c.dense.Fill(message.Data)
 		}
@@ -120,6 +121,7 @@ func (c *Copy) update(u *protocol.Update, payload []*buffer.Buffer) error {
 	if err != nil || u.Refusal != nil {
 		return err
 	}
+	c.precede(u.Index, u.Origin)
 	return c.updateChunk(u.Index, payload[0].Retain(), &given, how, c.beginSpan("update", u.Origin))
 }
 
@@ -139,6 +141,7 @@ func (c *Copy) transact(t *protocol.Transaction, payload []*buffer.Buffer) (refu
 		}
 	default:
 		for chunk := 0; chunk < len(payload) && err == nil; chunk++ {
+			c.precede(chunk, t.Origin)
 			err = c.updateChunk(chunk, payload[chunk].Retain(), &given, how, c.beginSpan("update", t.Origin))
 		}
 	}
@@ -182,7 +185,7 @@ func (c *Copy) decide(decisions []protocol.Decision) (refusal, err error) {
 }
 
 func (c *Copy) write(w *protocol.Write) (refusal, err error) {
-	err = c.storage.Serve(w.Request, func(reply protocol.Message, memory *buffer.Buffer) {
+	err = c.serve(w.Request, &c.ledger.Loading, func(reply protocol.Message, memory *buffer.Buffer) {
 		if done, is := reply.(*protocol.Done); is {
 			refusal = done.Refusal
 		}

@@ -58,6 +58,8 @@ type queue struct {
 	ballots  ballots
 	proposed proposals
 	fetch    table.Fetch // for the oldest task
+	// loading is that of a shard with one copy. A replicated one has it in its ledger.
+	loading bool
 }
 
 // clear reports whether nothing that is queued comes before an update of a range of chunks.
@@ -130,8 +132,11 @@ func (q *queue) apply(u update) {
 		q.proposeUpdate(u)
 	case q.programmed(&u.rule):
 		q.offer(u)
-	case q.check(q.updateChunk(u.chunk, u.gradient, &u.rule, q.how(&u.rule, u.contributors), q.beginSpan("update", u.origin))):
-		u.applied()
+	default:
+		q.precedeUpdate(&u)
+		if q.check(q.updateChunk(u.chunk, u.gradient, &u.rule, q.how(&u.rule, u.contributors), q.beginSpan("update", u.origin))) {
+			u.applied()
+		}
 	}
 }
 
@@ -171,6 +176,7 @@ func (s *Shard) BeginSpan(offer *Offer) *trace.Span {
 func (q *queue) takeBack(offer *Offer) {
 	delete(q.offered, offer.update.chunk)
 	offer.Weights.Release()
+	q.precedeUpdate(&offer.update)
 	if q.check(q.dense.Replace(offer.update.chunk, offer.Gradient)) {
 		offer.update.applied()
 	}
@@ -194,7 +200,7 @@ func (q *queue) request(from *member, ticket uint64, request protocol.Message) {
 			replied = true
 			q.reply(from, ticket, message, memory)
 		}
-		if q.check(q.storage.Serve(request, reply)) && !replied {
+		if q.check(q.serve(request, &q.loading, reply)) && !replied {
 			reply(new(protocol.Done), nil)
 		}
 		return true

@@ -109,6 +109,7 @@ func (s *Shard) stepUnfilled(from *member, body any) error {
 			s.check(s.dense.Fill(body.Data))
 		}
 		s.filled++
+		s.queue.loading = body.Loading
 	case Departed, Joining, Changed, *protocol.Inquire, *protocol.Received:
 		// Nobody has pushed yet.
 	default:

@@ -20,14 +20,14 @@ type column struct {
 
 func (c *column) at(entry int) []byte { return c.batch[entry*c.bytes:][:c.bytes] }
 
-// WriteTable replaces all that the servers hold of a table, by playing its history in a checkpoint.
+// WriteTable replaces all that the servers hold of a table, by playing its history in a checkpoint. A Loaded must follow.
 func WriteTable(servers *Pipeline, key *protocol.Layout, history []checkpoint.Version) error {
 	latest := history[len(history)-1]
 	state := protocol.State{Class: latest.StateClass, Steps: latest.Steps}
 	for _, slot := range latest.Planes[1:] {
 		state.Planes = append(state.Planes, PlaneNamed(slot, latest.StateClass))
 	}
-	begin := slices.Concat(ToEveryPart(key, &protocol.Reset{State: state}), ToEveryPart(key, &protocol.Initialize{Table: &latest.Table.Options}))
+	begin := slices.Concat(ToEveryPart(key, &protocol.Reset{State: state, Loading: true}), ToEveryPart(key, &protocol.Initialize{Table: &latest.Table.Options}))
 	if err := servers.Tell(key, begin); err != nil {
 		return err
 	}

@@ -27,6 +27,7 @@ type Dense struct {
 	snapshots []*denseSnapshot // that are open
 	// journal has the rows that were written in place. Any other change of a value or of state makes it forget.
 	journal pieces.Journal
+	history history
 	heldView
 }
 

@@ -43,6 +43,8 @@ type call struct {
 	step     uint32
 	table    *table.Spec     // of an init of one
 	ids      []tensor.Tensor // by key, of a call by rows
+	// loading is set for an init that a load makes, whose values are no reader's to see.
+	loading bool
 	// procedure is the one that made the call, if any did.
 	procedure *keyProcedure
 	// These two are an all-reduce's.
@@ -66,7 +68,7 @@ func (c *call) gather(keys []Key, values, outs []tensor.Tensor) error {
 		return err
 	}
 	for _, key := range keys {
-		if err := key.check(); err != nil {
+		if err := key.Check(); err != nil {
 			return err
 		}
 	}
@@ -143,7 +145,7 @@ func one(tensors []tensor.Tensor, i int) []tensor.Tensor {
 
 func (c *call) include(key *entry, value, out []tensor.Tensor) error {
 	if key.Table != nil && c.verb != verbInit {
-		return status.Errorf(status.Argument, "key %s is a table, which has no whole value to %s; use row_sparse_push and row_sparse_pull", key.name, c.verb)
+		return protocol.ErrNotDense(key.name, string(c.verb))
 	}
 	a := key.gathering
 	switch {
@@ -163,8 +165,8 @@ func (c *call) include(key *entry, value, out []tensor.Tensor) error {
 		a.values, a.outs = append(a.values, value...), append(a.outs, out...)
 	}
 	// An output that is like values of the wrong shape is part of that mismatch, which peers must hear of.
-	if out != nil && !out[0].Equal(key.Spec) && !out[0].Equal(a.form.Spec) {
-		return status.Errorf(status.Argument, "out for key %s is %v, but the key holds %v", key.name, out[0].Spec, key.Spec)
+	if out != nil && !out[0].Equal(a.form.Spec) {
+		return key.CheckOut(key.name, out[0].Spec)
 	}
 	return nil
 }

@@ -194,7 +194,7 @@ func (c *channel) nextMessage(a *access) (protocol.Message, transport.Lender) {
 	case a.pushes():
 		return c.nextPush(a)
 	case a.values != nil:
-		return c.nextOfCreation(a.values[0]), a.call
+		return c.nextOfCreation(a.values[0], a.call.loading), a.call
 	}
 	pull := &c.key.store.next.pull
 	*pull = protocol.Pull{Round: a.round, Priority: a.call.priority}
@@ -238,7 +238,7 @@ func (c *channel) chunkBytes(index int, dtype tensor.DType) int {
 }
 
 // nextOfCreation sends no zeros. A tensor with no data stands for those, which is how a load creates a key.
-func (c *channel) nextOfCreation(value tensor.Tensor) protocol.Message {
+func (c *channel) nextOfCreation(value tensor.Tensor, loading bool) protocol.Message {
 	if c.sent == 0 {
 		return &protocol.Create{Layout: c.key.layout}
 	}
@@ -247,7 +247,7 @@ func (c *channel) nextOfCreation(value tensor.Tensor) protocol.Message {
 			return &protocol.Fill{Index: c.sent - 1, Data: data}
 		}
 	}
-	return &protocol.Fill{Index: c.sent - 1}
+	return &protocol.Fill{Index: c.sent - 1, Loading: loading}
 }
 
 // confirmCreation follows the last of the part's first value.

@@ -82,7 +82,7 @@ func (s *Store) checkCompressible(key Key, codec *compress.Settings) error {
 	known, err := s.entry(key)
 	switch {
 	case err != nil && key.Named:
-		return key.check()
+		return key.Check()
 	case err != nil || codec == nil:
 		return err
 	case known.Table != nil:

@@ -49,7 +49,8 @@ func ParseKey(text string) (key Key, err error) {
 	return key, err
 }
 
-func (k Key) check() error {
+// Check refuses a key that is too long.
+func (k Key) Check() error {
 	if len(k.Name) > MaxKeyBytes {
 		return status.Errorf(status.Argument, "a key is longer than the limit of %d bytes", MaxKeyBytes)
 	}

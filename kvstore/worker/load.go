@@ -122,7 +122,7 @@ func (l *loader) readOptimizer(listed *wire.Reader) (*optim.Settings, error) {
 // checkFits refuses a saved key that cannot be loaded into known, which is nil if the store lacks the key.
 func checkFits(saved *checkpoint.Key, known *entry) error {
 	key := keyOf(saved)
-	if err := key.check(); err != nil {
+	if err := key.Check(); err != nil {
 		return err
 	}
 	if saved.Table == nil {
@@ -251,14 +251,14 @@ func (l *loader) adoptKeys(listed *wire.Reader, count int) (err error) {
 			dense = append(dense, next.key)
 			values = append(values, tensor.Tensor{Spec: next.form.Spec})
 		} else if err == nil {
-			err = l.do(func() (*node.Request, error) { return s.startTable(next.key, *next.form.Table) })
+			err = l.do(func() (*node.Request, error) { return s.startTable(&call{loading: true}, next.key, *next.form.Table) })
 		}
 	}
 	if err != nil {
 		return err
 	}
 	return l.do(func() (*node.Request, error) {
-		request, err := s.start(&call{verb: verbInit}, dense, values, nil)
+		request, err := s.start(&call{verb: verbInit, loading: true}, dense, values, nil)
 		for i := 0; err == nil && i < count; i++ {
 			s.keys[all[i].key].setOptimizer(all[i].settings)
 			s.keys[all[i].key].loaded = true
@@ -320,7 +320,7 @@ func (l *loader) install(reader *checkpoint.Reader) (err error) {
 			err = snapshot.WriteTable(servers, key, reader.History(i))
 			continue
 		}
-		err = servers.Tell(key, snapshot.ToEveryPart(key, &protocol.Reset{State: protocol.State{Class: class, Steps: saved[i].Steps}}))
+		err = servers.Tell(key, snapshot.ToEveryPart(key, &protocol.Reset{State: protocol.State{Class: class, Steps: saved[i].Steps}, Loading: true}))
 		for _, plane := range saved[i].Planes {
 			if err == nil {
 				err = stream.WritePlane(key, snapshot.PlaneNamed(plane, class), class, reader.Dense(i, plane))
@@ -329,6 +329,10 @@ func (l *loader) install(reader *checkpoint.Reader) (err error) {
 	}
 	if err == nil {
 		err = l.installResiduals(stream, reader)
+	}
+	err = cmp.Or(err, servers.Flush())
+	for i := 0; err == nil && i < len(saved); i++ {
+		err = servers.Tell(layoutOf(i), snapshot.ToEveryPart(layoutOf(i), new(protocol.Loaded)))
 	}
 	return cmp.Or(err, servers.Flush())
 }

@@ -93,7 +93,7 @@ func (s *Store) keysFor(key Key) (all []Key, err error) {
 		}
 	}
 	slices.SortFunc(all, func(a, b Key) int { return cmp.Compare(a.Reduced, b.Reduced) })
-	return all, cmp.Or(s.checkKeyed(), key.check())
+	return all, cmp.Or(s.checkKeyed(), key.Check())
 }
 
 // ResidualsBound is no less than the length of ReadResiduals' result.

@@ -23,7 +23,7 @@ const writeBatchFrames = 64
 // SetRows overwrites rows, and keeps their optimizer state. A repeated id takes its last row.
 func (s *Store) SetRows(key Key, ids, values tensor.Tensor) (*node.Task, error) {
 	return s.runOnKey("set_rows", writing, key, func(p *keyProcedure) error {
-		if err := p.key.checkRows(verb(p.verb), ids, values); err != nil {
+		if err := p.key.CheckRows(p.key.name, p.verb, ids.Spec, values.Spec); err != nil {
 			return err
 		}
 		write, err := p.newRowWrite(ids)
@@ -91,7 +91,7 @@ func (p *keyProcedure) newRowWrite(ids tensor.Tensor) (*rowWrite, error) {
 	}
 	w.Reset(len(copied))
 	w.Append(copied)
-	if err := p.key.checkIDs(w.IDs); err != nil {
+	if err := p.key.CheckIDs(p.key.name, w.IDs); err != nil {
 		return nil, err
 	}
 	w.Split(len(p.key.channels), p.key.layout.PartOfRow)
@@ -178,7 +178,7 @@ type Scan struct {
 // ScanRows fills ids and out with a key's next stored rows, and moves scan on by the time that the task completes.
 func (s *Store) ScanRows(key Key, scan *Scan, ids, out tensor.Tensor) (*node.Task, error) {
 	return s.runOnKey("scan_rows", reading, key, func(p *keyProcedure) error {
-		if err := p.key.checkRows(verb(p.verb), ids, out); err != nil {
+		if err := p.key.CheckRows(p.key.name, p.verb, ids.Spec, out.Spec); err != nil {
 			return err
 		}
 		if ids.Elements() == 0 || scan.Cursor < 0 {

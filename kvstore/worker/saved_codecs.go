@@ -66,10 +66,10 @@ func appendCompression(fields wire.Fields, saved *checkpoint.Compression) (wire.
 	}
 	var err error
 	for _, codec := range saved.Codecs {
-		err = cmp.Or(err, loadedName(codec.KeyName).check())
+		err = cmp.Or(err, loadedName(codec.KeyName).Check())
 	}
 	for _, kept := range everyFeedback(saved) {
-		err = cmp.Or(err, loadedName(kept.KeyName).check())
+		err = cmp.Or(err, loadedName(kept.KeyName).Check())
 	}
 	text, textErr := json.Marshal(saved)
 	return fields.Bytes(text), cmp.Or(err, textErr)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"hash/crc64"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -16,10 +15,10 @@ import (
 
 // InitTable is Init for a hash table.
 func (s *Store) InitTable(key Key, spec table.Spec) (*node.Request, error) {
-	return s.submit(func() (*node.Request, error) { return s.startTable(key, spec) })
+	return s.submit(func() (*node.Request, error) { return s.startTable(new(call), key, spec) })
 }
 
-func (s *Store) startTable(key Key, spec table.Spec) (*node.Request, error) {
+func (s *Store) startTable(c *call, key Key, spec table.Spec) (*node.Request, error) {
 	if err := spec.Check(); err != nil {
 		return nil, err
 	}
@@ -29,7 +28,8 @@ func (s *Store) startTable(key Key, spec table.Spec) (*node.Request, error) {
 	if spec.Seed == table.RandomSeed {
 		spec.Seed = s.newSeed(key, spec)
 	}
-	return s.start(&call{verb: verbInit, table: &spec}, []Key{key}, []tensor.Tensor{{Spec: protocol.TableForm(spec).Spec}}, nil)
+	c.verb, c.table = verbInit, &spec
+	return s.start(c, []Key{key}, []tensor.Tensor{{Spec: protocol.TableForm(spec).Spec}}, nil)
 }
 
 // newSeed gives each table other first values. They differ between runs too, unless the store is deterministic.
@@ -53,50 +53,13 @@ func (s *Store) PullRows(keys []Key, ids, outs []tensor.Tensor, priority int32) 
 	return s.begin(&call{verb: verbPullRows, priority: priority, ids: ids}, keys, nil, outs)
 }
 
-func (e *entry) errNoRows(verb string) error {
-	return status.Errorf(status.Argument, "%s needs a table, or a 2-D key of 1 to %d columns, but key %s holds %v", verb, table.MaxWidth, e.name, e.Spec)
-}
-
-// checkRows holds ids, and the tensor of their rows, against the key.
-func (e *entry) checkRows(v verb, ids, data tensor.Tensor) error {
-	if !e.HasRows() {
-		return e.errNoRows(string(v))
-	}
-	if ids.DType != tensor.Int64 {
-		return status.Errorf(status.Argument, "the ids for key %s are %v; they must be int64", e.name, ids.DType)
-	}
-	last := len(data.Shape) - 1
-	if data.DType != e.Spec.DType || last < 0 || data.Shape[last] != e.Spec.Shape[1] || !slices.Equal(data.Shape[:last], ids.Shape) {
-		wanted := tensor.Spec{DType: e.Spec.DType, Shape: append(slices.Clone(ids.Shape), e.Spec.Shape[1])}
-		return status.Errorf(status.Argument, "%s of key %s has rows of %v, but its ids and the key's width of %d need %v",
-			v, e.name, data.Spec, e.Width(), wanted)
-	}
-	return nil
-}
-
-func (e *entry) checkIDs(ids []int64) error {
-	height := e.Spec.Shape[0]
-	if e.Table != nil {
-		height = e.Table.Height
-		if height == 0 {
-			return nil // The table takes any id.
-		}
-	}
-	for _, id := range ids {
-		if uint64(id) >= uint64(height) {
-			return status.Errorf(status.Argument, "id %d is outside key %s, which has %d rows numbered from 0", id, e.name, height)
-		}
-	}
-	return nil
-}
-
 // includeRows is include for a call by rows. One of value and out is nil.
 func (c *call) includeRows(key *entry, ids, value, out []tensor.Tensor) error {
 	data := value
 	if data == nil {
 		data = out
 	}
-	if err := key.checkRows(c.verb, ids[0], data[0]); err != nil {
+	if err := key.CheckRows(key.name, string(c.verb), ids[0].Spec, data[0].Spec); err != nil {
 		return err
 	}
 	if a := key.gathering; a != nil {
@@ -122,7 +85,7 @@ func (a *access) selectRows() error {
 	for _, ids := range a.ids {
 		a.rows.Append(tensor.View[int64](ids.Data))
 	}
-	return a.key.checkIDs(a.rows.IDs)
+	return a.key.CheckIDs(a.key.name, a.rows.IDs)
 }
 
 // recycle keeps a finished call's memory for later ones.

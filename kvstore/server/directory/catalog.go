@@ -78,9 +78,11 @@ func Restore(from *Catalog, partitions placement.Map, members Members, async boo
 		}
 		if key.committed {
 			delete(d.uncommitted, name)
+			d.list(key)
 		}
 		d.balancer.Charge(key.layout.Grid, key.layout.Spec.DType, key.layout.Parts)
 	}
+	d.Reveal(d.Listed())
 	for _, drop := range from.drops {
 		reader := wire.Read(drop)
 		dropped, err := protocol.Read[*protocol.Create](&reader)

@@ -46,6 +46,9 @@ type Directory struct {
 	byName      map[string]*listing
 	uncommitted map[string]*listing
 	nextID      uint32
+	// listed has the users' keys in the order of their commits. Readers see the first revealed of them.
+	listed   []*listing
+	revealed int
 	// In a replicated group: the names of the listings, and the keys, that the next record has to tell of.
 	changed map[string]bool
 	dropped []*protocol.Layout
@@ -57,6 +60,7 @@ type listing struct {
 	layout    *protocol.Layout
 	creator   int
 	committed bool
+	position  int // in Directory.listed, counting from 1, or 0
 	waiting   []declaration
 	// Only keys behind all-reduces have these: the members that know the key, and where the others had got to.
 	holders  map[int]struct{}
@@ -110,6 +114,7 @@ func (d *Directory) Step(sender int, message protocol.Message) (effects Effects,
 			return effects, wire.Malformed("key %s was committed by a member that did not create it", message.Name)
 		}
 		key.committed = true
+		d.list(key)
 		d.touch(key)
 		delete(d.uncommitted, key.name)
 		d.consider(key, &effects)
