@@ -61,6 +61,9 @@ func (n *Node) collectMetrics(page *metrics.Page) {
 		}
 		page.Add("gradwire_rounds_total", "Rounds that this node's server has closed.", float64(stats.closedRounds))
 		page.Add("gradwire_stored_bytes", "Values on this node's server.", float64(stats.StoredBytes))
+		page.Add("gradwire_reader_connections", "Open connections from readers.", float64(stats.Readers))
+		page.Add("gradwire_reader_sent_bytes_total", "Bytes sent to readers.", float64(stats.ReaderBytesSent))
+		page.Add("gradwire_reader_received_bytes_total", "Bytes received from readers.", float64(stats.ReaderBytesReceived))
 		n.collectMapMetrics(page)
 	})
 }

@@ -295,6 +295,10 @@ type Stats struct {
 	// Copies is the fewest that any partition has in sync, and Failovers counts the times that lost primaries were replaced.
 	Copies    int `json:"copies"`
 	Failovers int `json:"failovers"`
+	// Readers counts the open connections of processes outside the job. Their bytes are not among the others.
+	Readers             int    `json:"readers"`
+	ReaderBytesSent     uint64 `json:"reader_bytes_sent"`
+	ReaderBytesReceived uint64 `json:"reader_bytes_received"`
 
 	closedRounds uint64
 }
@@ -307,6 +311,9 @@ func (n *Node) Stats() Stats {
 	}
 	stats.BytesSent, stats.BytesReceived = n.traffic()
 	stats.Copies, stats.Failovers = n.leastCopies(), n.activity.failovers
+	if g := n.Readers; g != nil {
+		stats.Readers, stats.ReaderBytesSent, stats.ReaderBytesReceived = g.Sessions(), g.Traffic.Sent.Load(), g.Traffic.Received.Load()
+	}
 	linksTo := map[int]int{}
 	n.eachSite(func(s *Site) {
 		stats.MappedBytes += s.Loop.Pool.MappedBytes()

@@ -26,6 +26,7 @@ func (n *Node) answerPoll(poll *scheduler.Poll) {
 	now, a, stats := time.Now(), &n.activity, n.Stats()
 	report := &scheduler.Report{
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived, StoredBytes: stats.StoredBytes, PendingRequests: a.pending,
+		Readers: stats.Readers, ReaderBytesSent: stats.ReaderBytesSent,
 		Rounds:   abridge(n.openRounds(maxExaminedRounds), poll.Limit),
 		Requests: abridge(n.pendingRequests(now, poll.Limit), poll.Limit), Delays: a.recentDelays(poll.Limit), Metrics: n.metricsAddress,
 	}

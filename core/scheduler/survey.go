@@ -64,6 +64,9 @@ type Report struct {
 	RequestsPerSecond float64 `json:"requests_per_second"`
 	StoredBytes       int     `json:"stored_bytes"`
 	PendingRequests   int     `json:"pending_requests"`
+	// Readers counts connections from processes outside the job.
+	Readers         int    `json:"readers"`
+	ReaderBytesSent uint64 `json:"reader_bytes_sent"`
 	// Requests are the oldest of its pending calls, and Rounds the oldest of its server's open rounds.
 	Requests []Wait `json:"requests"`
 	Rounds   []Wait `json:"rounds"`

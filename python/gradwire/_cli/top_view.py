@@ -75,6 +75,12 @@ def _copies(job: Survey) -> list[str]:
     return found + ([f"and {_count(len(stores) - len(found), 'more store')}"] if len(found) < len(stores) else [])
 
 
+def _readers(job: Survey) -> list[str]:
+    reports = [node["report"] for node in job["nodes"] if node["report"]]
+    connections, sent = (sum(report.get(field, 0) for report in reports) for field in ("readers", "reader_bytes_sent"))
+    return [f"Readers: {_count(connections, 'connection')}; {_bytes(sent)} sent so far"] if connections else []
+
+
 def _heading(job: Survey) -> list[str]:
     traits = [_count(job["workers"], "worker"), _count(job["servers"], "server")]
     traits += ["elastic"] if job["elastic"] else []
@@ -84,7 +90,7 @@ def _heading(job: Survey) -> list[str]:
         heading.append(f"Slowest: rank {slowest['rank']}, awaited for {slowest['seconds']:.1f} s of the last 10 s")
     else:
         heading.append("Slowest: nobody has been awaited lately")
-    heading += _copies(job)
+    heading += _copies(job) + _readers(job)
     if job.get("stale"):
         heading.append("The scheduler is frozen or cut off. This is its last answer.")
     return heading
