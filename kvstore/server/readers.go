@@ -2,6 +2,7 @@ package server
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/gateway"
@@ -31,11 +32,12 @@ func (r readers) onGroup(at reads.At, work func(*group) error) error {
 			return
 		}
 		g := s.groups[at.Group]
-		if c := s.replicated[at.Group]; c != nil && c.epoch.phase == serving {
+		c := s.replicated[at.Group]
+		if c != nil && c.epoch.phase == serving {
 			g = c.epoch.group
 		}
 		switch {
-		case g == nil && at.Epoch == protocol.StaticEpoch:
+		case g == nil && (at.Epoch == protocol.StaticEpoch || c != nil && c.isUnused(at)):
 			err = work(nil)
 		case g == nil || g.routes.Epoch != at.Epoch || !g.owns(at.Partition):
 		case g.failure != nil:
@@ -45,4 +47,14 @@ func (r readers) onGroup(at reads.At, work func(*group) error) error {
 		}
 	})
 	return err
+}
+
+// isUnused reports whether this loop leads a directory that has committed no key and no version. An epoch is served only
+// once every member has used the store, which readers need not wait for to hear that it is empty.
+func (c *copies) isUnused(at reads.At) bool {
+	if at.Partition != protocol.DirectoryPartition || c.epoch.routes.Epoch != at.Epoch || !slices.Contains(c.epoch.led, at.Partition) || !c.log.IsReady(at.Partition) {
+		return false
+	}
+	held := c.partition(at.Partition)
+	return held.catalog.Empty() && held.published.Latest().Number == 0
 }

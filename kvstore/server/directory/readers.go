@@ -6,6 +6,9 @@ import (
 	"github.com/gradwire/gradwire/kvstore/protocol"
 )
 
+// Empty reports whether no key has been committed.
+func (c *Catalog) Empty() bool { return len(c.listings) == 0 }
+
 // list takes a key that has been committed. Only a user's is shown to readers, and that is never dropped.
 func (d *Directory) list(key *listing) {
 	if key.position > 0 || !protocol.IsUserKey(key.name) {
