@@ -144,3 +144,15 @@ func (g *group) settleOrphan(partition int, fate protocol.Numbered) error {
 	// A block that is still on its way makes a new draft, which is asked about again.
 	return g.changeVersions(partition, published.RecordOf(protocol.Session{}, &fate), func() { delete(g.orphans, orphan{partition, fate.Version}) })
 }
+
+// Published gives the versions of a partition that this loop is serving, or nil. It is for the simulator's checks.
+func (s *Server) Published(id uint64, partition int) *published.Part {
+	g := s.groups[id]
+	if c := s.replicated[id]; c != nil {
+		g = c.epoch.group
+	}
+	if g == nil || !g.owns(partition) {
+		return nil
+	}
+	return g.publishedIn(partition)
+}

@@ -36,7 +36,7 @@ type job struct {
 	staleness                     int
 	// scale divides the sizes of keys, and the product's sizes with them, so that most seeds move few bytes.
 	scale, linkWindowBytes int
-	saves                  bool
+	saves, publishes       bool
 	keys                   []*key
 	steps                  [][]call
 }
@@ -58,6 +58,7 @@ const (
 	sendBarrier verb = "send_barrier"
 	save        verb = "save"
 	load        verb = "load"
+	publish     verb = "publish"
 	join        verb = "join"
 	linger      verb = "linger" // until nothing else can happen
 	leave       verb = "close"
@@ -96,6 +97,7 @@ func (w *world) planJob() {
 	}
 	// A refusal would end a save before it began.
 	w.saves = !w.async && w.oneIn(20) && !slices.ContainsFunc(w.keys, (*key).mayRefuse)
+	w.publishes = w.seed%10 == 1
 	for step := range w.steps {
 		w.steps[step] = w.planStep(step)
 	}
@@ -165,6 +167,9 @@ func (w *world) planStep(step int) (calls []call) {
 			calls = append(calls, call{verb: load})
 		}
 	}
+	if w.publishes {
+		calls = append(calls, call{verb: publish, optional: true})
+	}
 	var pushes []call
 	for _, k := range w.keys {
 		if k.kind == reduction {
@@ -227,6 +232,7 @@ func (j *job) traits() (traits []string) {
 	add("deterministic", j.deterministic)
 	add("loops", j.mostLoops > 1)
 	add("saves", j.saves)
+	add("publishes", j.publishes)
 	add("onekey", len(j.keys) == 1)
 	for _, k := range j.keys {
 		add(string(k.kind), true)
@@ -246,6 +252,9 @@ func (j *job) hasTraits(wanted []string) bool {
 
 func (w *world) startJob() {
 	w.faults.plan()
+	if w.publishes && w.replicated() {
+		w.faults.layAmbush(publishingKinds, 2)
+	}
 	for rank := range w.firstWorkers() {
 		w.startWorker(rank)
 	}

@@ -43,6 +43,7 @@ var expected = []string{
 	"job outlives the scheduler's leader", "scheduler has a new leader", "whole host is lost", "server wakes after its verdict",
 	"server joins", "server hands over", "job grows by a worker", "node hears of maps late", "call fails for the loss of every copy",
 	"save or load outlives an epoch", "lost worker's open round is dropped by a recovery", "worker keeps pushes for replay",
+	"publish outlives an epoch", "newest version is whole at rest",
 	"final weights equal the undisturbed run's", "copies are whole again at rest",
 	"fault strikes before a verdict", "fault strikes during a fill", "fault strikes during a drain", "fault strikes at rest",
 	"fault follows Resume", "fault follows Replay", "fault follows Replayed", "fault follows Ballot", "fault follows Outcome",

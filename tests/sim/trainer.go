@@ -147,6 +147,8 @@ func (t *trainer) make(c call) {
 		} else {
 			t.transfer(c)
 		}
+	case publish:
+		t.publish(c)
 	case save, load:
 		t.checkpoint(c)
 	case barrier, sendBarrier:

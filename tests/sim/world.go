@@ -55,6 +55,8 @@ type world struct {
 	doomed    bool   // it may have lost every copy of some state, or the scheduler
 	folder    string // of its checkpoints, once it has any
 
+	publications []*publication
+
 	violation  error
 	tally      Tally
 	transcript io.Writer
@@ -132,6 +134,7 @@ func (w *world) stir() bool {
 		return true
 	}
 	w.copies.checkAtRest()
+	w.checkPublishedAtRest()
 	if !w.faults.strikeAtRest() && !w.wakeIdleWorker() {
 		return false
 	}
