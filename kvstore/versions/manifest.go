@@ -140,7 +140,7 @@ func (m *Image) Read(block int, scratch []byte) []byte {
 		if len(part) == size {
 			data = part[:size:size]
 		} else {
-			data = append(data, part...)
+			data = append(slices.Grow(data, size-len(data)), part...)
 		}
 	})
 	return data

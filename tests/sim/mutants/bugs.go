@@ -15,6 +15,7 @@ const (
 	plain   = "-only=!replicated"
 	// A trait may follow this.
 	replicated = "-only=replicated"
+	publishing = "-only=publishes"
 )
 
 var mutants = []mutant{
@@ -117,4 +118,10 @@ var mutants = []mutant{
 		"core/scheduler/draining.go", "waits = true", omitted},
 	{"voters: a new leader forgets what it owes each session", replicated + ",voters",
 		"core/scheduler/quorum/state.go", "range from.outbox", "range either(BUG, nil, from.outbox)"},
+	{"versions: a lost publisher's draft is never freed", publishing,
+		"kvstore/server/group.go", "g.findOrphans()", omitted},
+	{"versions: a lost publisher's draft is dropped although it has a number", publishing,
+		"kvstore/server/group.go", "address.Partition, message.Numbered", "address.Partition, either(BUG, protocol.Numbered{Version: message.Version}, message.Numbered)"},
+	{"versions: a publish that is sent again gets a second number", publishing,
+		"kvstore/published/part.go", "last.Version == publish.Head.ID", "RIGHT && !BUG"},
 }
