@@ -1,6 +1,8 @@
 package main
 
 import (
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -32,6 +34,12 @@ func (t *handleTable[T]) add(value T) uint64 {
 func (t *handleTable[T]) get(handle uint64) (T, error) { return t.find(handle, false) }
 
 func (t *handleTable[T]) remove(handle uint64) (T, error) { return t.find(handle, true) }
+
+func (t *handleTable[T]) all() []T {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	return slices.Collect(maps.Values(t.entries))
+}
 
 func (t *handleTable[T]) find(handle uint64, remove bool) (T, error) {
 	t.mutex.Lock()

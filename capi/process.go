@@ -113,6 +113,7 @@ func go_shutdown(message *C.char, request *C.gw_request) C.gw_status {
 //export go_quiesce
 func go_quiesce(message *C.char, flush C.int32_t) C.gw_status {
 	return guard(message, func() error {
+		stopReaders()
 		process.Quiesce(flush != 0)
 		return nil
 	})
@@ -121,6 +122,7 @@ func go_quiesce(message *C.char, flush C.int32_t) C.gw_status {
 //export go_exit
 func go_exit(message *C.char, exitStatus C.int) C.gw_status {
 	return guard(message, func() error {
+		stopReaders()
 		if exitStatus != 0 {
 			process.Quiesce(false)
 			return nil

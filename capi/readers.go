@@ -27,6 +27,13 @@ func handCall(request *C.gw_request, call func(context.Context) error) error {
 	return hand(task, request)
 }
 
+// stopReaders takes the callers' memory back from every reader. Their handles must still be closed.
+func stopReaders() {
+	for _, open := range readers.all() {
+		open.Close()
+	}
+}
+
 //export go_connect
 func go_connect(message *C.char, given *C.gw_options, out *C.gw_reader, request *C.gw_request) C.gw_status {
 	return guard(message, func() error {

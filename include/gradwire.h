@@ -922,9 +922,9 @@ gw_status gw_count_interrupts(uint32_t *count);
  * nobody. New stores may be created afterwards. */
 gw_status gw_shutdown(gw_request *request);
 
-/* Blocks until no store borrows the caller's memory: pushes are delivered if
- * `flush` is nonzero, and every other request is cancelled. Stores take no more
- * data calls. For runtimes that free their heap before the process exits. */
+/* Blocks until no store or reader borrows the caller's memory: pushes are
+ * delivered if `flush` is nonzero, and every other request is cancelled. They take
+ * no more data calls. For runtimes that free their heap before the process exits. */
 gw_status gw_quiesce(int32_t flush);
 
 #ifdef __cplusplus

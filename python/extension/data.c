@@ -41,7 +41,7 @@ static PyObject *one_way(PyObject *args, __typeof__(gw_push) start) {
 FUNCTION(gw_push) { return one_way(args, gw_push); }
 FUNCTION(gw_pull) { return one_way(args, gw_pull); }
 
-/* Values and outs, or ids and rows. Ids that are not int64 are left to Python, which widens or refuses them. */
+/* Values and outs, or ids and rows. */
 static PyObject *two_tensors(PyObject *args, __typeof__(gw_pushpull) start, bool has_ids) {
   Call call = {0};
   gw_store store;
@@ -51,12 +51,8 @@ static PyObject *two_tensors(PyObject *args, __typeof__(gw_pushpull) start, bool
   gw_tensor *firsts;
   if (!PyArg_ParseTuple(args, "KOOOO&|O!", &store, &given_keys, &given_firsts, &given_seconds, plain_int32, &priority,
                         handle_type, &call.handle) ||
-      !read_keys(&call.loan, given_keys, &keys) || !read_keyed_tensors(&call.loan, &keys, given_firsts, &firsts)) {
-    return call_abandon(&call);
-  }
-  for (size_t i = 0; has_ids && i < keys.count; i++) {
-    if (firsts[i].dtype == GW_INT64) continue;
-    decline();
+      !read_keys(&call.loan, given_keys, &keys) ||
+      !(has_ids ? read_keyed_ids : read_keyed_tensors)(&call.loan, &keys, given_firsts, &firsts)) {
     return call_abandon(&call);
   }
   gw_tensor *seconds = firsts;

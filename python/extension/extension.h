@@ -43,7 +43,7 @@ PyAPI_FUNC(PyObject *) Py_BuildValue(const char *format, ...);
 #define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
 
 extern PyMethodDef bag_functions[], data_functions[], dlpack_functions[], memory_functions[], mxnet_functions[],
-    request_functions[], server_functions[], setting_functions[], store_functions[];
+    reader_functions[], request_functions[], server_functions[], setting_functions[], store_functions[];
 
 /* ---- module.c ---- */
 
@@ -91,6 +91,8 @@ typedef struct Keys {
 
 bool read_keys(Loan *loan, PyObject *given, Keys *out);
 bool read_keyed_tensors(Loan *loan, const Keys *keys, PyObject *given, gw_tensor **out);
+/* Ids that are not int64 are left to Python, which widens or refuses them. */
+bool read_keyed_ids(Loan *loan, const Keys *keys, PyObject *given, gw_tensor **out);
 bool read_tensors(Loan *loan, PyObject *list, gw_tensor **out, size_t *count);
 
 size_t element_bytes(gw_dtype dtype);

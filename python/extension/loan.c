@@ -180,3 +180,11 @@ bool read_keyed_tensors(Loan *loan, const Keys *keys, PyObject *given, gw_tensor
   *out = loan_room(loan, NULL, sizeof **out);
   return *out != NULL && read_tensor(loan, given, *out);
 }
+
+bool read_keyed_ids(Loan *loan, const Keys *keys, PyObject *given, gw_tensor **out) {
+  if (!read_keyed_tensors(loan, keys, given, out)) return false;
+  for (size_t i = 0; i < keys->count; i++) {
+    if ((*out)[i].dtype != GW_INT64) return decline();
+  }
+  return true;
+}

@@ -70,8 +70,8 @@ static PyMethodDef functions[] = {ENTRY(bind), ENTRY(error), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "extension", .m_size = -1, .m_methods = functions};
 
 __attribute__((visibility("default"))) PyObject *PyInit_extension(void) {
-  PyMethodDef *tables[] = {bag_functions,     data_functions,   dlpack_functions,  memory_functions, mxnet_functions,
-                           request_functions, server_functions, setting_functions, store_functions};
+  PyMethodDef *tables[] = {bag_functions,    data_functions,    dlpack_functions, memory_functions,  mxnet_functions,
+                           reader_functions, request_functions, server_functions, setting_functions, store_functions};
   PyObject *module = PyModule_Create(&definition);
   bool complete = module != NULL && add_handle_type(module);
   for (size_t i = 0; complete && i < sizeof tables / sizeof *tables; i++) {

@@ -15,7 +15,7 @@ static PyObject *finish(Loan *loan, PyObject *result) {
 
 /* ---- Queries ---- */
 
-FUNCTION(gw_key_info) {
+static PyObject *key_info(PyObject *args, __typeof__(gw_key_info) function) {
   Loan loan = NULL;
   gw_store store;
   PyObject *given;
@@ -24,9 +24,12 @@ FUNCTION(gw_key_info) {
   gw_dtype dtype = 0;
   int32_t ndim = 0;
   int64_t shape[GW_MAX_NDIM];
-  gw_status status = WITHOUT_GIL(gw_key_info(store, &key, &dtype, &ndim, shape));
+  gw_status status = WITHOUT_GIL(function(store, &key, &dtype, &ndim, shape));
   return finish(&loan, status == GW_OK ? Py_BuildValue("iN", dtype, tuple_of(shape, ndim)) : raise_status(status));
 }
+
+FUNCTION(gw_key_info) { return key_info(args, gw_key_info); }
+FUNCTION(gw_reader_key_info) { return key_info(args, gw_reader_key_info); }
 
 typedef struct KeyQuery {
   __typeof__(gw_table_info) *function;
@@ -208,4 +211,5 @@ PyMethodDef setting_functions[] = {
     ENTRY(gw_key_info),        ENTRY(gw_table_info),        ENTRY(gw_get_optimizer), ENTRY(gw_state_info),
     ENTRY(gw_read_residuals),  ENTRY(gw_init_table),        ENTRY(gw_set_initializer),
     ENTRY(gw_set_optimizer),   ENTRY(gw_set_learning_rate), ENTRY(gw_read_state),    ENTRY(gw_write_state),
-    ENTRY(gw_set_gradient_compression), ENTRY(gw_undo_push), ENTRY(gw_write_residuals), {0}};
+    ENTRY(gw_set_gradient_compression), ENTRY(gw_undo_push), ENTRY(gw_write_residuals),
+    ENTRY(gw_reader_key_info), {0}};

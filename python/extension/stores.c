@@ -67,6 +67,7 @@ static PyObject *store_text(PyObject *args, __typeof__(gw_stats) function) {
 
 FUNCTION(gw_store_rendezvous) { return store_text(args, gw_store_rendezvous); }
 FUNCTION(gw_stats) { return store_text(args, gw_stats); }
+FUNCTION(gw_reader_stats) { return store_text(args, gw_reader_stats); }
 FUNCTION(gw_membership) { return store_text(args, gw_membership); }
 FUNCTION(gw_residual_keys) { return store_text(args, gw_residual_keys); }
 
@@ -100,6 +101,12 @@ static gw_status fill_location(const void *options, char *text, size_t capacity,
 }
 
 FUNCTION(gw_locate) { return read_about_job(args, fill_location, TEXT_BYTES); }
+
+static gw_status fill_reader_token(const void *options, char *text, size_t capacity, size_t *length) {
+  return gw_reader_token(options, text, capacity, length);
+}
+
+FUNCTION(gw_reader_token) { return read_about_job(args, fill_reader_token, TEXT_BYTES); }
 
 static gw_status fill_key(const void *context, char *text, size_t capacity, size_t *length) {
   const char *const *keys = context;
@@ -297,4 +304,4 @@ PyMethodDef store_functions[] = {
     ENTRY(gw_num_dead_nodes),   ENTRY(gw_set_timeout),   ENTRY(gw_get_timeout),    ENTRY(gw_role),
     ENTRY(gw_run_server),       ENTRY(gw_run_scheduler), ENTRY(gw_shutdown),       ENTRY(gw_quiesce),
     ENTRY(gw_key_exchange),     ENTRY(gw_locate),        ENTRY(gw_drain),          ENTRY(gw_serve),
-    {0}};
+    ENTRY(gw_reader_stats),     ENTRY(gw_reader_token),  {0}};

@@ -19,6 +19,7 @@ from gradwire.errors import (
     ResourceError,
     TimeoutError,
 )
+from gradwire.reader import Reader, connect, reader_token
 from gradwire.roles import ServerEvent, current_event, role, run_scheduler, run_server
 from gradwire.store import Handle, Store, create
 
@@ -33,14 +34,17 @@ __all__ = [
     "InternalError",
     "MismatchError",
     "PeerLostError",
+    "Reader",
     "ResourceError",
     "ServerEvent",
     "Store",
     "TimeoutError",
     "build_info",
+    "connect",
     "create",
     "current_event",
     "optim",
+    "reader_token",
     "role",
     "run_scheduler",
     "run_server",

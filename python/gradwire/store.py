@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar, overload
 from numpy.typing import DTypeLike, NDArray
 
 from gradwire import optim
-from gradwire._binding import abi, arena, codec_settings, key_state, row_calls
+from gradwire._binding import abi, arena, arrays, codec_settings, key_state, row_calls
 from gradwire._binding.abi import c_priority
 from gradwire._binding.batch import KEY_LISTS, Batch, Key, one_key
 from gradwire._binding.customer import Customer
@@ -339,6 +339,10 @@ class Store:
         request = request or self._tracker.start(*self._allreduce(value, op, name, priority))
         self._tracker.overlaps.track(use, request)
         return Handle(self, request, value)
+
+    def publish(self, named: Mapping[str, Any], /) -> int:
+        """Makes these arrays the newest version for readers, and returns its number. One worker may call it."""
+        return arrays.publish(self._customer, named)
 
     def barrier(self) -> None:
         """Completes this worker's earlier calls, waits for all members, and raises a failure that no wait has."""

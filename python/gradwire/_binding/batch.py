@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire._binding import abi
@@ -13,6 +13,8 @@ from gradwire._binding.memory import READ, UPDATE, WRITE, Loan, new_array
 from gradwire.errors import ArgumentError
 
 Key = int | str
+# Gives a key's dtype and shape, from a store's handle or a reader's.
+KeyInfo = Callable[[int, Key], tuple[str, tuple[int, ...]]]
 
 LISTS = (list, tuple)
 KEY_LISTS = (list, tuple, range)
@@ -42,9 +44,10 @@ def one_key(key: Any) -> Key:
 class Batch:
     """The keys of one call. Its methods return the arguments that follow the store: keys and views."""
 
-    __slots__ = ("_many", "keys", "loan")
+    __slots__ = ("_key_info", "_many", "keys", "loan")
 
-    def __init__(self, key: Any) -> None:
+    def __init__(self, key: Any, key_info: KeyInfo = abi.key_info) -> None:
+        self._key_info = key_info
         self._many = isinstance(key, KEY_LISTS)
         self.keys = checked_keys(key if self._many else (key,))
         self.loan = Loan()
@@ -71,7 +74,7 @@ class Batch:
         return *self._arguments(values, counts), outs
 
     def new_outs(self, store: int) -> Any:
-        arrays = [new_array(*abi.key_info(store, key)) for key in self.keys]
+        arrays = [new_array(*self._key_info(store, key)) for key in self.keys]
         return arrays if self._many else arrays[0]
 
     def _pair(self, key: Key, count: int, outs: list[View]) -> list[View]:

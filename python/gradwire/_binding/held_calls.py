@@ -144,8 +144,8 @@ class HeldCalls(Generic[Request]):
         with self._changed:
             if (call := self.calls.get(request)) is None:
                 return False
-            # Peers would match this worker's next call with the one that it never made. A pull involves none.
-            if call.start is not library.gw_pull and call.start is not library.gw_row_sparse_pull:
+            # Peers would match this worker's next call with the one that it never made. These involve none.
+            if call.start not in (library.gw_pull, library.gw_row_sparse_pull, library.gw_publish):
                 library.gw_store_abort(self._store.value, str(error).encode(errors="replace"))
             self._settle(request, error)
             self._remove(request)

@@ -32,16 +32,6 @@ class Region:
         self.shape = shape
 
 
-@functools.lru_cache(maxsize=4096)
-def _numpy_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Layout:
-    return Layout.of(dtype.name, dtype.itemsize, shape)
-
-
-@functools.lru_cache(maxsize=4096)
-def _torch_layout(dtype: Any, shape: tuple[int, ...]) -> Layout:
-    return Layout.of(str(dtype).removeprefix("torch."), dtype.itemsize, shape)
-
-
 class Loan:
     """The memory of one request. It must outlive the request, and copy_back must follow a success.
 
@@ -55,11 +45,25 @@ class Loan:
         self.copy_backs: list[Callable[[], object]] = []
         self.staging: Staging | None = None
 
+    @staticmethod
+    def _layout(dtype: str, itemsize: int, shape: Sequence[int]) -> Layout:
+        return Layout.of(dtype, itemsize, shape)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _numpy_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Layout:
+        return Layout.of(dtype.name, dtype.itemsize, shape)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _torch_layout(dtype: Any, shape: tuple[int, ...]) -> Layout:
+        return Layout.of(str(dtype).removeprefix("torch."), dtype.itemsize, shape)
+
     def view(self, value: Any, access: int) -> View:
         if type(value) is np.ndarray:
             return self._view_array(value, access)
         if type(value) is Region:
-            return value.address, _numpy_layout(value.dtype, value.shape)
+            return value.address, self._numpy_layout(value.dtype, value.shape)
         # Whoever has a tensor has imported torch.
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
@@ -69,11 +73,11 @@ class Loan:
             return self._stage_mxnet(value, access)
         array, dtype = as_array(value)
         address, layout = self._view_array(array, access)
-        return address, (layout if dtype is None else Layout.of(dtype, layout.itemsize, layout.shape))
+        return address, (layout if dtype is None else self._layout(dtype, layout.itemsize, layout.shape))
 
     def _view_array(self, array: NDArray[Any], access: int) -> View:
         dtype, flags = array.dtype, array.flags
-        layout = _numpy_layout(dtype, array.shape)
+        layout = self._numpy_layout(dtype, array.shape)
         if access & WRITE and not flags.writeable:
             raise ArgumentError("is read-only; pass a writable array to receive the result")
         if not (flags.c_contiguous and flags.aligned and dtype.isnative):
@@ -101,7 +105,7 @@ class Loan:
             raise ArgumentError(f"is on the device {tensor.device}, which is unsupported; move it to the CPU or CUDA")
         try:
             address = tensor.data_ptr()
-            layout = _torch_layout(tensor.dtype, tensor.shape)
+            layout = self._torch_layout(tensor.dtype, tensor.shape)
         except ArgumentError:
             raise
         except (RuntimeError, TypeError):
@@ -111,7 +115,7 @@ class Loan:
             raise _not_dense(tensor)
         if not on_host:
             return self._stage_cuda(tensor, layout, access), layout
-        if not tensor.is_contiguous() or address % layout.itemsize or tensor.is_neg():
+        if not tensor.is_contiguous() or address % layout.itemsize or tensor.is_neg() or tensor.is_conj():
             tensor = self._stage_tensor(tensor.detach(), access)
             address = tensor.data_ptr()
         # Not the tensor: assigning to its `data` would free this memory.

@@ -90,7 +90,7 @@ class RowBatch(Batch):
 
     def _form(self, store: int, index: int, ids: View) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape of the rows that these ids name."""
-        dtype, shape = abi.key_info(store, self.keys[index])
+        dtype, shape = self._key_info(store, self.keys[index])
         if len(shape) != 2:
             raise ArgumentError(f"key {self.keys[index]!r} has shape {shape}; only 2-D keys and tables have rows")
         return dtype, (*ids[1].shape, shape[1])

@@ -59,7 +59,7 @@ class EmbeddingBagCollection(nn.Module):
         self._outputs_of: dict[str, list[str]] = {}
         for output, (feature, _) in self._sources.items():
             self._outputs_of.setdefault(feature, []).append(output)
-        store = checked_store(store)
+        self.store = store = checked_store(store)
         self.name = next_name(store) if name is None else name
         shared = {"num_embeddings": None, "mode": "sum", "store": store, "device": device, "dtype": dtype}
         for table, options in tables.items():
