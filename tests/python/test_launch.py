@@ -33,6 +33,12 @@ def python(source):
     return [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
 
 
+def after_the_greeting(stderr):
+    greeting, *lines = stderr.splitlines()
+    assert greeting.startswith(b"gradwire: readers can gw.connect(")
+    return lines
+
+
 class Launcher:
     """Marks what it starts with a variable, so that every descendant can be found, however it has detached."""
 
@@ -197,7 +203,7 @@ def test_lines_stay_whole_whatever_the_writes(launcher):
         numbered = [b"%d %s" % (number, digit * 100) for number in range(2000)]
         expected = [b"partial", b"", b"binary \xff\x00\r\x1b", *numbered, digit * 300_000, b"unended"]
         assert [line.removeprefix(prefix) for line in lines if line.startswith(prefix)] == expected
-    assert sorted(result.stderr.splitlines()) == [b"[worker %d] to stderr" % rank for rank in range(3)]
+    assert sorted(after_the_greeting(result.stderr)) == [b"[worker %d] to stderr" % rank for rank in range(3)]
 
 
 def test_an_endless_line_is_passed_on_before_it_ends(launcher):
@@ -305,7 +311,7 @@ def test_output_that_cannot_be_written_does_not_end_the_job(launcher):
     with open("/dev/full", "wb") as full:
         result = launcher.run("-n 2", ["echo", "lost"], stdout=full)
     assert result.returncode == 0
-    [warning] = result.stderr.splitlines()
+    [warning] = after_the_greeting(result.stderr)
     assert b"output is lost" in warning and b"No space left" in warning
 
     closing = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
@@ -319,7 +325,26 @@ def test_a_killed_reaper_takes_its_worker_along(launcher):
 
 def test_servers_are_stopped_if_no_worker_ever_joins(launcher):
     result = launcher.run("-n 2 -s 2", ["true"])
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert (result.returncode, after_the_greeting(result.stderr)) == (0, [])
+
+
+def test_a_job_of_one_is_read_as_its_greeting_says(launcher):
+    source = """
+        import gradwire as gw, numpy as np
+        kv = gw.create("dist_sync")
+        kv.publish({"w": np.ones(2)})
+        subprocess.run([sys.executable, "-c", "import gradwire; assert gradwire.connect().describe()"], check=True)
+        print(os.environ["GRADWIRE_TOKEN"])
+        input()
+    """
+    home = {"HOME": str(launcher.folder), "XDG_CACHE_HOME": ""}
+    process = launcher.start("-n 1", python(source), env=home, stdin=subprocess.PIPE)
+    greeting, token = process.stderr.readline().decode(), process.stdout.readline().decode().split()[-1]
+    printed = subprocess.check_output([*GRADWIRE, "token"], env=launcher.environment | home, text=True).strip()
+    assert printed == gw.reader_token(token=token) and token not in greeting and printed not in greeting
+    with gw.connect(greeting.split('"')[1], token=printed) as reader:
+        assert reader.describe()["version"] == 1
+    assert process.communicate(b"\n", 60) == (b"", b"") and process.returncode == 0
 
 
 def test_two_jobs_run_side_by_side_with_and_without_servers(launcher):
@@ -334,7 +359,7 @@ def test_two_jobs_run_side_by_side_with_and_without_servers(launcher):
         stdout, stderr = process.communicate(timeout=60)
         result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
         assert printed_json(result) == [[rank, servers, [3, 3, 3]] for rank in range(2)]
-        assert stderr == b""
+        assert after_the_greeting(stderr) == []
     launcher.assert_all_gone_within(0)
 
 

@@ -157,7 +157,7 @@ func Find(settings *config.Config, getenv func(string) string) (err error) {
 		return err
 	case len(jobs) == 0:
 		return status.Errorf(status.Config, "found no running job of this user whose scheduler is on this host (a job of one process "+
-			"has none to ask); for a job elsewhere, give its rendezvous, and its token in GRADWIRE_TOKEN")
+			"listens only under `gradwire launch`, or with GRADWIRE_RENDEZVOUS set); for a job elsewhere, give its rendezvous, and its token in GRADWIRE_TOKEN")
 	case len(jobs) > 1:
 		var list strings.Builder
 		for _, job := range jobs {

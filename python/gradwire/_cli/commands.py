@@ -73,6 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_host_options(command("doctor", _doctor, "check that a job can run on this host, or on those of a hostfile"))
     _add_bench_options(command("bench", _bench, "measure gradwire, in a local job or in the job that started this"))
     _add_top_options(command("top", _top, "show a running job: its throughput, its slowest rank, and what is waiting"))
+    token = command("token", _token, "print the token with which readers connect to a job, and which cannot write")
+    token.epilog = (
+        "It is derived from GRADWIRE_TOKEN, or else from the token of your job whose scheduler is on this host."
+    )
+    token.add_argument("--rendezvous", metavar="ADDRESS", help="default: GRADWIRE_RENDEZVOUS, or else your only job")
     inspect = command("inspect", _inspect, "verify a checkpoint, and list its keys, shapes, rows and optimizers")
     inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that was saved to")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -158,6 +163,7 @@ def _requested_job(arguments: argparse.Namespace) -> Job:
         rendezvous=variables.get("GRADWIRE_RENDEZVOUS", ""),
         pin=not arguments.no_pin,
         max_restarts=arguments.max_restarts,
+        announced=not arguments.join,
     )
 
 
@@ -244,6 +250,11 @@ def _add_top_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print each survey as a line of JSON")
     parser.add_argument("--interval", type=_interval, default=1.0, metavar="SECONDS", help="default: 1")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for the scheduler's answer (default: 5)")
+
+
+def _token(arguments: argparse.Namespace) -> int:
+    print(gw.reader_token(arguments.rendezvous), flush=True)
+    return 0
 
 
 def _inspect(arguments: argparse.Namespace) -> int:

@@ -13,6 +13,7 @@ elastic     which failures an elastic job survives, and its replacements; with `
 replicated  the same for the servers and the scheduler of a replicated job
 view        what the job says of itself, through a `monitor` on one of its hosts
 joining     finds a job that is running, to add to it
+readers     the line that says how to connect to it
 process     one running process, seen from the launcher
 machine     what a launcher asks of a host, done on this one; with `network` and `numa`
 remote      the same requests, sent over ssh

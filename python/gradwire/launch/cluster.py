@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gradwire._binding import host_info
 from gradwire.errors import ConfigError
-from gradwire.launch import network, reaper, supervisor
+from gradwire.launch import network, readers, reaper, supervisor
 from gradwire.launch.hostfile import Host
 from gradwire.launch.machine import LocalMachine, Machine
 from gradwire.launch.output import Console
@@ -103,6 +103,10 @@ class Cluster:
         def tasks(scratch: str) -> Sequence[supervisor.Task]:
             token = job.variables.get("GRADWIRE_TOKEN") or os.environ.get("GRADWIRE_TOKEN") or secrets.token_hex(32)
             place = rendezvous or f"file://{scratch}/rendezvous"
+            if job.announced:
+                first = job.hosts[0]
+                elsewhere = first.name if isinstance(self.machines[first], RemoteMachine) else None
+                console.say(readers.how_to_connect(place, elsewhere, self.spans_hosts))
             meeting = Meeting(run_id or secrets.token_hex(8), scratch, place, master, token, interfaces, restarts.used)
             return [
                 supervisor.Task(slot, self.machines[slot.host], job.order_for(slot, meeting), job.runs_command(slot))

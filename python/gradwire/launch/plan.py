@@ -78,6 +78,8 @@ class Job:
     """The user's choice, if any."""
     pin: bool = True
     max_restarts: int = 0
+    announced: bool = False
+    """Whether to tell the user how readers connect."""
     added_ranks: tuple[int, ...] = ()
     """If there are any, the job is running already, and only these workers are to be started."""
 
