@@ -1,6 +1,7 @@
 package reduce
 
 import (
+	"sync"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/tensor"
@@ -128,4 +129,15 @@ func scaleRow[T float32 | float64](to, from []T, factor T, adds bool) {
 			to[i] = product
 		}
 	}
+}
+
+var spareMovers = sync.Pool{New: func() any { return new(RowMover) }}
+
+// BorrowRowMover is for a caller that has nowhere to keep one, since a mover is too large to make for each call.
+func BorrowRowMover() *RowMover { return spareMovers.Get().(*RowMover) }
+
+// Return is End for a mover that was borrowed.
+func (m *RowMover) Return() {
+	m.End()
+	spareMovers.Put(m)
 }

@@ -1,13 +1,10 @@
 package rows
 
 import (
-	"sync"
 
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/reduce"
 )
-
-var movers = sync.Pool{New: func() any { return new(reduce.RowMover) }}
 
 // kernel is a view of Bags that have been checked.
 type kernel[T float32 | float64] struct {
@@ -66,7 +63,7 @@ func (k *kernel[T]) weight(position int) T {
 // pool takes the bags in blocks, whose pooled rows stay in cache from one pass to the next.
 func (k *kernel[T]) pool() {
 	const blockBytes = 128 << 10
-	mover, _ := movers.Get().(*reduce.RowMover)
+	mover := reduce.BorrowRowMover()
 	perBlock := 1 + blockBytes/max(1, k.width*k.dtype.Size())
 	for first := 0; first < k.bags; first += perBlock {
 		end := min(first+perBlock, k.bags)
@@ -74,8 +71,7 @@ func (k *kernel[T]) pool() {
 			k.takeOtherRows(mover, first, end)
 		}
 	}
-	mover.End()
-	movers.Put(mover)
+	mover.Return()
 }
 
 // unpadded is a bag's span from its first row on.
@@ -143,7 +139,7 @@ func keepLarger[T float32 | float64](largest, row []T) {
 func (k *kernel[T]) scatter(ofRows, ofWeights tensor.Tensor) {
 	sums, products := tensor.View[T](ofRows.Data), tensor.View[T](ofWeights.Data)
 	clear(products)
-	mover, _ := movers.Get().(*reduce.RowMover)
+	mover := reduce.BorrowRowMover()
 	mover.Begin(reduce.AddRow, k.dtype, k.width, ofRows.Data, tensor.BytesOf(k.pooled))
 	for bag := range k.bags {
 		first, end := k.span(bag)
@@ -162,8 +158,7 @@ func (k *kernel[T]) scatter(ofRows, ofWeights tensor.Tensor) {
 			}
 		}
 	}
-	mover.End()
-	movers.Put(mover)
+	mover.Return()
 }
 
 // scatterToLargest gives each column's gradient to the first row that has the bag's maximum there.
