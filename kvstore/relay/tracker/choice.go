@@ -43,9 +43,11 @@ func positionsOf(entries []*entry) (positions map[*entry]*position, leaving map[
 			continue
 		}
 		positions[e].depth = leader.depth + 1
-		if e.host == e.leader.host {
+		switch {
+		case e.withdrawn: // It is slow or frozen, and takes little. So its followers get its place.
+		case e.host == e.leader.host:
 			leader.locals++
-		} else {
+		default:
 			leaving[e.leader.host]++
 		}
 	}

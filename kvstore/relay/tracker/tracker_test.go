@@ -50,6 +50,16 @@ func TestLargeFetchesFormAChainAndSmallOnesATree(t *testing.T) {
 	}
 }
 
+func TestAChainClosesOverAReaderThatIsLeft(t *testing.T) {
+	all := new(tracker)
+	for n := range 6 {
+		all.join(fetcher(n, n, 1<<30), now)
+	}
+	if lead := all.rejoin(all.entries[4], now); lead.Offer != 2 {
+		t.Errorf("the follower of reader 3 now follows reader %d", lead.Offer)
+	}
+}
+
 func TestEachHostGetsOneCopy(t *testing.T) {
 	all, incoming, outgoing := new(tracker), map[string]int{}, map[string]int{}
 	for n := range 32 {
