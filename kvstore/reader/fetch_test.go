@@ -192,6 +192,33 @@ func TestAFetchStartsAgainOnTheNewestVersion(t *testing.T) {
 	fetches(t, p.connect(), blank(all[0]), 3, all[2])
 }
 
+func TestASlowFetchRenewsItsPinsAndKeepsToItsVersion(t *testing.T) {
+	p := newPublisher(t)
+	want := model(1, 2*block)
+	p.publish(want...)
+	var once sync.Once
+	p.onTake(func(*gateway.Session, *reads.Take) error {
+		once.Do(func() {
+			p.locked(func() { p.plans = 0 })
+			await(t, "the pins are renewed", func() (renewed bool) {
+				p.locked(func() { renewed = p.plans > 0 })
+				return renewed
+			})
+			p.publish(model(2, 2*block)...)
+		})
+		return nil
+	})
+	own := blank(want)
+	number, err := p.connect().Fetch(context.Background(), own, 0, ample)
+	succeeds(t, err)
+	p.locked(func() {
+		// On a loaded machine the server may seem to be frozen, and the fetch then starts again.
+		if !alike(own, model(byte(number), 2*block)) || p.latests == 1 && number != 1 || p.unpins != 1 {
+			t.Errorf("it gave version %d, and unpinned %d times", number, p.unpins)
+		}
+	})
+}
+
 func TestAFetchThatGetsNowhereEnds(t *testing.T) {
 	p := newPublisher(t)
 	want := model(1, 2*block)

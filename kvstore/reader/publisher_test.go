@@ -92,8 +92,9 @@ type publisher struct {
 	history []*publication
 	pieces  map[versions.Digest][]byte
 	// oldest is the number of the oldest version that is not gone.
-	oldest  int64
-	latests int
+	oldest int64
+	// The counts of requests.
+	latests, plans, unpins int
 	// beforeTake runs with no lock held. It is skipped for a manifest.
 	beforeTake func(*gateway.Session, *reads.Take) error
 }
@@ -111,7 +112,10 @@ func newPublisher(t *testing.T) *publisher {
 		found := scheduler.Location{Group: 1, Servers: []int{0}, Contacts: map[int]scheduler.Contact{0: {}}}
 		return gateway.Reply{Fields: control.Located{Location: found}}, nil
 	})
-	gateway.Handle(p.Gateway, func(*gateway.Session, *reads.Unpin, []byte) (gateway.Reply, error) { return gateway.Reply{}, nil })
+	gateway.Handle(p.Gateway, func(*gateway.Session, *reads.Unpin, []byte) (gateway.Reply, error) {
+		p.locked(func() { p.unpins++ })
+		return gateway.Reply{}, nil
+	})
 	gateway.Handle(p.Gateway, p.latest)
 	gateway.Handle(p.Gateway, p.plan)
 	gateway.Handle(p.Gateway, p.take)
@@ -166,6 +170,7 @@ func (p *publisher) latest(_ *gateway.Session, request *reads.Latest, _ []byte) 
 func (p *publisher) plan(_ *gateway.Session, request *reads.Plan, _ []byte) (gateway.Reply, error) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
+	p.plans++
 	planned := reads.Planned{Gone: int64(request.Version) < p.oldest}
 	for _, held := range request.Blocks {
 		planned.Recipes = append(planned.Recipes, p.recipe(p.history[:request.Version], held))
