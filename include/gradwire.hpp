@@ -13,10 +13,12 @@
 #include <string>
 
 #include "gradwire.h"
+#include "gradwire/arrays.hpp"
 #include "gradwire/bags.hpp"
 #include "gradwire/base.hpp"
 #include "gradwire/memory.hpp"
 #include "gradwire/options.hpp"
+#include "gradwire/reader.hpp"
 #include "gradwire/request.hpp"
 #include "gradwire/server.hpp"
 #include "gradwire/store.hpp"

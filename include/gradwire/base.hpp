@@ -126,6 +126,7 @@ inline void free_store(gw_store store, bool unwinding) {
 }
 
 inline void free_queue(gw_queue queue, bool) { gw_queue_destroy(queue); }
+inline void free_reader(gw_reader reader, bool) { gw_reader_close(reader); }
 inline void free_server(gw_server server, bool) { gw_server_close(server); }
 
 }  // namespace detail

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "arrays.hpp"
 #include "memory.hpp"
 #include "options.hpp"
 #include "request.hpp"
@@ -21,11 +22,6 @@ namespace gradwire {
 using Settings = std::map<std::string, double>;
 using Parameters = std::map<std::string, std::string>;
 using Planes = std::vector<std::string>;
-
-struct KeyInfo {
-  gw_dtype dtype;
-  Shape shape;
-};
 
 struct Collective {
   int32_t kind = GW_ALLREDUCE, op = GW_SUM, root = 0, priority = 0;
@@ -68,14 +64,7 @@ class KVStoreDist {
   int32_t num_dead_nodes(int32_t roles = GW_ROLE_WORKER | GW_ROLE_SERVER | GW_ROLE_SCHEDULER) const {
     return detail::get<int32_t>(gw_num_dead_nodes, handle(), roles);
   }
-  KeyInfo key_info(const Key &key) const {
-    const gw_key given = key.c();
-    KeyInfo info{0, Shape(GW_MAX_NDIM)};
-    int32_t ndim = 0;
-    detail::check(gw_key_info(handle(), &given, &info.dtype, &ndim, info.shape.data()));
-    info.shape.resize(static_cast<size_t>(ndim));
-    return info;
-  }
+  KeyInfo key_info(const Key &key) const { return detail::key_info(gw_key_info, handle(), key); }
 
   // Zeros, in memory that this host's peers read where it lies. The array may outlive the store, but not grow after it.
   template <class T>
@@ -92,23 +81,24 @@ class KVStoreDist {
   // Values.
 
   Request init_async(const Keys &keys, Inputs values) {
-    const auto request = with_keys(gw_init, keys, paired(keys, values).data());
+    const auto request = with_keys(gw_init, keys, detail::paired(keys, values).data());
     return Request(request, std::move(values));
   }
   Request push_async(const Keys &keys, Inputs values, int32_t priority = 0) {
-    const auto request = with_keys(gw_push, keys, paired(keys, values).data(), priority);
+    const auto request = with_keys(gw_push, keys, detail::paired(keys, values).data(), priority);
     return Request(request, std::move(values));
   }
   Request pull_async(const Keys &keys, const Outputs &outs, int32_t priority = 0) {
-    return Request(with_keys(gw_pull, keys, paired(keys, outs).data(), priority));
+    return Request(with_keys(gw_pull, keys, detail::paired(keys, outs).data(), priority));
   }
   Request pushpull_async(const Keys &keys, Inputs values, const Outputs &outs, int32_t priority = 0) {
-    const auto request = with_keys(gw_pushpull, keys, paired(keys, values).data(), paired(keys, outs).data(), priority);
+    const auto request =
+        with_keys(gw_pushpull, keys, detail::paired(keys, values).data(), detail::paired(keys, outs).data(), priority);
     return Request(request, std::move(values));
   }
   // Writes over the values.
   Request pushpull_async(const Keys &keys, const Outputs &values, int32_t priority = 0) {
-    return Request(with_keys(gw_pushpull, keys, paired(keys, values).data(), nullptr, priority));
+    return Request(with_keys(gw_pushpull, keys, detail::paired(keys, values).data(), nullptr, priority));
   }
 
   void init(const Keys &keys, Inputs values) { init_async(keys, std::move(values)).wait(); }
@@ -150,12 +140,12 @@ class KVStoreDist {
     Inputs inputs = rows;
     inputs.items.insert(inputs.items.end(), ids.items.begin(), ids.items.end());
     const auto request =
-        with_keys(gw_row_sparse_push, keys, paired(keys, ids).data(), paired(keys, rows).data(), priority);
+        with_keys(gw_row_sparse_push, keys, detail::paired(keys, ids).data(), detail::paired(keys, rows).data(), priority);
     return Request(request, std::move(inputs));
   }
   Request row_sparse_pull_async(const Keys &keys, Inputs ids, const Outputs &outs, int32_t priority = 0) {
     const auto request =
-        with_keys(gw_row_sparse_pull, keys, paired(keys, ids).data(), paired(keys, outs).data(), priority);
+        with_keys(gw_row_sparse_pull, keys, detail::paired(keys, ids).data(), detail::paired(keys, outs).data(), priority);
     return Request(request, std::move(ids));
   }
 
@@ -174,9 +164,7 @@ class KVStoreDist {
   // The rows, flattened.
   template <class T>
   std::vector<T> row_sparse_pull(const Key &key, const ConstTensor &ids) {
-    const Shape whole = key_info(key).shape;
-    Shape shape = ids.shape();
-    shape.push_back(whole.size() == 2 ? whole[1] : 0);  // The library refuses a key that has no rows.
+    const Shape shape = detail::shape_of_rows(key_info(key), ids);
     std::vector<T> rows(Tensor(nullptr, DType<T>::value, shape).size());
     row_sparse_pull(key, ids, Tensor(rows.data(), shape));
     return rows;
@@ -208,6 +196,21 @@ class KVStoreDist {
   std::string table_info(const Key &key) const {
     const gw_key given = key.c();
     return detail::get_text(gw_table_info, handle(), &given);
+  }
+
+  // Makes the arrays the newest version for readers. One worker may call it alone.
+
+  // The request borrows `version`, as it does the arrays.
+  Request publish_async(const List<ConstNamedArray> &arrays, int64_t &version) {
+    const auto given = arrays.c();
+    Inputs inputs;
+    for (const ConstNamedArray &array : arrays.items) inputs.items.push_back(array.tensor());
+    return Request(detail::get<gw_request>(gw_publish, handle(), given.size(), given.data(), &version), std::move(inputs));
+  }
+  int64_t publish(const List<ConstNamedArray> &arrays) {
+    int64_t version = 0;
+    publish_async(arrays, version).wait();
+    return version;
   }
 
   // Barriers and checkpoints.
@@ -390,13 +393,6 @@ class KVStoreDist {
   }
 
   using Handle = detail::Handle<detail::free_store>;
-
-  template <class Item>
-  static std::vector<gw_tensor> paired(const Keys &keys, const List<Item> &tensors) {
-    if (keys.items.size() == tensors.items.size()) return tensors.c();
-    throw Error(GW_ERR_ARGUMENT, std::to_string(keys.items.size()) + " keys came with " +
-                                     std::to_string(tensors.items.size()) + " tensors; give one tensor for each key");
-  }
 
   static std::vector<const char *> plane_names(const Planes &planes, size_t tensors) {
     if (planes.size() != tensors) {

@@ -143,6 +143,37 @@ using Keys = List<Key>;
 using Inputs = List<ConstTensor>;
 using Outputs = List<Tensor>;
 
+struct KeyInfo {
+  gw_dtype dtype;
+  Shape shape;
+};
+
+namespace detail {
+
+template <class Item>
+std::vector<gw_tensor> paired(const Keys &keys, const List<Item> &tensors) {
+  if (keys.items.size() == tensors.items.size()) return tensors.c();
+  throw Error(GW_ERR_ARGUMENT, std::to_string(keys.items.size()) + " keys came with " +
+                                   std::to_string(tensors.items.size()) + " tensors; give one tensor for each key");
+}
+
+inline KeyInfo key_info(decltype(gw_key_info) function, uint64_t handle, const Key &key) {
+  const gw_key given = key.c();
+  KeyInfo info{0, Shape(GW_MAX_NDIM)};
+  int32_t ndim = 0;
+  check(function(handle, &given, &info.dtype, &ndim, info.shape.data()));
+  info.shape.resize(static_cast<size_t>(ndim));
+  return info;
+}
+
+inline Shape shape_of_rows(const KeyInfo &key, const ConstTensor &ids) {
+  Shape shape = ids.shape();
+  shape.push_back(key.shape.size() == 2 ? key.shape[1] : 0);  // The library refuses a key that has no rows.
+  return shape;
+}
+
+}  // namespace detail
+
 }  // namespace gradwire
 
 #endif  // GRADWIRE_TENSOR_HPP

@@ -311,6 +311,47 @@ void interrupts_are_counted_and_passed_on() {
   std::signal(SIGINT, earlier);
 }
 
+void readers(gradwire::Options options, const std::string &folder) {
+  options.num_workers = 1;
+  options.rendezvous = "file://" + folder + "/read";
+  gradwire::Options reading = options;
+  reading.token = gradwire::reader_token(options);
+  const std::vector<int64_t> ids{1, 0};
+  {
+    KVStoreDist kv("dist_sync", options);
+    const float grid[2][2] = {{1, 2}, {3, 4}};
+    kv.init("grid", ConstTensor(&grid[0][0], {2, 2}));
+    gradwire::Reader reader(reading);
+    CHECK((reader.pull<float>("grid") == Floats{1, 2, 3, 4} && reader.keys() == "[\"grid\"]"));
+    CHECK((reader.row_sparse_pull<float>("grid", ids) == Floats{3, 4, 1, 2}));
+    Floats row(2);
+    reader.row_sparse_pull_async("grid", ConstTensor(&ids[0], 1), Tensor(row.data(), {1, 2})).wait();
+    CHECK((row == Floats{3, 4}));
+
+    Floats weights(3);
+    char raw[4] = {};
+    const gradwire::List<gradwire::NamedArray> held{{"weights", weights}, {"raw", raw, 4, "float8_e5m2", {2, 2}}};
+    THROWS(reader.fetch(held, 0, 0), GW_ERR_TIMEOUT, "version");
+    int64_t published = 0, fetched = 0;
+    const Request fetching = reader.fetch_async(held, fetched);
+    const Request publishing =
+        kv.publish_async({{"raw", "abc", 4, "float8_e5m2", {2, 2}}, {"weights", Floats{5, 6, 7}}}, published);
+    publishing.wait();
+    fetching.wait();
+    CHECK((published == 1 && fetched == 1 && weights == Floats{5, 6, 7} && std::string(raw) == "abc"));
+    CHECK(kv.publish(held.items) == 2 && reader.describe(1).find("\"float32\"") != std::string::npos);
+    THROWS(reader.fetch({{"weights", weights}}), GW_ERR_MISMATCH, "raw");
+    kv.save(folder + "/served");
+    reader.close();
+    THROWS(reader.stats(), GW_ERR_ARGUMENT, "closed");
+  }
+  gradwire::shutdown();
+
+  const Request serving = gradwire::serve_async(folder + "/served", options);
+  CHECK((gradwire::Reader(reading).row_sparse_pull<float>("grid", ids) == Floats{3, 4, 1, 2}));
+  serving.cancel();
+}
+
 void a_server_can_be_stopped(gradwire::Options options) {
   options.num_servers = 1;
   gradwire::Server server(options);
@@ -340,6 +381,7 @@ int main() {
   optimizers_and_checkpoints(folder);
   compression();
   job(options);
+  readers(options, folder);
   a_server_can_be_stopped(options);
   std::filesystem::remove_all(folder);
   return 0;
