@@ -2,7 +2,9 @@
 
     gradwire launch -n 2 -s 1 -- python examples/dlrm.py --steps 150 --checkpoint /tmp/dlrm
     gradwire launch -n 2 -s 2 -- python examples/dlrm.py --steps 300 --checkpoint /tmp/dlrm   # resumes, on 2 servers
-    python examples/dlrm.py --steps 300 --plain-torch                                         # in one process
+    python examples/dlrm.py --steps 300 --plain-torch                                         # with no gradwire
+
+It publishes its dense layers as it goes, and dlrm_scorer.py serves the model from outside the job.
 
 The data is generated, and is not real clicks. It has the shape of Criteo's logs, 13 numbers and 26 categories, and a
 planted signal: every id has a hidden effect on the odds of a click, and so has every number.
@@ -10,6 +12,7 @@ planted signal: every id has a hidden effect on the odds of a click, and so has 
 
 import argparse
 import shutil
+import time
 from pathlib import Path
 
 import torch
@@ -22,6 +25,7 @@ from gradwire.torch import EmbeddingBagCollection, EmbeddingOptimizer, load_embe
 
 NUMBERS, DIM, BATCH, HELD_OUT = 13, 16, 512, 8192
 SCALE, TABLE_RATE, DENSE_RATE = 0.05, 0.05, 0.003
+TABLES, PUBLISH_EVERY = "tables", 10
 # From 10 rows to 100,000.
 HEIGHTS = {f"category_{i}": round(10 ** (1 + 4 * i / 25)) for i in range(26)}
 
@@ -87,17 +91,28 @@ def train(model: DLRM, optimizers: list[torch.optim.Optimizer], data: Clicks, st
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        if (step + 1) % PUBLISH_EVERY == 0 and step + 1 < steps.stop:
+            publish(model, step + 1)
 
 
-def report(model: DLRM, data: Clicks, step: int) -> None:
+def publish(model: DLRM, step: int) -> None:
+    """Readers get the dense layers from here, and the rows straight from the tables."""
+    if isinstance(model.tables, EmbeddingBagCollection) and dist.get_rank() == 0:
+        model.tables.store.publish({"step": torch.tensor(step), **model.dense.state_dict()})
+
+
+def report(model: DLRM, data: Clicks, step: int, file: Path | None) -> None:
     """The AUC is the chance that a click is ranked above a sample without one."""
     if dist.is_initialized() and dist.get_rank() > 0:
         return
     numbers, features, clicks = data.batch(-1, HELD_OUT)
     with torch.no_grad():
-        ranked = clicks[model(numbers, features).argsort()].double()
+        scores = model(numbers, features)
+    if file:
+        torch.save(scores, file)
+    ranked = clicks[scores.argsort()].double()
     auc = ((1 - ranked).cumsum(0) @ ranked) / (ranked.sum() * (1 - ranked).sum())
-    print(f"step {step}: held-out AUC {auc:.4f}, on generated data")
+    print(f"step {step}: held-out AUC {auc:.4f}, on generated data", flush=True)
 
 
 def save(model: DLRM, dense: torch.optim.Optimizer, step: int, folder: Path) -> None:
@@ -122,6 +137,8 @@ def resume(model: DLRM, dense: torch.optim.Optimizer, folder: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a DLRM on generated clicks that have a planted signal.")
     parser.add_argument("--steps", type=int, default=300, help="the step to stop at")
+    parser.add_argument("--scores", type=Path, help="a file to keep the latest scores of the held-out clicks in")
+    parser.add_argument("--stay", type=float, default=0, metavar="SECONDS", help="go on serving readers at the end")
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "--checkpoint", type=Path, help="a folder to resume from, if it has a checkpoint, and to save in"
@@ -136,22 +153,31 @@ def main() -> None:
         model = DLRM(PlainTables())
         sparse = torch.optim.Adagrad(model.tables.parameters(), lr=TABLE_RATE)
     else:
-        dist.init_process_group("gradwire")
+        store = gw.create("dist_sync")
+        if store.num_workers == 1:
+            # There may be no launcher to tell torch its rank.
+            dist.init_process_group("gradwire", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group("gradwire")
         tables = {
             name: {"num_embeddings": rows, "embedding_dim": DIM, "scale": SCALE} for name, rows in HEIGHTS.items()
         }
-        model = DLRM(EmbeddingBagCollection(tables))
+        model = DLRM(EmbeddingBagCollection(tables, store=store, name=TABLES))
         sparse = EmbeddingOptimizer(model, gw.optim.Adagrad(lr=TABLE_RATE))
     dense = torch.optim.Adam(model.dense.parameters(), lr=DENSE_RATE)
 
     data, folder = Clicks(), options.checkpoint
     first = resume(model, dense, folder) if folder and (folder / "dense.pt").exists() else 0
-    report(model, data, first)
+    report(model, data, first, options.scores)
+    publish(model, first)
     if first < options.steps:
         train(model, [sparse, dense], data, range(first, options.steps))
-        report(model, data, options.steps)
+        # The report's lookups wait for the last step's update, so readers of this version see the final rows.
+        report(model, data, options.steps, options.scores)
+        publish(model, options.steps)
         if folder:
             save(model, dense, options.steps, folder)
+    time.sleep(options.stay)
     if dist.is_initialized():
         dist.destroy_process_group()
 
