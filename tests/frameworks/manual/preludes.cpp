@@ -30,6 +30,16 @@ static void rows_and_tables() {
   assert(rows.size() == 3 * 64 && rows[0] == rows[2 * 64]);
 }
 
+static void readers() {
+  gradwire::KVStoreDist kv("dist_sync");
+  kv.init_table("users", 64);
+  std::vector<float> weights(4, 1);
+  std::vector<int64_t> ids{7, -3};
+#include "readers-1.inc"
+  assert(version >= 1 && held == weights && rows == std::vector<float>(2 * 64));
+  kv.barrier();
+}
+
 static void every_role() {
 #include "one-binary-every-role-1.inc"
 }
@@ -54,6 +64,7 @@ int main(int, char **argv) {
   if (anchor == "c-and-c") first_example();
   else if (anchor == "compression") compression();
   else if (anchor == "rows-and-tables") rows_and_tables();
+  else if (anchor == "readers") readers();
   else if (anchor == "one-binary-every-role") every_role();
   else if (anchor == "server-programs") server_programs();
   else return 2;

@@ -93,6 +93,22 @@ def _(left):
     assert_trained_together(left.model)
 
 
+@prelude("docs/readers.md#readers")
+def _(left):
+    yield torch_names()
+    assert left.version >= 1 and torch.equal(left.policy.weight, left.model.weight)
+    left.kv.barrier()
+
+
+@prelude("docs/readers.md#keys-and-rows")
+def _(left):
+    bags = hvd.EmbeddingBagCollection({"users": {"embedding_dim": 4}}, name="tables")
+    with gw.connect() as reader:
+        yield {"reader": reader}
+    np.testing.assert_array_equal(left.rows, bags.embedding_bags["users"].rows(torch.tensor([7, 12, 7])))
+    bags.store.barrier()
+
+
 @prelude("docs/sparse.md#rows-and-tables")
 def _(left):
     yield {}
