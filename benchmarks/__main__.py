@@ -36,6 +36,7 @@ SECTIONS = {
     "optimizer": "an Adam step on the servers, beside Gloo with fused Adam, and a server's peak memory",
     "loops": "a server's updates of dense keys and of rows, with 2 loops beside 1",
     "hosts": "all-reduce between shaped network namespaces, beside Gloo; needs root",
+    "readers": "8 readers fetch a version over 400 Mbit/s links, beside 1 reader and a Gloo broadcast; needs root",
     "replication": "a step with 2 copies of the state beside 1, over 400 Mbit/s links; needs root",
     "failover": "the pause in training when a server or the scheduler is killed",
     "chaos": "steps a second with a process killed every 15 s, beside none; it runs only if it is named",
