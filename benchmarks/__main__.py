@@ -51,6 +51,7 @@ SECTIONS = {
     "checkpoints": "the pause of save_async and the bytes of an incremental save, beside a plain save",
     "many_keys": "init, a step, a save and a load of a million small keys; needs 15 GB, and runs only if named",
     "embeddings": "a step of 26 embedding tables, beside TorchRec and beside DDP with sparse gradients",
+    "live_rows": "a reader's pull of 1,000 rows, beside Redis's MGET, idle and during training; needs redis-server",
     "tiers": "a step on a table with a tenth of its bytes in memory, or with 16-bit rows, beside float32 in memory",
     "tiers_memory": "the server's peak while a table ten times max_memory trains, saves and loads; runs only if named",
     "huge_table": "a step at 100 million rows on disk, beside 10 million; needs 15 GB of disk, and runs only if named",
