@@ -181,3 +181,17 @@ def test_a_large_job_fits_the_screen_and_every_name_stays_text():
     assert all(line.isprintable() for line in lines)
     assert [line.split()[1] for line in lines[4:6]] == ["70", "90"]
     assert "rank 3, 16 more" in lines[-2]
+
+
+def test_readers_are_summed_over_the_nodes_that_have_any():
+    rates = dict.fromkeys(("sent_per_second", "received_per_second", "requests_per_second", "pending_requests"), 0)
+    node = {"name": "server", "host": "h", "pid": 1, "state": "active", "silent": False}
+    job = {"rendezvous": "", "workers": 1, "servers": 2, "elastic": False, "formed": True}
+    job |= {"slowest": None, "waiting": [], "stores": []}
+
+    def shown(*readers):
+        nodes = [node | {"report": rates | {"readers": count, "reader_bytes_sent": 1500}} for count in readers]
+        return [line for line in top_view.lines(job | {"nodes": nodes}) if line.startswith("Readers")]
+
+    assert shown(0, 0) == []
+    assert shown(2, 1) == ["Readers: 3 connections; 3.0 kB sent so far"]

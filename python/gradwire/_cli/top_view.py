@@ -77,7 +77,7 @@ def _copies(job: Survey) -> list[str]:
 
 def _readers(job: Survey) -> list[str]:
     reports = [node["report"] for node in job["nodes"] if node["report"]]
-    connections, sent = (sum(report.get(field, 0) for report in reports) for field in ("readers", "reader_bytes_sent"))
+    connections, sent = (sum(report[field] for report in reports) for field in ("readers", "reader_bytes_sent"))
     return [f"Readers: {_count(connections, 'connection')}; {_bytes(sent)} sent so far"] if connections else []
 
 
