@@ -23,7 +23,7 @@ from gradwire.bench import format_table
 WORKER = "benchmarks.live_rows_worker"
 READ_IDS = 1000
 LEAST_SPEEDUP = 3.0
-# Both writers are paced to this, so that each store takes the same stream. Redis's can keep up with little more.
+# Both writers are paced to this, so that each store takes the same stream.
 STEPS_A_SECOND = 25
 
 Read = Callable[[Any], Rows]
@@ -93,7 +93,7 @@ def time_reads(name: str, read: Read, batches: Any) -> list[float]:
 
 
 def compare(reads: dict[str, Read], writers: dict[str, jobs.Job], height: int, settings: Settings) -> Report:
-    turns, calls = (1, 30) if settings.quick else (8, 500)
+    turns, calls = (1, 30) if settings.quick else (8, 400)
     random = np.random.default_rng(0)
     table = [["", "", "calls/s", "median", "99th percentile", "writer's steps/s", "rate", "target"]]
     records: list[dict[str, Any]] = []

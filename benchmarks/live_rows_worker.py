@@ -92,7 +92,7 @@ class Writer:
         while not self._stopping.wait(began + steps / pace - time.monotonic()):
             self._step(self._random.integers(self._height, size=PUSHED_IDS))
             steps += 1
-        self._pace = steps / (time.monotonic() - began)
+        self._pace = steps / max(time.monotonic() - began, max(steps, 1) / pace)
 
 
 def main() -> None:
