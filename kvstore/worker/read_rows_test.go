@@ -192,13 +192,11 @@ func TestAReaderSeesOnlyWhatHasCommitted(t *testing.T) {
 		return rows[0]
 	}
 	read()
-	before := []uint64{statsOf(j.dedicated[0]).ReaderBytesSent, statsOf(j.dedicated[1]).ReaderBytesSent}
+	before, primary := statsOf(j.dedicated[1]).ReaderBytesReceived, 0
 	read()
-	primary := 0
-	eventually(t, "a server has counted its reply", func() bool {
-		primary = 1 - primary
-		return statsOf(j.dedicated[primary]).ReaderBytesSent > before[primary]
-	})
+	if statsOf(j.dedicated[1]).ReaderBytesReceived > before {
+		primary = 1
+	}
 	var pushed pending
 	whileStopped([]*node.Node{j.dedicated[1-primary]}, func() {
 		received := statsOf(j.dedicated[primary]).BytesReceived
