@@ -212,8 +212,7 @@ func TestASlowFetchRenewsItsPinsAndKeepsToItsVersion(t *testing.T) {
 	number, err := p.connect().Fetch(context.Background(), own, 0, ample)
 	succeeds(t, err)
 	p.locked(func() {
-		// On a loaded machine the server may seem to be frozen, and the fetch then starts again.
-		if !alike(own, model(byte(number), 2*block)) || p.latests == 1 && number != 1 || p.unpins != 1 {
+		if !alike(own, want) || number != 1 || p.unpins != 1 {
 			t.Errorf("it gave version %d, and unpinned %d times", number, p.unpins)
 		}
 	})

@@ -220,7 +220,7 @@ func (p *publisher) take(session *gateway.Session, request *reads.Take, _ []byte
 	return reply, nil
 }
 
-// connect gives a reader that never suspects a leader, however loaded the machine is.
+// connect gives a reader that never suspects a server or a leader, however loaded the machine is.
 func (p *publisher) connect(variables ...string) *Reader {
 	token, err := handshake.ReaderToken(jobsToken)
 	succeeds(p.t, err)
@@ -233,6 +233,7 @@ func (p *publisher) connect(variables ...string) *Reader {
 	})
 	succeeds(p.t, err)
 	p.t.Cleanup(made.Close)
+	made.patience = ample
 	made.timing = relayTiming{silence: ample, firstTrial: ample}
 	succeeds(p.t, made.Connect(context.Background()))
 	return made

@@ -43,9 +43,11 @@ type Reader struct {
 
 	manifest atomic.Pointer[knownManifest]
 	// peers dials the readers that it follows, and host answers those that follow it.
-	peers  *gateway.Dialer
-	host   *relay.Host
-	timing relayTiming
+	peers *gateway.Dialer
+	host  *relay.Host
+	// Tests replace these.
+	patience time.Duration
+	timing   relayTiming
 
 	// finding is held while the scheduler is asked, and guards finder.
 	finding chan struct{}
@@ -81,14 +83,14 @@ func New(arguments config.Arguments, customer int64, getenv func(string) string)
 		return nil, status.Errorf(status.Auth, "a reader of the job at %v needs a token; run `gradwire token` where the job runs, "+
 			"and set GRADWIRE_TOKEN to what it prints", settings.Rendezvous)
 	}
-	r := &Reader{Settings: settings, finding: make(chan struct{}, 1)}
+	r := &Reader{Settings: settings, patience: firstPatience, timing: usualTiming, finding: make(chan struct{}, 1)}
 	if r.dialer, err = gateway.NewDialer(settings); err != nil {
 		return nil, err
 	}
 	if r.peers, err = gateway.NewDialer(settings); err != nil {
 		return nil, err
 	}
-	r.host, r.timing = relay.NewHost(settings), usualTiming
+	r.host = relay.NewHost(settings)
 	r.finder = control.Finder{Settings: settings, Dialer: r.dialer, Customer: max(customer, 0)}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r, nil
@@ -138,7 +140,7 @@ func (r *Reader) Retry(ctx context.Context, what string, try func(*Attempt) erro
 	r.mutex.Lock()
 	routes := r.routes
 	r.mutex.Unlock()
-	s := search{progressed: time.Now(), patience: min(firstPatience, r.Settings.Timeout)}
+	s := search{progressed: time.Now(), patience: min(r.patience, r.Settings.Timeout)}
 	s.heard = s.progressed
 	for pause := time.Millisecond; ; pause = transport.NextDelay(pause) {
 		var err error
