@@ -97,3 +97,30 @@ def test_readers_and_the_job_outlive_each_other(new_job):
         run.finish()
         with pytest.raises(gw.PeerLostError):
             reader.fetch({"w": held})
+
+
+def count_rounds():
+    kv = gw.create("dist_sync")
+    kv.init("w", np.zeros((256, 256), np.float32))
+    for step in itertools.count(1):
+        kv.pushpull("w", np.full((256, 256), step, np.float32))
+        report_step(0, step)
+        if Path("stop").exists():
+            return
+        time.sleep(0.005)
+
+
+def test_keys_and_rows_are_read_past_a_frozen_server(new_job):
+    run = Replicated(new_job(), count_rounds, 1, 2, replicas=2, peer_timeout=3)
+    run.await_steps(0)
+    run.await_copies(2)
+    with gw.connect(run.roster.settings["rendezvous"], token=run.roster.settings["token"], timeout=60) as reader:
+        step = reader.pull("w")[0, 0]
+        run.expected["server0"] = -signal.SIGKILL
+        send_signal(run.job, "server0", signal.SIGSTOP)
+        rows = in_thread(reader.row_sparse_pull, "w", np.arange(256))
+        whole = reader.pull("w")
+        assert whole.min() == whole.max() >= step
+        assert rows.result(60).min() >= step
+        run.kill("server0")
+        run.finish()
