@@ -8,6 +8,8 @@ import re
 import sys
 from typing import Any
 
+import _gradwire_torch_rendezvous
+
 BACKEND = "gradwire"
 
 
@@ -15,6 +17,7 @@ def register() -> None:
     import torch.distributed as dist
 
     dist.Backend.register_backend(BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"])
+    _gradwire_torch_rendezvous.install(BACKEND, _meet)
 
 
 def autoload() -> None:
@@ -32,6 +35,12 @@ def _report_gloo_peer_loss() -> None:
         from gradwire._binding import launcher_status
 
         launcher_status.report_peer_loss()
+
+
+def _meet(timeout: Any) -> Any:
+    from gradwire.torch._backend.launcher_store import meet
+
+    return meet(timeout)
 
 
 def _create_group(description: object, backend_options: object) -> Any:

@@ -197,6 +197,7 @@ func (j *joining) apply(ctx context.Context, connection *control.Connection) err
 	j.metricsAddress, j.stopMetrics = serveMetrics(j.Config, id, j.Log, j.collectMetrics)
 	j.Loop.Do(func() {
 		links.Start(id, roster, connection.SchedulerHost)
+		j.rank0Address = links.HostOf(roster.Contacts[0])
 		j.startTrace(connection.Job[:], id, roster)
 		j.welcomed(id, roster, connection, links)
 	})

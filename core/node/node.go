@@ -63,6 +63,7 @@ type Node struct {
 
 	private       bool // it ends with its last customer
 	hostID        string
+	rank0Address  string
 	simulator     Simulator // nil outside a simulation
 	installed     []Service // by Process.Install, and unchanged afterwards
 	installServer func(*Site) Server
@@ -299,6 +300,9 @@ type Stats struct {
 	Readers             int    `json:"readers"`
 	ReaderBytesSent     uint64 `json:"reader_bytes_sent"`
 	ReaderBytesReceived uint64 `json:"reader_bytes_received"`
+	// Rank0Address is where this node reaches the host on which worker 0 began, so that a program can meet there too.
+	// It may be empty on that host itself.
+	Rank0Address string `json:"rank0_address"`
 
 	closedRounds uint64
 }
@@ -306,6 +310,7 @@ type Stats struct {
 // Stats reads the counters. It takes the other loops' locks, so a frame's handler must not call it.
 func (n *Node) Stats() Stats {
 	stats := Stats{Links: map[string]string{}, Encrypted: map[string]bool{}, DirectReads: map[string]bool{}, SharedBytes: n.Arena.Bytes()}
+	stats.Rank0Address = n.rank0Address
 	if n.linker != nil {
 		stats.Reconnections = n.linker.Reconnections()
 	}

@@ -11,6 +11,7 @@ TESTS = [
     "tests/python/test_torch_collectives.py",
     "tests/python/test_torch_order.py",
     "tests/frameworks/test_torch_compile.py",
+    "tests/frameworks/test_torch_surface.py",
     "tests/python/test_torch.py::test_groups_beside_gloo_and_after_destroy",
     "tests/python/test_torch.py::test_overlap_refusals_timeouts_and_hooks",
     "tests/python/test_torch.py::test_a_killed_peer_is_an_exception_from_backward",

@@ -34,11 +34,6 @@ def job(cluster):
         yield made
 
 
-def with_torch_variables(rank, size):
-    """torch reads none of MPI's or Slurm's variables."""
-    return ["sh", "-c", f'RANK=${rank} WORLD_SIZE=${size} exec "$@"', "sh"]
-
-
 def torchrun(job, kind, counts, **variables):
     master = ["--master-addr", job.cluster.addresses[0], "--master-port", 29500]
     for node, count in enumerate(counts):
@@ -76,11 +71,9 @@ def test_mpirun_with_serving_ranks(job):
     job.assert_trained({1: 0, 3: 1}, servers=2)
 
 
-def test_mpirun_with_torch_whose_store_is_on_a_serving_rank(job):
-    wrapper = with_torch_variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-    master = {"MASTER_ADDR": job.cluster.addresses[0], "MASTER_PORT": 29500}
-    mpirun(job, *wrapper, *job.member("backend"), slots=(2, 1), GRADWIRE_SERVER_RANKS="0", **master)
-    job.assert_trained({1: 0, 2: 1}, servers=1)
+def test_mpirun_with_torch_whose_store_is_away_from_the_scheduler(job):
+    mpirun(job, *job.member("backend"), slots=(1, 1, 1), GRADWIRE_SERVER_RANKS="0")
+    job.assert_trained({1: 1, 2: 2}, servers=1)
 
 
 def test_serving_ranks_beside_a_gloo_world_are_refused(job):
@@ -127,8 +120,8 @@ def test_two_runs_of_mpichs_mpiexec_at_once(cluster):
     hosts = ",".join(f"{address}:1" for address in cluster.addresses[:2])
     mpiexec = [program("mpiexec.hydra"), "-launcher-exec", cluster.ssh, "-iface", "eth0", "-hosts", hosts, "-n", 2]
     with outer_job(cluster) as first, outer_job(cluster) as second:
-        for job in (first, second):
-            job.start(0, *mpiexec, *job.member("restarts"), XDG_CACHE_HOME=first.folder)
+        for job, kind in ((first, "restarts"), (second, "backend")):
+            job.start(0, *mpiexec, *job.member(kind), XDG_CACHE_HOME=first.folder)
         for job in (first, second):
             job.assert_trained({0: 0, 1: 1})
 
@@ -175,8 +168,7 @@ def test_srun(cluster, slurm):
         job.start(2, *slurm, "--ntasks=4", *job.member("store"), GRADWIRE_SERVER_RANKS="2-3")
         job.assert_trained({0: 0, 1: 0}, servers=2)
     with outer_job(cluster) as job:
-        wrapper = with_torch_variables("SLURM_PROCID", "SLURM_NTASKS")
-        job.start(2, *slurm, "--ntasks=2", *wrapper, *job.member("backend"), MASTER_ADDR="node0", MASTER_PORT=29500)
+        job.start(2, *slurm, "--ntasks=2", *job.member("backend"))
         job.assert_trained({0: 0, 1: 1})
     with outer_job(cluster) as job:
         job.start(2, *slurm, "--ntasks=2", *job.member("store"), WORLD_SIZE=2)

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/config"
+	"github.com/gradwire/gradwire/core/scheduler"
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/transport/handshake"
 	"github.com/gradwire/gradwire/core/transport/seal"
@@ -66,12 +68,15 @@ func turnAway(socket *transport.Socket, reply answer) {
 	_ = socket.Close()
 }
 
+// HostOf is the address at which this node reaches a contact's host. It is valid after Start.
+func (m *Mesh) HostOf(contact scheduler.Contact) string {
+	name, _, _ := net.SplitHostPort(contact.TCP)
+	return cmp.Or(name, m.schedulerHost)
+}
+
 func (m *Mesh) address(r *remote) string {
-	name, port, _ := net.SplitHostPort(r.contact.TCP)
-	if name == "" {
-		name = m.schedulerHost
-	}
-	return net.JoinHostPort(name, port)
+	_, port, _ := net.SplitHostPort(r.contact.TCP)
+	return net.JoinHostPort(m.HostOf(r.contact), port)
 }
 
 // introduce returns a socket with ctx's deadline if the verdict is accepted or linked.

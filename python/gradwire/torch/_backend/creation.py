@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+import _gradwire_torch_rendezvous
 from gradwire._binding import serving
 from gradwire._binding.customer import Customer
 from gradwire.errors import ConfigError
-from gradwire.torch._backend import buckets, job
+from gradwire.torch._backend import buckets, job, launcher_store
+from gradwire.torch._backend.flight_recorder import Identity
 from gradwire.torch._backend.group import BACKEND, ProcessGroupGradwire
 from gradwire.torch._backend.mixed import BackendGradwire
 from gradwire.torch._common.untraced import untraced
@@ -26,6 +28,7 @@ _backends: weakref.WeakKeyDictionary[dist.ProcessGroup, BackendGradwire] = weakr
 def register() -> None:
     """_gradwire_torch_backend does the same at `import torch`, without loading gradwire."""
     dist.Backend.register_backend(BACKEND, create_group, extended_api=True, devices=["cpu", "cuda"])
+    _gradwire_torch_rendezvous.install(BACKEND, launcher_store.meet)
 
 
 @untraced
@@ -33,9 +36,13 @@ def create_group(description: Any, backend_options: object) -> ProcessGroupGradw
     devices = _requested_backends()
     is_mixed = any(name != BACKEND for name in devices.values())
     if is_mixed:
-        _check_mix(devices)
+        _check_mix(devices, description.store)
     parent = _default_customer() if description.global_ranks_in_group else None
-    group = ProcessGroupGradwire(description, job.join(description, parent))
+    customer = job.join(description, parent)
+    # torch lists no ranks for the default group, whose size join may have changed.
+    ranks = list(description.global_ranks_in_group) or list(range(description.group_size))
+    identity = Identity(description.group_id, description.group_rank, ranks)
+    group = ProcessGroupGradwire(identity, customer, description.store, description.timeout)
     if not is_mixed:
         return group
     backend = _backends[description.process_group] = BackendGradwire(group)
@@ -64,14 +71,14 @@ def _requested_backends() -> dict[str, str]:
     return {}
 
 
-def _check_mix(devices: dict[str, str]) -> None:
+def _check_mix(devices: dict[str, str], store: dist.Store) -> None:
     others = sorted(set(devices.values()) - {BACKEND})
     custom = dist.ProcessGroup.BackendType.CUSTOM
     if not buckets.python_may_subclass_backend():
         reason = f"that needs PyTorch 2.16, and this is {torch.__version__}"
     elif any(dist.Backend.backend_type_map.get(name, custom) == custom for name in others):
         reason = "torch counts both as custom backends, and keeps one of those in a group"
-    elif serving.ranks_are_divided() and not dist.is_initialized():
+    elif serving.ranks_are_divided() and not dist.is_initialized() and not launcher_store.is_behind(store):
         reason = "GRADWIRE_SERVER_RANKS cannot take ranks out of the other"
     else:
         return

@@ -12,6 +12,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from gradwire._binding import abi, host_info, launcher_status, serving
 from gradwire._binding.customer import Customer
 from gradwire._binding.key_exchange import TOKEN_BYTES, KeyPair
 from gradwire._binding.options import make_options
+from gradwire.torch._backend import launcher_store
 from gradwire.torch._common.group_customer import Group
 
 _LONGEST_PAUSE_SECONDS = 0.05
@@ -42,13 +44,12 @@ def join(group: Any, parent: Customer | None) -> Group:
     ranks = list(group.global_ranks_in_group) or list(range(group.group_size))
     world_size = dist.get_world_size() if group.global_ranks_in_group else group.group_size
     options = functools.partial(
-        make_options,
-        group_name=_name(group.group_id, ranks),
-        # torch passes its default as if it had been chosen, and that must not hide GRADWIRE_TIMEOUT.
-        timeout=None if group.timeout == dist.constants.default_pg_timeout else group.timeout.total_seconds(),
+        make_options, group_name=_name(group.group_id, ranks), timeout=launcher_store.chosen_seconds(group.timeout)
     )
     if parent is not None:
         return Group(options(parent=parent.handle, ranks=ranks))
+    if launcher_store.is_behind(group.store):
+        return Group(options(ranks=ranks))
     if serving.ranks_are_divided():
         return _join_training_ranks(group, options)
     if world_size == 1:
@@ -61,6 +62,13 @@ def join(group: Any, parent: Customer | None) -> Group:
         return Group(private())
     mailbox = _Mailbox(group.store, ranks, group.timeout.total_seconds())
     return _invite(mailbox, private) if group.group_rank == 0 else _visit(mailbox, group.group_rank, private)
+
+
+def split(parent: Group, members: list[int], name: str, timeout: timedelta) -> Group:
+    """A group in `parent`'s job. `members` are ranks in `parent`."""
+    ranks = [parent.rank_in_job(member) for member in members]
+    seconds = launcher_store.chosen_seconds(timeout)
+    return Group(make_options(parent=parent.handle, ranks=ranks, group_name=_name(name, ranks), timeout=seconds))
 
 
 def _join_training_ranks(group: Any, options: _MakeOptions) -> Group:
@@ -216,8 +224,7 @@ def _listening_address(store: dist.Store, hellos: list[dict[str, Any]]) -> str:
 
 
 def _route_to_store(store: dist.Store) -> _Route | None:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = launcher_store.innermost(store)
     return _route(store.host) if isinstance(store, dist.TCPStore) else None
 
 

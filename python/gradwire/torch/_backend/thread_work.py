@@ -75,6 +75,9 @@ class ThreadWork(Work):
         self._inner.wait()
         return True
 
+    def probe(self) -> Callable[[], bool | None]:
+        return lambda: self._failure is None if self.settled else None
+
     def is_completed(self) -> bool:
         if not self.settled:
             return False

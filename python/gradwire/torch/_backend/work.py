@@ -7,11 +7,13 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 from torch.futures import Future
 
 from gradwire import errors
@@ -21,6 +23,13 @@ from gradwire._binding.requests import SLICE_SECONDS, Request, RequestTracker
 from gradwire.torch._common.untraced import untraced
 
 Tensors = list[torch.Tensor]
+NO_TIME = timedelta(0)
+
+
+def limit_for(opts: Any) -> float:
+    """A call's own timeout, in seconds. The core keeps the group's."""
+    timeout = getattr(opts, "timeout", opts)
+    return timeout.total_seconds() if type(timeout) is timedelta and timeout > NO_TIME else math.inf
 
 
 class Pending:
@@ -50,6 +59,10 @@ class Pending:
 
     def advance(self) -> bool:
         return all(request.advance() for request in self.requests)
+
+    def succeeded(self) -> bool | None:
+        """None while it runs. It reports and cancels nothing."""
+        return all(request.error is None for request in self.requests) if self.advance() else None
 
     def join(self) -> None:
         while not self.poll(SLICE_SECONDS):
@@ -101,17 +114,27 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.pending is None:
             return True
+        if not profiler._is_profiler_enabled:
+            return self._wait(self.pending, timeout)
+        with torch._C._profiler._RecordFunctionFast("gradwire:wait"):
+            return self._wait(self.pending, timeout)
+
+    def _wait(self, pending: Pending, timeout: timedelta | None) -> bool:
         # To torch, zero means no limit.
         limit = timeout.total_seconds() if timeout else math.inf
         give_up = time.monotonic() + limit
-        while not self.pending.poll(min(SLICE_SECONDS, give_up - time.monotonic())):
+        while not pending.poll(min(SLICE_SECONDS, give_up - time.monotonic())):
             if time.monotonic() >= give_up:
                 raise errors.TimeoutError(f"the call is still running after {limit:g} s; it can be awaited again")
-        if (failure := self.pending.failure()) is not None:
+        if (failure := pending.failure()) is not None:
             raise failure
         if self._future is not None and not completions.on_own_thread():
             self._future.wait()
         return True
+
+    def probe(self) -> Callable[[], bool | None]:
+        """A way to ask, from any thread, what Pending.succeeded tells. It does not keep the outputs alive."""
+        return (self.pending or Pending([])).succeeded
 
     def is_completed(self) -> bool:
         return self.pending is None or self.pending.poll()
