@@ -1,6 +1,7 @@
 # make demo    train a network with 2 workers; DATA=DIR uses Fashion-MNIST, ARGS=... goes to the script
 # make test    run the tests, or one kind: test-go, test-c, test-python
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
+# make test-torch-suite   run torch's own distributed cases on gradwire and on Gloo; ARGS=--help lists the options
 # make test-sim   run the simulator's seeds, and check that it catches planted bugs
 # make test-rdma   test the RDMA transport, on a device or else in an emulated guest
 # make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
@@ -36,7 +37,7 @@ SHELL := bash
 .DELETE_ON_ERROR:
 .PHONY: lib extension debug install dist venv older-torch clean demo bench lint lint-go lint-python
 .PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist test-sim
-.PHONY: soak fuzz
+.PHONY: test-torch-suite soak fuzz
 .PHONY: check-go check-cc check-rdma check-python-headers new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
@@ -230,6 +231,9 @@ test-frameworks: venv older-torch
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
 endif
+
+test-torch-suite: venv
+	$(VENV_PYTHON) tests/torch_suite $(ARGS)
 
 test-sim: check-go
 	$(GO) test -v ./tests/sim $(ARGS)
