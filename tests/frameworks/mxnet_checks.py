@@ -394,6 +394,17 @@ def interrupt_then_lost_peer():
         second.pushpull(0, value)
 
 
+def versions():
+    with gw.create("dist_sync", customer_id=77) as store:
+        if RANK == 0:
+            store.publish({"w": nd.arange(6).reshape(2, 3), "half": nd.ones(2, dtype="float16")})
+        with gw.connect(customer_id=77) as reader:
+            reader.fetch({"w": (weight := nd.zeros((2, 3))), "half": (half := np.zeros(2, np.float16))})
+        assert_array_equal(weight.asnumpy(), np.arange(6).reshape(2, 3))
+        assert_array_equal(half, 1)
+        store.barrier()
+
+
 def run_named(checks):
     for name in sys.argv[1:]:
         checks[name]()

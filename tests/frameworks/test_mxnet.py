@@ -41,6 +41,7 @@ def run_checks(job, checks, env=None, expect=None, script="mxnet_checks.py"):
             "plain_store",
             "asynchronous",
             "refusals",
+            "versions",
         ],
         ["optimizers_match_mxnet", "changing_optimizers", "random_optimizers"],
         ["trainers_resume", "byteps_api"],
