@@ -8,6 +8,7 @@ import (
 	"context"
 
 	"github.com/gradwire/gradwire/core/base/status"
+	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/core/observe/survey"
 	"github.com/gradwire/gradwire/core/transport/handshake"
@@ -83,7 +84,10 @@ func go_reader_token(message *C.char, given *C.gw_options, text *C.char, capacit
 		}
 		token := cmp.Or(options.Token, getenv("GRADWIRE_TOKEN"))
 		if token == "" {
-			found, err := survey.Locate(options.Arguments, getenv)
+			found, err := config.ResolveReader(options.Arguments, getenv)
+			if err == nil {
+				err = survey.Find(&found, getenv)
+			}
 			if err != nil {
 				return err
 			}

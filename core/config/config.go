@@ -106,6 +106,8 @@ type Config struct {
 	Threads int
 	// AloneWithReaders is true for a job of one that listens at its rendezvous. Any other job of one opens no socket.
 	AloneWithReaders bool
+	// Private is as in Arguments. Reads is true for a reader, which is outside the job.
+	Private, Reads bool
 	// Token may be empty only for a job of one.
 	Token                string
 	Timeout, PeerTimeout time.Duration

@@ -6,6 +6,7 @@ import "cmp"
 // The rendezvous and the token are empty if the caller gave none.
 func ResolveReader(arguments Arguments, getenv func(string) string) (Config, error) {
 	c, err := ResolveSurvey(arguments, getenv)
+	c.Reads = true
 	if err == nil {
 		err = c.resolveTuning(arguments, getenv)
 	}
@@ -14,7 +15,8 @@ func ResolveReader(arguments Arguments, getenv func(string) string) (Config, err
 
 // admitReaders lets a job of one listen if it was given a rendezvous.
 func (c *Config) admitReaders(arguments Arguments, env environment) {
-	if !c.Alone() || arguments.Private || c.Rendezvous == (Rendezvous{}) {
+	c.Private = arguments.Private
+	if !c.Alone() || c.Private || c.Rendezvous == (Rendezvous{}) {
 		return
 	}
 	c.AloneWithReaders = true

@@ -36,6 +36,7 @@ type record struct {
 	Workers    int               `json:"workers"`
 	Servers    int               `json:"servers"`
 	Started    time.Time         `json:"started"`
+	Private    bool              `json:"private"`
 }
 
 func (r record) String() string {
@@ -65,7 +66,7 @@ func Record(settings config.Config) (withdraw func(), err error) {
 	}
 	closeFile := forkguard.Track(draft)
 	path := filepath.Join(folder, rand.Text()+recordSuffix)
-	content := record{settings.Rendezvous, settings.Token, host.ID(), os.Getpid(), settings.NumWorkers, settings.NumServers, time.Now()}
+	content := record{settings.Rendezvous, settings.Token, host.ID(), os.Getpid(), settings.NumWorkers, settings.NumServers, time.Now(), settings.Private}
 	err = syscall.Flock(int(draft.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
 	if err == nil {
 		err = json.NewEncoder(draft).Encode(content)
@@ -129,6 +130,13 @@ func localJobs(jobsFolder string) []record {
 	})
 }
 
+// withoutPrivateTwins leaves out the job that a torch process group has made for itself, beside the one with its program's stores.
+func withoutPrivateTwins(jobs []record) []record {
+	return slices.DeleteFunc(slices.Clone(jobs), func(job record) bool {
+		return job.Private && slices.ContainsFunc(jobs, func(other record) bool { return other.PID == job.PID && !other.Private })
+	})
+}
+
 // Location is what a process needs to reach a job.
 type Location struct {
 	Rendezvous string `json:"rendezvous"`
@@ -151,6 +159,9 @@ func Find(settings *config.Config, getenv func(string) string) (err error) {
 		return nil
 	}
 	jobs := slices.DeleteFunc(localJobs(settings.JobsFolder), func(job record) bool { return given && job.Rendezvous != settings.Rendezvous })
+	if settings.Reads {
+		jobs = withoutPrivateTwins(jobs)
+	}
 	switch {
 	case given && len(jobs) == 0:
 		settings.Token, err = config.DefaultToken(getenv)
