@@ -170,6 +170,16 @@ def test_a_step_is_torchs(local, passes):
     assert_close(*results)
 
 
+def test_a_view_of_a_gradient_cannot_change_a_step_that_has_returned(local):
+    ids, words = torch.arange(8192), Embedding(None, 256, store=local, initializer="zeros")
+    optimizer = EmbeddingOptimizer(words, gw.optim.SGD(lr=1))
+    words(ids).sum().backward()
+    view = next(words.parameters()).grad.view(-1)
+    optimizer.step()
+    view.zero_()
+    assert words.rows(ids).eq(-1).all()
+
+
 def test_clipping_keeps_the_counts_that_admit_an_id(local):
     table = Embedding(None, 1, store=local, initializer="zeros", admit_after=2)
     optimizer = EmbeddingOptimizer(table, gw.optim.SGD(lr=1))

@@ -63,9 +63,7 @@ def push(store: Store, tables: Sequence[Table]) -> Handle[None] | None:
     pushed = [table for table in tables if table.gradient.exists or (store.type == "dist_async" and table.is_trained)]
     if not pushed:
         return None
-    gradients = [table.gradient.joined() for table in pushed]
-    for table in pushed:
-        table.gradient.drop()
+    gradients = [table.gradient.take() for table in pushed]
     rows = [rows for _, rows in gradients]
     return store.row_sparse_push_async([table.name for table in pushed], [ids for ids, _ in gradients], rows)
 

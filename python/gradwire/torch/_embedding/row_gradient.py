@@ -52,6 +52,14 @@ class RowGradient:
             self._parts = [(torch.cat([ids for ids, _ in self._parts]), torch.cat([rows for _, rows in self._parts]))]
         return self._parts[0]
 
+    def take(self) -> tuple[Tensor, Tensor]:
+        """Uses the gradient up. A push outlasts its step, so it gets no rows that the program may have a view of."""
+        ids, rows = self.joined()
+        if self._was_exposed:
+            rows = rows.clone()
+        self.drop()
+        return ids, rows
+
     def apply(self, change: Callable[[Tensor], object]) -> None:
         """Changes the rows in place, by a function that is linear."""
         self.was_clipped |= self._was_exposed
