@@ -40,6 +40,20 @@ type Index struct {
 	closeFile func()
 }
 
+// newFile returns a file for bbolt. It is emptied as it is closed, since a forked child inherits the mapping, and with that the space.
+func newFile(folder string) (file *os.File, closeFile func(), err error) {
+	descriptor, err := open(folder)
+	if err != nil {
+		return nil, nil, err
+	}
+	file = os.NewFile(uintptr(descriptor), "the index")
+	untrack := forkguard.Track(file)
+	return file, func() {
+		_ = file.Truncate(0)
+		untrack()
+	}, nil
+}
+
 // NewIndex makes an empty index. Its folder has passed Create.
 func NewIndex(folder string) *Index { return &Index{folder: folder} }
 
@@ -47,12 +61,10 @@ func (x *Index) open() (*bolt.DB, error) {
 	if db := x.db.Load(); db != nil {
 		return db, nil
 	}
-	descriptor, err := open(x.folder)
+	file, closeFile, err := newFile(x.folder)
 	if err != nil {
 		return nil, err
 	}
-	file := os.NewFile(uintptr(descriptor), "the index")
-	closeFile := forkguard.Track(file)
 	db, err := bolt.Open(file.Name(), 0o600, &bolt.Options{
 		OpenFile: func(string, int, os.FileMode) (*os.File, error) { return file, nil },
 		NoSync:   true, NoGrowSync: true, NoStatistics: true, PageSize: 4096, FreelistType: bolt.FreelistMapType,
@@ -198,7 +210,6 @@ func (x *Index) Update(ids []int64, slots []int32) error {
 	if err != nil {
 		return unwritable(x.folder, err)
 	}
-	adviseMapping(db, keepFromChildren)
 	return nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -127,6 +128,27 @@ func TestAnUpdateThatFindsNoRoomCanBeRepeated(t *testing.T) {
 			t.Fatal(err)
 		}
 		m.check(slices.Concat(earlier, ids))
+	}
+}
+
+func TestClosingFreesAnIndexThatAChildHolds(t *testing.T) {
+	m := newModelled(t)
+	if err := m.update(evenIDs(0, 10_000)); err != nil {
+		t.Fatal(err)
+	}
+	links, _ := filepath.Glob("/proc/self/fd/*")
+	at := slices.IndexFunc(links, func(link string) bool {
+		target, _ := os.Readlink(link)
+		return strings.Contains(target, t.Name())
+	})
+	inherited, err := os.Open(links[at])
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = inherited.Close() }()
+	m.Close()
+	if info, err := inherited.Stat(); err != nil || info.Size() > 0 {
+		t.Errorf("got %+v and %v", info, err)
 	}
 }
 

@@ -13,9 +13,6 @@ const (
 	maxResidentBytes = 96 << 20
 	// Finding a run faults in a leaf and perhaps a branch, and the kernel maps 64 KiB around each.
 	residentBytesPerRun = 128 << 10
-
-	unmapPages       = unix.MADV_DONTNEED
-	keepFromChildren = unix.MADV_DONTFORK // or else a forked child would keep the file's space
 )
 
 var resident = residency{most: maxResidentBytes, bytes: map[*bolt.DB]int64{}}
@@ -38,7 +35,7 @@ func (r *residency) count(db *bolt.DB, runs int, size int64) {
 		return
 	}
 	for each := range r.bytes {
-		adviseMapping(each, unmapPages)
+		unmapPages(each)
 	}
 	clear(r.bytes)
 	r.total = 0
@@ -51,10 +48,10 @@ func (r *residency) forget(db *bolt.DB) {
 	delete(r.bytes, db)
 }
 
-// adviseMapping holds a transaction, during which the mapping cannot move.
-func adviseMapping(db *bolt.DB, advice uintptr) {
+// unmapPages holds a transaction, during which the mapping cannot move.
+func unmapPages(db *bolt.DB) {
 	_ = db.View(func(tx *bolt.Tx) error {
-		_, _, _ = unix.Syscall(unix.SYS_MADVISE, db.Info().Data, uintptr(tx.Size()), advice)
+		_, _, _ = unix.Syscall(unix.SYS_MADVISE, db.Info().Data, uintptr(tx.Size()), unix.MADV_DONTNEED)
 		return nil
 	})
 }
