@@ -73,3 +73,32 @@ func BenchmarkAStepOfZipfIDs(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkALoad is a server's work for 2 million saved rows of 16 columns, in no order.
+func BenchmarkALoad(b *testing.B) {
+	const height, dim, batch = 2_000_000, 16, 4096
+	for name, spec := range map[string]table.Spec{"in memory": {Dim: dim}, "on disk": {Dim: dim, MaxMemory: height * 4 * dim / 10}} {
+		b.Run(name, func(b *testing.B) {
+			heads, data, random := make([]int64, 2*batch), make([]byte, 4*dim*batch), rand.New(rand.NewPCG(1, 1))
+			for b.Loop() {
+				disk := realDisk{newMemoryDisk(), b.TempDir()}
+				rows := NewTable(new(buffer.Pool), disk, tableLayout(spec))
+				for range height / batch {
+					for i := range batch {
+						heads[2*i] = random.Int64()
+					}
+					request := &protocol.ImportTable{Heads: tensor.BytesOf(heads), Data: data}
+					for wait := new(table.Fetch); !rows.FetchRequest(wait, request); {
+						disk.drain()
+					}
+					if err := rows.Serve(request, nil); err != nil {
+						b.Fatal(err)
+					}
+				}
+				b.ReportMetric(float64(rows.rows.Stats().Stalls), "stalls")
+				rows.Free()
+				disk.drain()
+			}
+		})
+	}
+}

@@ -23,7 +23,7 @@ type memoryDisk struct {
 	refused, broken bool
 	// The same, for the indexes alone.
 	indexRefused, indexBroken bool
-	lookups                   int
+	lookups, failedGrowths    int
 	// lazy makes the subject skip some fetches, and leave others unfinished.
 	lazy bool
 }
@@ -86,6 +86,7 @@ type memoryFile struct {
 func (f *memoryFile) Grow(bytes int64) error {
 	added := max(0, bytes-int64(len(f.data)))
 	if f.disk.bytes+added > f.disk.room {
+		f.disk.failedGrowths++
 		return errFull
 	}
 	f.disk.bytes += added

@@ -129,15 +129,46 @@ func TestASaveKeepsChangedRowsOnDiskOrFailsAlone(t *testing.T) {
 	requireAlike(t, "the table", tiered, plain)
 }
 
-func TestFetchedRowsWaitForTheirCallerInACacheThatIsTooSmall(t *testing.T) {
-	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 256, MaxMemory: 200 << 10}))
-	r, ids := newTrainer(s), idRun(0, 500)
-	must(t, errors.Join(r.step(0, ids), r.step(0, idRun(500, 500))))
-	s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchIDs(wait, ids) })
-	must(t, r.step(0, idRun(500, 500)))
-	s.disk.drain()
-	r.rows.ReadRows(ids, make([]byte, 4*256*len(ids)))
-	if stats := r.rows.rows.Stats(); stats.Stalls > 0 || stats.Fetched < 500 {
+func TestFetchedRowsWaitForEachCallerInACacheThatIsTooSmall(t *testing.T) {
+	const callers = 2
+	for _, precision := range []table.Precision{table.Float32, table.Float16} {
+		s := newEmptySubject(t, tableLayout(table.Spec{Dim: 256, MaxMemory: 200 << 10, DType: precision}))
+		r, ids := newTrainer(s), idRun(0, 500)
+		must(t, errors.Join(r.step(0, ids), r.step(0, idRun(500, 500))))
+		for range callers {
+			s.fetch(func(rows *Table, wait *table.Fetch) bool { return rows.FetchIDs(wait, ids) })
+		}
+		for range callers {
+			must(t, r.step(0, idRun(500, 500)))
+			s.disk.drain()
+			r.rows.ReadRows(ids, make([]byte, 4*256*len(ids)))
+		}
+		if stats := r.rows.rows.Stats(); stats.Stalls > 0 || stats.Fetched < 500 {
+			t.Errorf("%v: got %+v", precision, stats)
+		}
+	}
+}
+
+func TestALaterFetchDoesNotEndAnEarlierOne(t *testing.T) {
+	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 256, MaxMemory: 1 << 20}))
+	r := newTrainer(s)
+	for ids := range slices.Chunk(idRun(0, 4000), 100) {
+		must(t, r.step(0, ids))
+		s.disk.drain()
+	}
+	// The third is for the rows that the first is reading, so it needs no read of its own.
+	first, second := idRun(0, 20), idRun(20, 20)
+	var waits [3]table.Fetch
+	for i, ids := range [][]int64{first, second, first} {
+		if r.rows.FetchIDs(&waits[i], ids) {
+			t.Fatalf("fetch %d found its rows in memory", i)
+		}
+	}
+	for !r.rows.FetchIDs(&waits[1], second) {
+		s.disk.step()
+	}
+	r.rows.ReadRows(second, make([]byte, 4*256*len(second)))
+	if stats := r.rows.rows.Stats(); stats.Stalls > 0 {
 		t.Errorf("got %+v", stats)
 	}
 }
@@ -229,24 +260,41 @@ func TestAnIDThatCannotBeLookedUpIsAnError(t *testing.T) {
 	}
 }
 
+// savedRows are for a table of one column.
+func savedRows(ids []int64) *protocol.ImportTable {
+	var heads []int64
+	for _, id := range ids {
+		heads = append(heads, id, 0)
+	}
+	return &protocol.ImportTable{Heads: tensor.BytesOf(heads), Data: make([]byte, 4*len(ids))}
+}
+
+// A reservation that fails can take milliseconds, since the file system first gives all that it has.
+func TestALoadThatFillsTheDiskSeldomAsksItForMore(t *testing.T) {
+	const rows, rowBytes = 20_000, 20
+	for _, room := range []int64{rows * rowBytes, rows * rowBytes / 2} {
+		s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 1 << 20}))
+		s.disk.room = room
+		for ids := range slices.Chunk(idRun(0, rows), 1000) {
+			s.serve(savedRows(ids))
+		}
+		if s.disk.failedGrowths > 100 || s.disk.bytes != room {
+			t.Errorf("%d reservations failed, and the file has %d of %d bytes", s.disk.failedGrowths, s.disk.bytes, room)
+		}
+	}
+}
+
 func TestALoadLooksUpFewIDsAndStillFindsOneThatWasSavedTwice(t *testing.T) {
 	const rows = 10_000
 	s := newEmptySubject(t, tableLayout(table.Spec{Dim: 1, MaxMemory: 100 << 10}))
 	r := newTrainer(s)
-	batch := func(ids []int64) *protocol.ImportTable {
-		var heads []int64
-		for _, id := range ids {
-			heads = append(heads, id, 0)
-		}
-		return &protocol.ImportTable{Heads: tensor.BytesOf(heads), Data: make([]byte, 4*len(ids))}
-	}
 	for ids := range slices.Chunk(idRun(0, rows), 100) {
-		s.serve(batch(ids))
+		s.serve(savedRows(ids))
 	}
 	if stats := r.rows.rows.Stats(); stats.Rows != rows || stats.Stalls > rows/1000 || s.disk.lookups > rows/20 {
 		t.Errorf("%d lookups loaded %+v", s.disk.lookups, stats)
 	}
-	if err := s.part.Serve(batch([]int64{5}), nil); err == nil || !strings.Contains(err.Error(), "twice") {
+	if err := s.part.Serve(savedRows([]int64{5}), nil); err == nil || !strings.Contains(err.Error(), "twice") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -2,6 +2,7 @@ package table
 
 import (
 	"cmp"
+	"math"
 	"unsafe"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
@@ -26,8 +27,8 @@ type frame struct {
 	slot  int32
 	uses  uint8
 	state frameState
-	// pinned is set from when a caller asks for the row until it uses it.
-	pinned bool
+	// pins counts the callers that have asked for the row and have yet to read it. A write ends them all.
+	pins uint8
 	// round is the latest in which it was used, or 0. A pull and the push that follows it are one use.
 	round use
 }
@@ -38,9 +39,12 @@ type use uint8
 const (
 	bySweep  use = 0
 	byNotice use = 2 // It will soon be wanted by a round.
+	byRepeat use = 4 // A round's caller may have asked for it already.
 )
 
 func byRound(clock int64) use { return use(2*clock + 1) }
+
+func (u use) isRound() bool { return u%2 == 1 }
 
 // cache holds a tier's hot rows, and chooses which to drop by the CLOCK algorithm.
 // Its frames are packed at the start of their planes, so that a cache that shrinks can give memory back.
@@ -49,7 +53,7 @@ type cache struct {
 	frames      plane[frame]
 	rows        plane[byte]
 	count, peak int
-	pinned      int
+	pinned      int // frames
 	hand        int32
 }
 
@@ -98,15 +102,19 @@ func (c *cache) findBatch(slots, numbers []int32) {
 // want makes a row that is used in several rounds outlast those that are used in one.
 func (c *cache) want(number int32, by use) {
 	f := c.frames.at(number)
-	if by != byNotice && !f.pinned {
-		f.pinned = true
+	switch {
+	case by == byNotice:
+	case f.pins == 0:
+		f.pins = 1
 		c.pinned++
+	case by.isRound() && f.pins < math.MaxUint8:
+		f.pins++
 	}
 	if by == bySweep {
 		return
 	}
 	f.uses = max(f.uses, 1)
-	if by == byNotice {
+	if !by.isRound() {
 		return
 	}
 	if f.round != 0 && f.round != by {
@@ -115,20 +123,24 @@ func (c *cache) want(number int32, by use) {
 	f.round = by
 }
 
-// use returns a frame's row.
+// use returns a frame's row, for one of its callers.
 func (c *cache) use(number int32) []byte {
-	c.unpin(c.frames.at(number))
+	if f := c.frames.at(number); f.pins > 1 {
+		f.pins--
+	} else {
+		c.unpin(f)
+	}
 	return c.rows.row(number)
 }
 
 func (c *cache) unpin(f *frame) {
-	if f.pinned {
-		f.pinned = false
+	if f.pins > 0 {
+		f.pins = 0
 		c.pinned--
 	}
 }
 
-func (f *frame) idle() bool { return f.uses == 0 && !f.pinned }
+func (f *frame) idle() bool { return f.uses == 0 && f.pins == 0 }
 
 // add returns the number of a new frame, whose row is undefined.
 func (c *cache) add(added frame) (int32, error) {
@@ -180,7 +192,7 @@ func (c *cache) victim() int32 {
 		}
 		switch f := c.frames.at(c.hand); {
 		case f.state > dirty:
-		case f.pinned:
+		case f.pins > 0:
 			if c.pinned > c.held() {
 				c.unpin(f)
 			}

@@ -52,7 +52,11 @@ func (w *wait) poll(from *tier, want func()) bool {
 // Fetch has the rows of ids brought into memory, and reports whether they have come. If not, a transfer is running,
 // and the caller asks again once one has finished.
 func (t *Table) Fetch(f *Fetch, ids iter.Seq[[]int64]) bool {
-	return t.fetch(f, ids, func(slots []int32) { t.tier.wantAll(slots, byRound(t.clock)) })
+	by := byRound(t.clock)
+	if f.again {
+		by = byRepeat
+	}
+	return t.fetch(f, ids, func(slots []int32) { t.tier.wantAll(slots, by) })
 }
 
 // Expect begins to bring rows that a Fetch will soon ask for, unless the disk is behind.

@@ -90,6 +90,8 @@ func (t *Table) readBatch(ids []int64, into []float32) {
 		case !t.inMemory(slot):
 		case t.spec.DType == Float32:
 			starts[i] = &t.Stored(slot)[0]
+		case t.tier != nil:
+			t.tier.prefetch(slot)
 		default:
 			buffer.PrefetchRow(t.Stored(slot))
 		}

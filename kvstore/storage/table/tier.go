@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/kvstore/storage/pieces"
 )
@@ -45,6 +46,7 @@ type tier struct {
 	disk     Disk
 	file     File
 	reserved int // slots
+	refused  int // After a failure, reserve does not ask the disk for fewer slots than this.
 	format   rowFormat
 	cache    cache
 	// room is the memory that the cache may take, and slack is by how much it may pass that before fetches wait.
@@ -132,6 +134,13 @@ func (t *tier) slot(slot int32) []byte {
 	return t.scratch
 }
 
+// prefetch leaves the row's pins for its readers.
+func (t *tier) prefetch(slot int32) {
+	if number := t.cache.find(slot); number != none {
+		buffer.PrefetchRow(t.format.weights(t.cache.rows.row(number)))
+	}
+}
+
 func (t *tier) convert(slot int32, row []byte) {
 	h := &t.heritage
 	old := h.parent.slot(slot)
@@ -166,13 +175,15 @@ func (t *tier) modify(slot int32, keeps bool) []byte {
 		return t.load(slot, keeps)
 	}
 	t.peeked = none
-	switch held := t.cache.frames.at(number); held.state {
+	held := t.cache.frames.at(number)
+	switch held.state {
 	case clean:
 		held.state = dirty
 	case writing:
 		held.state = rewritten
 	}
-	return t.cache.use(number)
+	t.cache.unpin(held)
+	return t.cache.rows.row(number)
 }
 
 func (t *tier) load(slot int32, keeps bool) []byte {
@@ -185,6 +196,7 @@ func (t *tier) load(slot int32, keeps bool) []byte {
 	row := t.admit(frame{slot: slot, state: dirty}, byNotice)
 	copy(row, t.scratch)
 	if h := &t.heritage; t.inherits(slot) {
+		h.parent.unpin(slot)
 		h.converted.Set(int(slot))
 		h.left--
 		if h.left == 0 {
@@ -192,6 +204,15 @@ func (t *tier) load(slot int32, keeps bool) []byte {
 		}
 	}
 	return row
+}
+
+// unpin is for a row that the next tier has taken over.
+func (t *tier) unpin(slot int32) {
+	if number := t.cache.find(slot); number != none {
+		t.cache.unpin(t.cache.frames.at(number))
+	} else if t.inherits(slot) {
+		t.heritage.parent.unpin(slot)
+	}
 }
 
 func (t *tier) disinherit() {
@@ -211,26 +232,32 @@ func (t *tier) inheritedBytes() int {
 	return parent.cache.bytes() + t.heritage.slots/8 + parent.inheritedBytes()
 }
 
-// grow reserves the disk for so many slots.
-func (t *tier) grow(slots int) (err error) {
+// grow reserves the disk for so many slots. An attempt that fails can take milliseconds, so on a disk that is nearly full
+// it takes a good part of what is left, and the next rows need no attempt.
+func (t *tier) grow(slots int) error {
 	if slots <= t.reserved {
 		return nil
 	}
-	for _, tried := range [...]int{slots + min(slots/8, maxGrowthBytes/t.format.bytes()), slots} {
-		if err = t.file.Grow(int64(tried) * int64(t.format.bytes())); err == nil {
-			t.reserved = tried
-			break
+	for extra := t.growth(slots); ; extra /= 4 {
+		err := t.file.Grow(int64(slots+extra) * int64(t.format.bytes()))
+		if err == nil {
+			t.reserved = slots + extra
+		}
+		if err == nil || extra == 0 {
+			return err
 		}
 	}
-	return err
 }
+
+func (t *tier) growth(slots int) int { return min(slots/8, maxGrowthBytes/t.format.bytes()) }
 
 // The rest implements array. A table with no tier has a nil one, which holds nothing.
 
 // reserve leaves a lack of disk for Table.CheckRoom to report. Each copy has its own disk, and all must apply the same updates.
+// A load calls it for each row, so it does not ask a full disk again at once.
 func (t *tier) reserve(count int) error {
-	if t != nil {
-		_ = t.grow(count)
+	if t != nil && count >= t.refused && t.grow(count) != nil {
+		t.refused = count + t.growth(count)
 	}
 	return nil
 }

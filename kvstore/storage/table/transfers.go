@@ -22,6 +22,9 @@ type reads struct {
 	// swept has the latest rows that only a sweep wanted. They go first, so that a scan does not empty the cache.
 	swept []int32
 
+	// taken counts the batch, and the misses among it that were in the cache by then. They are all done together, since
+	// counting a later one first would end a wait whose rows have yet to come.
+	taken   int
 	batch   []miss
 	offsets []int64
 	data    []byte
@@ -57,7 +60,8 @@ func (t *tier) transfer(running *bool, run func() error, finish func(error)) {
 		freed := t.holders == t.transfers()
 		*running = false
 		if freed {
-			t.reads.tally.done += uint64(len(t.reads.batch) + len(t.reads.queue))
+			t.reads.tally.done += uint64(t.reads.taken + len(t.reads.queue))
+			t.reads.taken = 0
 			t.reads.batch, t.reads.queue = nil, nil
 			t.release()
 			return
@@ -109,18 +113,20 @@ func (t *tier) startReads() {
 		next := r.queue[taken]
 		if number := t.cache.find(next.slot); number != none {
 			t.cache.want(number, next.by)
-			r.tally.done++
 		} else {
 			r.batch = append(r.batch, next)
 			r.offsets = append(r.offsets, t.format.offset(next.slot))
 		}
 	}
 	r.queue = r.queue[:copy(r.queue, r.queue[taken:])]
-	if len(r.batch) > 0 {
-		r.data = resized(r.data, len(r.batch)*t.format.bytes())
-		file, offsets, data := t.file, r.offsets, r.data
-		t.transfer(&r.running, func() error { return file.Read(offsets, data) }, t.finishRead)
+	if len(r.batch) == 0 {
+		r.tally.done += uint64(taken)
+		return
 	}
+	r.taken = taken
+	r.data = resized(r.data, len(r.batch)*t.format.bytes())
+	file, offsets, data := t.file, r.offsets, r.data
+	t.transfer(&r.running, func() error { return file.Read(offsets, data) }, t.finishRead)
 }
 
 func resized[T any](items []T, count int) []T { return slices.Grow(items[:0], count)[:count] }
@@ -141,7 +147,8 @@ func (t *tier) finishRead(err error) {
 			r.swept = append(r.swept, read.slot)
 		}
 	}
-	r.tally.done += uint64(len(r.batch))
+	r.tally.done += uint64(r.taken)
+	r.taken = 0
 	r.tally.fetched += uint64(len(r.batch))
 	r.batch = r.batch[:0]
 	t.startReads()
