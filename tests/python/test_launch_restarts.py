@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
+from test_launch import after_the_greeting, python, read_until
 from test_launch import launcher as launcher
-from test_launch import python, read_until
 
 # Steps until the file "finish" exists, and says who took part whenever that changes. Each line is one write.
 WORKER = """
@@ -164,7 +164,8 @@ def test_a_signal_never_restarts(launcher):
     process = launcher.start("-n 1 --max-restarts 5", python("print('ready'); time.sleep(600)"))
     read_until(process.stdout.fileno(), b"ready")
     process.terminate()
-    assert process.communicate(timeout=60) == (b"", b"")
+    stdout, stderr = process.communicate(timeout=60)
+    assert (stdout, after_the_greeting(stderr)) == (b"", [])
     assert process.returncode == -signal.SIGTERM
 
 
