@@ -1,7 +1,6 @@
 package rows
 
 import (
-
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/reduce"
 )
