@@ -12,8 +12,15 @@ import (
 // BudgetBytes bounds the memory of all the replies that a gateway is making or sending.
 const BudgetBytes = 64 << 20
 
-// stalledAfter is how long a session may hold memory that another waits for.
-const stalledAfter = LongestWait / 2
+// uncountedBytes is the most that a reply's fields take outside the budget.
+const uncountedBytes = 16 << 10
+
+// While another session waits for memory, one that holds some ends if its reader has taken nothing for stalledAfter, or
+// not all within slowAfter. Readers that only share a slow link must outlast both, or each would end another's reply for ever.
+const (
+	stalledAfter = LongestWait / 2
+	slowAfter    = 20 * time.Second
+)
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
@@ -23,11 +30,12 @@ type budget struct {
 	used  int
 	loans list.List     // oldest first
 	freed chan struct{} // nil unless somebody waits
+	swept time.Time
 }
 
 type loan struct {
 	since time.Time
-	evict func()
+	to    *Session
 }
 
 // Buffer gives memory for the current reply, with any contents. It may wait, so no loop's lock may be held.
@@ -35,48 +43,68 @@ func (s *Session) Buffer(bytes int) ([]byte, error) {
 	if bytes < 0 || bytes > MaxReplyBytes {
 		return nil, wire.Malformed("a reader asked for more than the limit of %d bytes", MaxReplyBytes)
 	}
+	if err := s.reserve(bytes); err != nil {
+		return nil, err
+	}
+	memory := buffers.Get().(*[]byte)
+	if cap(*memory) > 2*bytes {
+		*memory = nil // or small replies would hold far more than they count
+	}
+	*memory = slices.Grow((*memory)[:0], bytes)[:bytes]
+	s.AfterReply(func() { buffers.Put(memory) })
+	return *memory, nil
+}
+
+// reserve counts bytes against the budget until the current reply has gone.
+func (s *Session) reserve(bytes int) error {
 	b := &s.gateway.memory
 	for began := time.Now(); ; {
-		taken, freed := b.take(bytes, s.cancel)
+		taken, freed := b.take(bytes, s)
 		if taken != nil {
-			memory := buffers.Get().(*[]byte)
-			if cap(*memory) > 2*bytes {
-				*memory = nil // or small replies would hold far more than they count
-			}
-			*memory = slices.Grow((*memory)[:0], bytes)[:bytes]
-			s.AfterReply(func() {
-				buffers.Put(memory)
-				b.give(taken, bytes)
-			})
-			return *memory, nil
+			s.AfterReply(func() { b.give(taken, bytes) })
+			return nil
 		}
 		if time.Since(began) > LongestWait {
-			return nil, &NotHere{"it is busy with other readers"}
+			return &NotHere{"it is busy with other readers"}
 		}
 		select {
 		case <-freed:
 		case <-time.After(stalledAfter / 4):
 		case <-s.Context.Done():
-			return nil, s.Context.Err()
+			return s.Context.Err()
 		}
 	}
 }
 
 // take gives a loan, or else a channel that closes when one ends.
-func (b *budget) take(bytes int, evict func()) (*list.Element, <-chan struct{}) {
+func (b *budget) take(bytes int, to *Session) (*list.Element, <-chan struct{}) {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
 	if b.used+bytes <= BudgetBytes {
 		b.used += bytes
-		return b.loans.PushBack(loan{time.Now(), evict}), nil
+		return b.loans.PushBack(loan{time.Now(), to}), nil
 	}
-	if oldest := b.loans.Front().Value.(loan); time.Since(oldest.since) > stalledAfter {
-		oldest.evict()
+	if time.Since(b.swept) > stalledAfter/8 {
+		b.swept = time.Now()
+		b.evict()
 	}
 	if b.freed == nil {
 		b.freed = make(chan struct{})
 	}
 	return nil, b.freed
+}
+
+func (b *budget) evict() {
+	for each := b.loans.Front(); each != nil; each = each.Next() {
+		held := each.Value.(loan)
+		age := time.Since(held.since)
+		if age <= stalledAfter {
+			return
+		}
+		if age > slowAfter || held.to.stream.isStalled(stalledAfter) {
+			held.to.cancel()
+		}
+	}
 }
 
 func (b *budget) give(taken *list.Element, bytes int) {

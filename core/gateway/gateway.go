@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"reflect"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/gradwire/gradwire/core/base/host"
 	"github.com/gradwire/gradwire/core/base/status"
@@ -13,9 +15,6 @@ import (
 	"github.com/gradwire/gradwire/core/transport"
 	"github.com/gradwire/gradwire/core/wire"
 )
-
-// MaxSessions bounds a gateway's connections. They also never take more than a third of the process's limit on open files.
-const MaxSessions = 1024
 
 // Reply answers a request. Its Data must stay as it is until the session's next request, or its end.
 type Reply struct {
@@ -38,12 +37,12 @@ type Gateway struct {
 	handlers sync.Map // by kind
 
 	mutex    sync.Mutex
-	sessions int
+	sessions map[*Session]struct{}
 }
 
 // New makes a gateway that has no handlers. Of the settings it reads the encryption and the peer timeout.
 func New(settings config.Config, log *slog.Logger) *Gateway {
-	g := &Gateway{config: settings, log: log}
+	g := &Gateway{config: settings, log: log, sessions: map[*Session]struct{}{}}
 	g.ctx, g.cancel = context.WithCancel(context.Background())
 	return g
 }
@@ -64,7 +63,7 @@ func Handle[R any](g *Gateway, answer func(session *Session, request *R, data []
 func (g *Gateway) Sessions() int {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
-	return g.sessions
+	return len(g.sessions)
 }
 
 // Serve takes a connection that has proved a reader's key, and answers it on a goroutine of its own.
@@ -75,16 +74,15 @@ func (g *Gateway) Serve(socket *transport.Socket) {
 		_ = socket.Close()
 		return
 	}
-	g.sessions++
-	full := g.sessions > MaxSessions
 	g.running.Add(1)
 	session := &Session{gateway: g, stream: newStream(socket, g.config.PeerTimeout, &g.Traffic)}
 	session.Context, session.cancel = context.WithCancel(g.ctx)
 	context.AfterFunc(session.Context, func() { _ = socket.Close() })
+	refusal := g.admit(session)
 	// A panic ends only the session, since no reader may end the job.
 	status.Go(func(err error) { g.log.Error("a reader's request failed", "cause", err) }, func() {
 		defer g.end(session)
-		err := session.open(full || !transport.HasSpareDescriptors())
+		err := session.open(refusal)
 		for err == nil {
 			err = session.answerNext()
 		}
@@ -97,7 +95,7 @@ func (g *Gateway) end(session *Session) {
 	defer func() {
 		g.mutex.Lock()
 		defer g.mutex.Unlock()
-		g.sessions--
+		delete(g.sessions, session)
 	}()
 	session.cancel()
 	session.endReply()
@@ -127,6 +125,8 @@ type Session struct {
 	data       []byte
 	afterReply []func()
 	states     map[reflect.Type]State
+	// idleSince is zero unless it waits for a request. Other sessions read it.
+	idleSince atomic.Int64
 }
 
 // State is what handlers keep for a session. Close runs when that ends.
@@ -162,7 +162,10 @@ func (s *Session) endReply() {
 }
 
 // open leaves TLS only if both ends' settings allow that.
-func (s *Session) open(full bool) error {
+func (s *Session) open(refusal *NotHere) error {
+	if refusal != nil {
+		s.stream.readPatience = LongestWait // It is not counted, so it may not stay.
+	}
 	outer, _, err := s.stream.receive(MaxRequestBytes, nil)
 	var reader opening
 	if err == nil {
@@ -171,9 +174,7 @@ func (s *Session) open(full bool) error {
 	if err != nil {
 		return err
 	}
-	if full {
-		refusal := status.Errorf(status.Resource, "it takes no more readers, since it has %d connections from them; "+
-			"it takes up to %d, within a third of its limit on open files", s.gateway.Sessions()-1, MaxSessions)
+	if refusal != nil {
 		_ = s.stream.send(envelopeOf(refusal), nil, nil)
 		return refusal
 	}
@@ -190,7 +191,9 @@ func (s *Session) open(full bool) error {
 }
 
 func (s *Session) answerNext() error {
+	s.idleSince.Store(int64(time.Since(started)))
 	outer, data, err := s.stream.receive(MaxRequestBytes, s.data)
+	s.idleSince.Store(0)
 	if err != nil {
 		return err
 	}
@@ -201,11 +204,24 @@ func (s *Session) answerNext() error {
 		return s.stream.send(envelopeOf(status.Errorf(status.Auth, "a reader may only read, and cannot ask %.40q here", outer.Kind)), nil, nil)
 	}
 	reply, err := answer.(handler)(s, outer.Fields, data)
+	var head []byte
+	if err == nil {
+		head, err = s.headOf(reply)
+	}
 	if err != nil && s.Context.Err() != nil {
 		return err // A reader would take it as final, but another host may answer.
 	}
 	if err != nil {
 		return s.stream.send(envelopeOf(err), nil, nil)
 	}
-	return s.stream.send(envelope{}, reply.Fields, reply.Data)
+	return s.stream.sendEncoded(head, reply.Data)
+}
+
+// headOf encodes all of a reply but its data. Large fields, such as a plan's, count against the budget as data does.
+func (s *Session) headOf(reply Reply) ([]byte, error) {
+	head, err := encodeHead(envelope{}, reply.Fields, reply.Data)
+	if err == nil && len(head) > uncountedBytes {
+		err = s.reserve(len(head))
+	}
+	return head, err
 }

@@ -199,11 +199,6 @@ func TestAPanicEndsOnlyItsSessionAndClosesItsState(t *testing.T) {
 
 func TestReadersThatStopReadingDoNotKeepOthersFromMemory(t *testing.T) {
 	f := start(t, jobToken, "")
-	used := func() int {
-		f.memory.mutex.Lock()
-		defer f.memory.mutex.Unlock()
-		return f.memory.used
-	}
 	for range BudgetBytes / MaxReplyBytes {
 		frozen := f.reader(t)
 		for range 8 { // more than the kernel's buffers take
@@ -211,11 +206,11 @@ func TestReadersThatStopReadingDoNotKeepOthersFromMemory(t *testing.T) {
 		}
 	}
 	for began, steady := time.Now(), 0; steady < 10; time.Sleep(10 * time.Millisecond) {
-		if steady++; used() != BudgetBytes {
+		if steady++; f.used() != BudgetBytes {
 			steady = 0
 		}
 		if time.Since(began) > patience {
-			t.Fatalf("frozen readers hold %d bytes of %d", used(), BudgetBytes)
+			t.Fatalf("frozen readers hold %d bytes of %d", f.used(), BudgetBytes)
 		}
 	}
 	live := f.reader(t)

@@ -17,7 +17,10 @@ import (
 	"reflect"
 	"slices"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/transport"
@@ -76,7 +79,8 @@ type stream struct {
 	input                       *bufio.Reader
 	readPatience, writePatience time.Duration
 	traffic                     *Traffic
-	head                        []byte
+	// sending is set while a message is being written. Any goroutine may read it.
+	sending atomic.Bool
 }
 
 func newStream(socket *transport.Socket, patience time.Duration, traffic *Traffic) *stream {
@@ -103,14 +107,28 @@ func (s *stream) Read(into []byte) (count int, err error) {
 	return count, err
 }
 
-func (s *stream) send(outer envelope, fields any, data [][]byte) (err error) {
+// encodeHead gives what precedes a message's data.
+func encodeHead(outer envelope, fields any, data [][]byte) (head []byte, err error) {
 	if outer.Fields, err = json.Marshal(fields); err != nil {
-		return err
+		return nil, err
 	}
 	encoded, _ := json.Marshal(outer) // plain data
-	s.head = binary.LittleEndian.AppendUint32(s.head[:0], uint32(len(encoded)))
-	s.head = append(binary.LittleEndian.AppendUint32(s.head, uint32(totalBytes(data))), encoded...)
-	batch := net.Buffers{s.head}
+	head = binary.LittleEndian.AppendUint32(make([]byte, 0, lengthsBytes+len(encoded)), uint32(len(encoded)))
+	return append(binary.LittleEndian.AppendUint32(head, uint32(totalBytes(data))), encoded...), nil
+}
+
+func (s *stream) send(outer envelope, fields any, data [][]byte) error {
+	head, err := encodeHead(outer, fields, data)
+	if err != nil {
+		return err
+	}
+	return s.sendEncoded(head, data)
+}
+
+func (s *stream) sendEncoded(head []byte, data [][]byte) error {
+	s.sending.Store(true)
+	defer s.sending.Store(false)
+	batch := net.Buffers{head}
 	for _, whole := range data {
 		for piece := range slices.Chunk(whole, writeBytes) {
 			if totalBytes(batch) >= writeBytes {
@@ -123,6 +141,25 @@ func (s *stream) send(outer envelope, fields any, data [][]byte) (err error) {
 		}
 	}
 	return s.write(batch)
+}
+
+// isStalled reports whether a message is being written, and the peer has taken nothing for a while. It asks the kernel, since
+// a write to a slow link returns only once much of the socket's buffer has drained. Any goroutine may call it.
+func (s *stream) isStalled(after time.Duration) bool {
+	if !s.sending.Load() {
+		return false
+	}
+	stalled := true
+	if conn, is := s.socket.Conn.(syscall.Conn); is {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(descriptor uintptr) {
+				if info, err := unix.GetsockoptTCPInfo(int(descriptor), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+					stalled = time.Duration(max(info.Last_data_sent, info.Last_ack_recv))*time.Millisecond > after
+				}
+			})
+		}
+	}
+	return stalled
 }
 
 func totalBytes(pieces [][]byte) (bytes int) {

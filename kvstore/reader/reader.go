@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -165,7 +166,7 @@ func (r *Reader) Retry(ctx context.Context, what string, try func(*Attempt) erro
 			return final
 		}
 		select {
-		case <-time.After(pause):
+		case <-time.After(max(pause, s.restraint())):
 		case <-ctx.Done():
 		}
 	}
@@ -176,6 +177,13 @@ type search struct {
 	// progressed is when the call last got somewhere, and heard when the scheduler last answered.
 	progressed, heard time.Time
 	patience          time.Duration
+}
+
+// restraint lengthens the pauses of a long wait, to about a second. Each try costs every voter a handshake, and a fleet of
+// readers that waits for a store or a failover would otherwise take whole cores from a process that trains.
+func (s *search) restraint() time.Duration {
+	longest := min(time.Since(s.progressed)/4, gateway.LongestWait)
+	return longest/2 + rand.N(longest/2+1)
 }
 
 // failed gives a host that was silent more time, in case it is only slow.
