@@ -28,9 +28,9 @@ type Gate struct {
 	toMembers, toReaders lazyIdentity
 
 	mutex sync.Mutex
-	// The pending connections, oldest first: those that have yet to say hello, and the rest.
-	silent, greeted list.List
-	closed          bool
+	// The pending connections, oldest first: those that have yet to say hello, those of readers, and the rest.
+	silent, reading, greeted list.List
+	closed                   bool
 }
 
 type lazyIdentity struct {
@@ -74,7 +74,11 @@ func (g *Gate) AdmitWith(socket *transport.Socket, introduce func() error) error
 		return err
 	})
 	if err == nil {
-		err = g.hold(&g.greeted, socket, func() error {
+		pending := &g.greeted
+		if isReader(hello) {
+			pending = &g.reading
+		}
+		err = g.hold(pending, socket, func() error {
 			if err := g.answer(socket, hello); err != nil || isReader(hello) {
 				return err
 			}
@@ -123,9 +127,13 @@ func (g *Gate) hold(pending *list.List, conn net.Conn, stage func() error) error
 	}
 	// Evicting the oldest, instead of refusing the newest, keeps silent clients from locking real ones out.
 	// Taking it from the longer list keeps a stream of them from cutting off a handshake on a slow link.
-	if g.silent.Len()+g.greeted.Len() >= MaxPending+g.Nodes {
+	// A crowd of readers never cuts off one of the job's own nodes.
+	if g.silent.Len()+g.reading.Len()+g.greeted.Len() >= MaxPending+g.Nodes {
 		longer := &g.silent
-		if g.greeted.Len() > g.silent.Len() {
+		if g.reading.Len() > longer.Len() {
+			longer = &g.reading
+		}
+		if g.greeted.Len() > max(longer.Len(), g.Nodes) {
 			longer = &g.greeted
 		}
 		_ = longer.Remove(longer.Front()).(net.Conn).Close()
@@ -146,7 +154,7 @@ func (g *Gate) Close() {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
 	g.closed = true
-	for _, pending := range []*list.List{&g.silent, &g.greeted} {
+	for _, pending := range []*list.List{&g.silent, &g.reading, &g.greeted} {
 		for entry := pending.Front(); entry != nil; entry = entry.Next() {
 			_ = entry.Value.(net.Conn).Close()
 		}

@@ -328,6 +328,23 @@ func TestSilentClientsDoNotCutOffASlowHandshake(t *testing.T) {
 	}
 }
 
+func TestACrowdOfReadersDoesNotCutOffANodesHandshake(t *testing.T) {
+	gate := newGate()
+	gate.Nodes, gate.Readers = 1, func(*transport.Socket) {}
+	defer gate.Close()
+	slow, admitted := connect(t, gate.Admit)
+	_, err := greet(slow, magic, gate.Job)
+	must(t, err)
+	for range MaxPending + 10 {
+		reader, _ := connect(t, gate.Admit)
+		_, err := greet(reader, readerMagic, gate.Job)
+		must(t, err)
+	}
+	if err := gate.secure(slow, dialer); err != nil || <-admitted != nil {
+		t.Errorf("the node was not admitted: %v", err)
+	}
+}
+
 // BenchmarkHandshake times both ends together, with the making of their connection.
 func BenchmarkHandshake(b *testing.B) {
 	gate := newGate()
