@@ -10,10 +10,6 @@ import (
 	"github.com/gradwire/gradwire/kvstore/versions"
 )
 
-// MostDeltas bounds a block's history, which also takes at most half of the block's bytes.
-// With that many for each block, the reply to the largest reads.Plan still fits a gateway's message.
-const MostDeltas = 12
-
 // piece is the data of a block or a delta. Equal ones are stored once.
 type piece struct {
 	reads.Piece
@@ -56,7 +52,7 @@ func (p *pieceSet) release(b *Block) {
 type Block struct {
 	fingerprint versions.Fingerprint
 	whole       *piece
-	// history is oldest first. Each delta leads to the next one's start, and the last to this content.
+	// history is oldest first, and takes at most half of the block's bytes. Each delta leads to the next one's start, and the last to this content.
 	history []delta
 }
 
@@ -94,7 +90,7 @@ func (b *Block) Recipe(held versions.Fingerprint) reads.Recipe {
 // extended is a history with one more delta, and without the oldest ones that are past the bounds.
 func extended(history []delta, next delta, blockBytes int) []delta {
 	first, bytes := len(history), next.Bytes
-	for first > 0 && len(history)-first+1 < MostDeltas && bytes+history[first-1].Bytes <= blockBytes/2 {
+	for first > 0 && len(history)-first+1 < reads.MostDeltas && bytes+history[first-1].Bytes <= blockBytes/2 {
 		first--
 		bytes += history[first].Bytes
 	}

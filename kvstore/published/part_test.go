@@ -103,8 +103,8 @@ func series(count, run int) [][]byte {
 }
 
 func TestAHistoryIsBoundedInDeltasAndInBytes(t *testing.T) {
-	for run, kept := range map[int]int{1: MostDeltas, blockBytes / 5: 2, blockBytes * 3 / 5: 0} {
-		s, contents := newSubject(t), series(2*MostDeltas, run)
+	for run, kept := range map[int]int{1: reads.MostDeltas, blockBytes / 5: 2, blockBytes * 3 / 5: 0} {
+		s, contents := newSubject(t), series(2*reads.MostDeltas, run)
 		for i, content := range contents {
 			s.publish(uint64(i+1), content)
 		}

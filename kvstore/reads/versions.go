@@ -33,6 +33,9 @@ type Found struct {
 // MostPlanned bounds the blocks of one Plan.
 const MostPlanned = 4096
 
+// MostDeltas bounds a Recipe. With that many for each block, the reply to the largest Plan still fits a gateway's message.
+const MostDeltas = 12
+
 // Plan asks how to bring some of a partition's blocks to a version. The reply is Planned.
 //
 // It also pins that version's part for the session, if there is room. The pin ends with the session, with its Plan of another

@@ -14,10 +14,7 @@ import (
 )
 
 // A block keeps its latest deltas, up to half of its own size. All of a version's share deltaBytes.
-const (
-	mostDeltas = 16
-	deltaBytes = 256 << 20
-)
+const deltaBytes = 256 << 20
 
 // version is a save's dense keys as readers fetch them. Its blocks stay in the files.
 type version struct {
@@ -130,7 +127,7 @@ func (v *version) deltasTo(index int, after versions.Fingerprint, data, memory [
 
 func newest(deltas []delta, bytes int) []delta {
 	first := len(deltas)
-	for first > max(len(deltas)-mostDeltas, 0) && len(deltas[first-1].data) <= bytes {
+	for first > max(len(deltas)-reads.MostDeltas, 0) && len(deltas[first-1].data) <= bytes {
 		first--
 		bytes -= len(deltas[first].data)
 	}
