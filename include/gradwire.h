@@ -118,7 +118,7 @@ gw_status gw_wait(gw_request request, double timeout);
 gw_status gw_test(gw_request request);
 
 /* Completes a pending request with GW_ERR_CANCELLED. Cancelling anything but a
- * read or a save also fails its store, since peers may hold a part of it. */
+ * read, a save or a publish also fails its store: peers may hold a part of it. */
 gw_status gw_cancel(gw_request request);
 
 /* Frees the handle. A pending request goes on, and still borrows its tensors
@@ -810,7 +810,8 @@ typedef struct gw_array {
  * calls it, and no other takes part. Versions count from 1. `*version` is set when
  * the request completes, and until then the arrays must not change. If a server
  * has no room, it returns GW_ERR_RESOURCE and readers still get the last version.
- * Cancelling it fails the store. */
+ * Cancelling it makes no version, unless it is too late and the request succeeds.
+ * That fails the store only if a server does not answer within 2 s. */
 gw_status gw_publish(gw_store store, size_t count, const gw_array *arrays,
                      int64_t *version, gw_request *request);
 

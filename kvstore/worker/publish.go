@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/loop"
@@ -25,6 +26,8 @@ const (
 	batchesAtOnce = 4
 	// mostHashers hash faster than a link carries.
 	mostHashers = 8
+	// publishWindDown is how long the servers have to answer what a cancelled publish has sent.
+	publishWindDown = 2 * time.Second
 )
 
 // publisher is what a store keeps between publishes.
@@ -46,16 +49,20 @@ type publication struct {
 	head    versions.Head
 	// partitions hold the blocks in turn.
 	partitions []int
+	// claimed is set by whichever comes first: its turn to use the caller's arrays, or its cancellation.
+	claimed atomic.Bool
 }
 
 // Publish makes the arrays the store's next version, and sets number before the task completes. Until then the arrays
-// must not change. A lack of memory on a server fails only the publish. Cancelling it fails the store.
+// must not change. A lack of memory on a server fails only the publish. Cancelling it makes no version, unless that
+// is being numbered already. It fails the store only if a server is silent, since nothing else gets the arrays back.
 func (s *Store) Publish(arrays []versions.Array, number *int64) (*node.Task, error) {
 	sorted, err := versions.Sorted(arrays)
 	if err != nil {
 		return nil, err
 	}
-	p := &publication{procedure: s.newProcedure(context.Background(), verbPublish), pending: milestone{name: verbPublish}}
+	ctx, cancel := context.WithCancel(context.Background())
+	p := &publication{procedure: s.newProcedure(ctx, verbPublish), pending: milestone{name: verbPublish}}
 	p.background = true
 	var earlier *milestone
 	var writing *batch
@@ -70,12 +77,16 @@ func (s *Store) Publish(arrays []versions.Array, number *int64) (*node.Task, err
 		return nil
 	})
 	if err != nil {
+		cancel()
 		return nil, err
 	}
 	var task *node.Task
 	task = node.NewTask(func() {
-		if !task.Wait(0) {
-			s.Abort("its publish was cancelled")
+		cancel()
+		if !p.claimed.Swap(true) {
+			task.Complete(errCancelled(verbPublish))
+		} else if !task.Wait(publishWindDown) {
+			s.Abort("its publish was cancelled while a server did not answer")
 		}
 	})
 	end := func(outcome error) {
@@ -89,10 +100,14 @@ func (s *Store) Publish(arrays []versions.Array, number *int64) (*node.Task, err
 		})
 		p.pending.Wait(loop.Forever)
 		task.Complete(outcome)
+		cancel()
 	}
 	s.goProcedure(end, func() error {
 		if earlier != nil {
 			earlier.Wait(loop.Forever)
+		}
+		if p.claimed.Swap(true) {
+			return errCancelled(verbPublish)
 		}
 		err := p.run(sorted)
 		if err == nil {
@@ -121,6 +136,9 @@ func (p *publication) run(sorted []versions.Array) error {
 		}
 		return listing.Read(block-p.head.ArrayBlocks(), nil)
 	})
+	if err == nil && p.ctx.Err() != nil {
+		err = errCancelled(verbPublish)
+	}
 	if err == nil {
 		err = p.number()
 	}
@@ -174,10 +192,10 @@ func (p *publication) ask(requests []addressed, take replyTaker) (wait func() er
 	}
 }
 
-// putBlocks returns once every block that it has sent is answered, also if one is refused.
+// putBlocks returns once every block that it has sent is answered, also if one is refused or the publish is cancelled.
 func (p *publication) putBlocks(read func(block int) []byte) (err error) {
 	var waits []func() error
-	for first := 0; first < p.head.Blocks() && err == nil; first += batchBlocks {
+	for first := 0; first < p.head.Blocks() && err == nil && p.ctx.Err() == nil; first += batchBlocks {
 		puts := hashBlocks(first, min(batchBlocks, p.head.Blocks()-first), read)
 		requests := make([]addressed, len(puts))
 		for i := range puts {

@@ -8,12 +8,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/status"
 	"github.com/gradwire/gradwire/core/gateway"
+	"github.com/gradwire/gradwire/core/node"
 	"github.com/gradwire/gradwire/kvstore/optim"
 	"github.com/gradwire/gradwire/kvstore/published"
 	"github.com/gradwire/gradwire/kvstore/reads"
@@ -110,6 +112,88 @@ func TestABarrierAndACloseWaitForAPublish(t *testing.T) {
 	})
 }
 
+// freeze holds a node's first loop until thaw.
+func freeze(frozen *node.Node) (thaw func()) {
+	thawed, held := make(chan struct{}), make(chan struct{})
+	go frozen.Loop.Do(func() {
+		close(held)
+		<-thawed
+	})
+	<-held
+	return func() { close(thawed) }
+}
+
+// stuckPublish begins one that cannot end until thaw, since the second server is frozen.
+func (j *job) stuckPublish(store *worker.Store, number *int64) (task *node.Task, thaw func()) {
+	thaw = freeze(j.dedicated[1])
+	before := statsOf(j.dedicated[0]).BytesReceived
+	task, err := store.Publish(randomBlob(2, 24*versions.BlockBytes).arrays(), number)
+	check(j.t, err)
+	eventually(j.t, "blocks arrive", func() bool { return statsOf(j.dedicated[0]).BytesReceived > before+4*versions.BlockBytes })
+	return task, thaw
+}
+
+func TestACancelledPublishMakesNoVersionAndLeavesTheStoreUsable(t *testing.T) {
+	onLayouts(t, []layout{{1, 2, "tcp"}, {1, 2, "auto*2"}}, func(t *testing.T, j *job) {
+		store, content := j.open()[0], randomBlob(1, 3*versions.BlockBytes)
+		check(t, publishesAs(store, content, 1))
+		var number int64
+		running, thaw := j.stuckPublish(store, &number)
+		queued, err := store.Publish(content.arrays(), &number)
+		check(t, err)
+		queued.Cancel()
+		time.AfterFunc(300*time.Millisecond, thaw)
+		running.Cancel()
+		check(t, cmp.Or(failsWith(queued.Result(), status.Cancelled), failsWith(running.Result(), status.Cancelled, "made no version")))
+		check(t, began(store.Barrier()).wait())
+		if newestIs(t, j.connect(), 1, content, nil); number != 0 {
+			t.Errorf("a cancelled publish wrote the number %d", number)
+		}
+		copies := max(1, store.Stats().Copies)
+		eventually(t, "the draft is freed", func() bool { return storedOn(j.dedicated...) < copies*len(content)+manifestSlack })
+		check(t, publishesAs(store, content[1:], 2))
+	})
+}
+
+func TestCancellingAPublishDoesNotWaitForAFrozenServer(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, layout{1, 2, "tcp"})
+	store := j.open()[0]
+	check(t, publishesAs(store, nil, 1))
+	task, thaw := j.stuckPublish(store, new(int64))
+	defer thaw()
+	go task.Cancel()
+	if finished(task, nil) == nil || !task.Wait(0) {
+		t.Fatal("the publish succeeded, or hung")
+	}
+	if _, err := store.Publish(nil, new(int64)); err == nil || !strings.Contains(err.Error(), "did not answer") {
+		t.Errorf("the next publish gave %v", err)
+	}
+}
+
+func TestAVersionMayHaveOtherNamesThanTheLast(t *testing.T) {
+	j := startJob(t, layout{1, 2, "auto*2"})
+	store, from, content := j.open()[0], j.connect(), randomBlob(1, 3*versions.BlockBytes)
+	renamed := func(of blob) []versions.Array {
+		arrays := of.arrays()
+		arrays[0].Name, arrays[1].Name = "b", "y" // which also turns their order round
+		return arrays
+	}
+	held := make(blob, len(content))
+	check(t, publishesAs(store, content, 1))
+	_, err := from.Fetch(t.Context(), held.arrays(), 0, patience)
+	check(t, err)
+	next := content.nudged(1)
+	check(t, finished(store.Publish(renamed(next), new(int64))))
+	_, err = from.Fetch(t.Context(), held.arrays(), 1, patience)
+	if check(t, failsWith(err, status.Mismatch, `"a"`, `"y"`)); !bytes.Equal(held, content) {
+		t.Error("a fetch of other names wrote to the arrays")
+	}
+	if number, err := from.Fetch(t.Context(), renamed(held), 1, patience); err != nil || number != 2 || !bytes.Equal(held, next) {
+		t.Errorf("a fetch of the new names gave version %d, or other bytes: %v", number, err)
+	}
+}
+
 func TestAKilledPublisherLeavesNothingAndIsReplaced(t *testing.T) {
 	onLayouts(t, []layout{{2, 2, "tcp*1"}, {2, 2, "auto*2"}}, func(t *testing.T, j *job) {
 		stores, content := j.open(elastic), randomBlob(1, 3*versions.BlockBytes)
@@ -117,20 +201,10 @@ func TestAKilledPublisherLeavesNothingAndIsReplaced(t *testing.T) {
 		copies := max(1, stores[0].Stats().Copies)
 		eventually(t, "the backups have it", func() bool { return storedOn(j.dedicated...) > copies*len(content) })
 
-		// The publish cannot end while a server's loop is held.
-		thaw, frozen := make(chan struct{}), make(chan struct{})
-		go j.dedicated[1].Loop.Do(func() {
-			close(frozen)
-			<-thaw
-		})
-		<-frozen
-		before := statsOf(j.dedicated[0]).BytesReceived
-		task, err := stores[1].Publish(randomBlob(2, 24*versions.BlockBytes).arrays(), new(int64))
-		check(t, err)
-		eventually(t, "blocks arrive", func() bool { return statsOf(j.dedicated[0]).BytesReceived > before+4*versions.BlockBytes })
+		task, thaw := j.stuckPublish(stores[1], new(int64))
 		go stores[1].Node.Done.Cancel()
 		failure := finished(task, nil)
-		close(thaw)
+		thaw()
 		if failure == nil {
 			t.Fatalf("the publish outlived its worker")
 		}

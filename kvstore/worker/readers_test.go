@@ -10,6 +10,7 @@ import (
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/core/transport/handshake"
 	"github.com/gradwire/gradwire/kvstore/reader"
+	"github.com/gradwire/gradwire/kvstore/worker"
 )
 
 // newReader has only the readers' token, and has yet to connect.
@@ -32,6 +33,30 @@ func (j *job) connect() *reader.Reader {
 	made := j.newReader(0)
 	check(j.t, made.Connect(context.Background()))
 	return made
+}
+
+func TestAJobOfOneTrainsWhoeverElseUsesItsRendezvous(t *testing.T) {
+	j := startJob(t, layout{1, 0, "auto"})
+	store := j.open()[0]
+	check(t, publishesAs(store, randomBlob(1, 9), 1))
+
+	twin := startJob(t, layout{1, 0, "auto"})
+	twin.rendezvous = j.rendezvous
+	check(t, publishesAs(twin.open()[0], randomBlob(2, 9), 1))
+	twin.stop()
+
+	options := worker.Options{Type: worker.DistSync, Getenv: j.getenv, CustomerID: config.Unset, Staleness: config.Unset}
+	options.Arguments = j.arguments(config.Worker, 1)
+	options.NumWorkers, options.TimeoutSeconds = 2, 0.5
+	process := worker.NewProcess()
+	stray, err := worker.Open(process, options)
+	if err == nil && began(&stray.Opened, nil).wait() == nil {
+		t.Error("a worker of a larger job joined a job of one")
+	}
+	process.Shutdown().Wait(patience)
+
+	check(t, publishesAs(store, randomBlob(3, 9), 2))
+	newestIs(t, j.connect(), 2, randomBlob(3, 9), nil)
 }
 
 func TestAReaderFindsEveryServerUntilTheJobEnds(t *testing.T) {

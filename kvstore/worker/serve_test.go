@@ -128,6 +128,35 @@ func TestNoReadFailsOrMixesSavesWhileTheyReplaceEachOther(t *testing.T) {
 	reading.Wait()
 }
 
+func TestServingHoldsTheFilesOfOnlyAFewSaves(t *testing.T) {
+	stores, directory := startJob(t, layout{1, 0, "auto"}).open(), t.TempDir()
+	trainAll(t, stores, savedModel, 0, 2)
+	check(t, finished(stores[0].SaveIncremental(directory)))
+	from, dense := served(t, directory), savedModel[1]
+	held := func() (files int) {
+		open, _ := filepath.Glob("/proc/self/fd/*")
+		for _, descriptor := range open {
+			if path, _ := os.Readlink(descriptor); strings.HasPrefix(path, directory) {
+				files++
+			}
+		}
+		return files
+	}
+	for step := 2; step < 14; step++ {
+		trainAll(t, stores, savedModel, step, step+1)
+		if step%2 == 0 {
+			check(t, finished(stores[0].SaveIncremental(directory)))
+		} else {
+			check(t, finished(stores[0].Save(directory)))
+		}
+		want := dense.look(t, stores[0]).rows
+		eventually(t, "the save is served", func() bool { return slices.Equal(dense.servedRows(t, from), want) })
+	}
+	// The last is a full save, and each retired one has at most one delta too.
+	files, _ := filepath.Glob(filepath.Join(directory, "gradwire-*"))
+	eventually(t, "earlier saves are closed", func() bool { return held() > 0 && held() <= 4*len(files) })
+}
+
 func TestADamagedSaveIsServedOnlyOnceItIsRepaired(t *testing.T) {
 	stores := startJob(t, layout{1, 0, "auto"}).open()
 	check(t, initKey(stores[0], 0, vector(1, 1)).wait())
