@@ -26,6 +26,8 @@ type keyHost struct {
 	client  *gateway.Client
 	rows    []rowWork
 	chunks  []chunkWork
+	// askedRows is set once it has had a ReadRows.
+	askedRows bool
 }
 
 func (c *keyCall) directory() reads.Route { return c.Routes.Partitions[protocol.DirectoryPartition] }

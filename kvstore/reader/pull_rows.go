@@ -116,7 +116,8 @@ func (h *keyHost) askRows() (receive func() error, err error) {
 	if len(batch) == 0 {
 		return nil, nil
 	}
-	var request reads.ReadRows
+	request := reads.ReadRows{Continues: h.askedRows}
+	h.askedRows = true
 	memory := idMemory.Get().(*[]int64)
 	defer idMemory.Put(memory)
 	ids := (*memory)[:0]

@@ -79,7 +79,12 @@ type Part struct {
 // float32. An id with no row in a table reads as it does for a worker: as its first value, or as zeros if it is not admitted.
 //
 // Each id of a 2-D key lies in the part that is named. The rows fit gateway.MaxReplyBytes.
-type ReadRows struct{ Parts []Rows }
+type ReadRows struct {
+	Parts []Rows
+	// Continues is set after a call's first request to a host. A checkpoint then answers from that request's save, even if
+	// it has been replaced. Otherwise a call that takes longer than the time between saves would never end.
+	Continues bool `json:",omitempty"`
+}
 
 // Rows is so many of a request's ids.
 type Rows struct {

@@ -101,14 +101,18 @@ func (f *folder) readRows(session *gateway.Session, request *reads.ReadRows, dat
 	if len(request.Parts) == 0 {
 		return reply, nil
 	}
-	current, err := f.currentAt(session, request.Parts[0].At)
-	if err != nil {
-		return reply, err
+	at := request.Parts[0].At
+	from, err := f.currentAt(session, at)
+	if err != nil && request.Continues {
+		from = f.find(session, func(s *save) bool { return s.isAt(at) })
+	}
+	if from == nil {
+		return reply, errReplaced
 	}
 	ids, bytes := tensor.View[int64](data[:len(data)&^7]), 0
 	left := len(ids)
 	for _, part := range request.Parts {
-		of, err := current.key(part.Key)
+		of, err := from.key(part.Key)
 		if left -= part.Count; err != nil || part.Count < 0 || left < 0 || !of.form().HasRows() {
 			return reply, wire.Malformed("a read of rows does not fit the checkpoint's key %d", part.Key)
 		}
@@ -117,9 +121,9 @@ func (f *folder) readRows(session *gateway.Session, request *reads.ReadRows, dat
 	rest, err := session.Buffer(bytes)
 	reply.Data = [][]byte{rest}
 	for i := 0; err == nil && i < len(request.Parts); i++ {
-		of, count := &current.keys[request.Parts[i].Key], request.Parts[i].Count
+		of, count := &from.keys[request.Parts[i].Key], request.Parts[i].Count
 		size := of.form().ValueFormat().Bytes(count)
-		err = current.explain(of.readRows(ids[:count], rest[:size]))
+		err = from.explain(of.readRows(ids[:count], rest[:size]))
 		ids, rest = ids[count:], rest[size:]
 	}
 	return reply, err

@@ -15,6 +15,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/kvstore/reader"
+	"github.com/gradwire/gradwire/kvstore/reads"
 	"github.com/gradwire/gradwire/kvstore/serve"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 	"github.com/gradwire/gradwire/kvstore/versions"
@@ -126,6 +127,33 @@ func TestNoReadFailsOrMixesSavesWhileTheyReplaceEachOther(t *testing.T) {
 		eventually(t, "readers move to the save", func() bool { return t.Failed() || min(seen[0].Load(), seen[1].Load()) == save })
 	}
 	reading.Wait()
+}
+
+func TestALongReadOfRowsKeepsToItsSave(t *testing.T) {
+	stores, out := startJob(t, layout{1, 0, "auto"}).open(), make([]float32, 1)
+	check(t, initKey(stores[0], 0, matrix([]float32{1}, 1)).wait())
+	directory := saveAll(t, stores)
+	from := served(t, directory)
+	var first reads.Route
+	check(t, probing(from, func(p *probe) error {
+		first = p.attempt.Routes.Partitions[0]
+		return nil
+	}))
+	check(t, began(stores[0].Push(keys(0), list(matrix([]float32{2}, 1)), 0)).wait())
+	check(t, finished(stores[0].Save(directory)))
+	eventually(t, "new calls read the newer save", func() bool {
+		check(t, from.PullRows(t.Context(), []string{"0"}, idList([]int64{0}), list(matrix(out, 1))))
+		return out[0] == 2
+	})
+	check(t, probing(from, func(p *probe) error {
+		client, err := p.attempt.Client(first.Address)
+		check(t, err)
+		rest := reads.ReadRows{Parts: []reads.Rows{{Part: reads.Part{At: first.At}, Count: 1}}, Continues: true}
+		if _, err := client.Call(rest, make([]byte, 8), nil, tensor.BytesOf(out)); err != nil || out[0] != 1 {
+			t.Errorf("the rest of an earlier call gave %v: %v", out, err)
+		}
+		return nil
+	}))
 }
 
 func TestServingHoldsTheFilesOfOnlyAFewSaves(t *testing.T) {
