@@ -836,7 +836,8 @@ gw_status gw_reader_close(gw_reader reader);
  * `timeout` seconds (if negative, the reader's), and GW_ERR_MISMATCH if the
  * names, dtypes or shapes differ. Arrays may share all of their memory or none.
  * A failure leaves `*version` alone if nothing was written. Otherwise it sets it
- * to -1, and the arrays hold a mix of versions until a fetch succeeds. */
+ * to -1, and the arrays hold a mix of versions until a fetch succeeds. A timeout
+ * or a mismatch that late is GW_ERR_PEER_LOST. */
 gw_status gw_reader_fetch(gw_reader reader, size_t count, const gw_array *arrays,
                           int64_t newer_than, double timeout, int64_t *version,
                           gw_request *request);

@@ -42,9 +42,18 @@ func (r *Reader) Fetch(ctx context.Context, arrays []versions.Array, newerThan i
 		return nil
 	})
 	if err != nil && wrote.Load() {
-		return Mixed, status.Errorf(status.CodeOf(err), "%v; the arrays now hold a mix of versions, and the next fetch repairs them", err)
+		return Mixed, errMixed(err)
 	}
 	return number, err
+}
+
+// errMixed is never a timeout or a mismatch, since those tell a caller that it may go on with the arrays that it has.
+func errMixed(cause error) error {
+	code := status.CodeOf(cause)
+	if code == status.Timeout || code == status.Mismatch {
+		code = status.PeerLost
+	}
+	return status.Errorf(code, "%v; the arrays now hold a mix of versions, and the next fetch repairs them", cause)
 }
 
 // Description lists a version's arrays, in the order of their names.

@@ -164,6 +164,35 @@ func TestAFetchThatStopsMidwaySaysSoAndTheNextRepairs(t *testing.T) {
 	}
 }
 
+// A caller that catches a timeout or a mismatch goes on with the arrays that it has.
+func TestATimeoutOrAMismatchMeansThatNothingWasWritten(t *testing.T) {
+	for cause, words := range map[string]string{"another manifest": "do not match version 2", "a stall": "took over"} {
+		t.Run(cause, func(t *testing.T) {
+			p := newPublisher(t)
+			want := model(1, windowBytes+4*block)
+			p.publish(want...)
+			r, own := p.connect(), blank(want)
+			if cause == "a stall" {
+				r.Settings.Timeout = 50 * time.Millisecond
+			}
+			var once sync.Once
+			p.onTake(func(_ *gateway.Session, request *reads.Take) error {
+				if request.Pieces[0].Block < windowBytes/block+2 {
+					return nil
+				}
+				if cause == "another manifest" {
+					once.Do(func() { p.publish(model(2, 8)...) })
+				}
+				return &gateway.NotHere{Reason: "it has moved"}
+			})
+			_, err := r.Fetch(context.Background(), own, 0, ample)
+			if !alike(own, blank(own)) { // A loaded machine may time out before the first block.
+				failsWith(t, err, status.PeerLost, words, "a mix of versions")
+			}
+		})
+	}
+}
+
 func await(t *testing.T, what string, holds func() bool) {
 	for began := time.Now(); !holds(); time.Sleep(time.Millisecond) {
 		if time.Since(began) > ample {
