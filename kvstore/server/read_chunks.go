@@ -52,6 +52,9 @@ func (r readers) watch(session *gateway.Session, request *reads.Watch, _ []byte)
 	for i := 0; err == nil && i < len(request.Parts); i++ {
 		part := request.Parts[i]
 		err = r.onPart(part, func(h *hosted) error {
+			if _, repeated := s.parts[part]; repeated { // It would count twice towards what the loop may keep.
+				return wire.Malformed("a reader asked twice to watch a part of key %d", part.Key)
+			}
 			if s.byLoop[part.Loop] == nil {
 				s.byLoop[part.Loop] = h.group.server.watches.begin(&s.heard)
 			}

@@ -180,6 +180,11 @@ func TestAReadersMalformedRequestsAreRefused(t *testing.T) {
 				t.Errorf("chunks %s gave %v", name, err)
 			}
 		}
+		// Each repeat would raise what the server keeps for the session.
+		twice := beginSlowPull(t, attempt)
+		if _, err := twice.client.Call(reads.Watch{Parts: []reads.Part{twice.run.Part, twice.run.Part}}, nil, nil, nil); !errors.As(err, new(*status.Error)) {
+			t.Errorf("two watches of one part gave %v", err)
+		}
 		slow := beginSlowPull(t, attempt)
 		for count, id := range map[int]int64{-1: 0, 1: 4096, 2: 0} {
 			_, err := slow.client.Call(reads.ReadRows{Parts: []reads.Rows{{Part: slow.run.Part, Count: count}}}, tensor.BytesOf([]int64{id}), nil, nil)
