@@ -71,21 +71,32 @@ class Reader {
   // The value or the rows, flattened.
   template <class T>
   std::vector<T> pull(const Key &key) {
-    const Shape shape = key_info(key).shape;
-    std::vector<T> values(Tensor(nullptr, DType<T>::value, shape).size());
-    pull(key, Tensor(values.data(), shape));
-    return values;
+    return in_new_vector<T>([&] { return key_info(key).shape; }, [&](const Tensor &out) { pull(key, out); });
   }
   template <class T>
   std::vector<T> row_sparse_pull(const Key &key, const ConstTensor &ids) {
-    const Shape shape = detail::shape_of_rows(key_info(key), ids);
-    std::vector<T> rows(Tensor(nullptr, DType<T>::value, shape).size());
-    row_sparse_pull(key, ids, Tensor(rows.data(), shape));
-    return rows;
+    return in_new_vector<T>([&] { return detail::shape_of_rows(key_info(key), ids); },
+                            [&](const Tensor &out) { row_sparse_pull(key, ids, out); });
   }
 
  private:
   using Handle = detail::Handle<detail::free_reader>;
+
+  // A newer checkpoint may give a key another shape, which key_info knows only once a read has been refused.
+  template <class T, class ShapeOf, class Read>
+  static std::vector<T> in_new_vector(ShapeOf shape_of, Read read) {
+    for (Shape shape = shape_of();;) {
+      std::vector<T> values(Tensor(nullptr, DType<T>::value, shape).size());
+      try {
+        read(Tensor(values.data(), shape));
+        return values;
+      } catch (const Error &failure) {
+        if (failure.status() != GW_ERR_ARGUMENT) throw;
+        const Shape refused = std::exchange(shape, shape_of());
+        if (shape == refused) throw;
+      }
+    }
+  }
 
   gw_request start_rows(const Keys &keys, const Inputs &ids, const Outputs &outs) {
     return detail::get<gw_request>(gw_reader_row_sparse_pull, handle(), keys.items.size(), keys.c().data(),

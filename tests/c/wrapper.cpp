@@ -1,4 +1,5 @@
 // gradwire.hpp, with threads as ranks. The sanitizers watch the lifetimes.
+#include <chrono>
 #include <csignal>
 #include <filesystem>
 #include <map>
@@ -348,7 +349,13 @@ void readers(gradwire::Options options, const std::string &folder) {
   gradwire::shutdown();
 
   const Request serving = gradwire::serve_async(folder + "/served", options);
-  CHECK((gradwire::Reader(reading).row_sparse_pull<float>("grid", ids) == Floats{3, 4, 1, 2}));
+  gradwire::Reader reader(reading);
+  CHECK((reader.row_sparse_pull<float>("grid", ids) == Floats{3, 4, 1, 2}));
+  KVStoreDist local("local");
+  local.init("grid", Floats{5, 6, 7});
+  local.save(folder + "/served");
+  // No read fails when a newer save gives the key another shape.
+  while (reader.pull<float>("grid") != Floats{5, 6, 7}) std::this_thread::sleep_for(std::chrono::milliseconds(5));
   serving.cancel();
 }
 
