@@ -23,7 +23,9 @@ import (
 )
 
 // served gives a reader of a folder that is served until the test ends.
-func served(t *testing.T, directory string) *reader.Reader {
+func served(t *testing.T, directory string) *reader.Reader { return serving(t, directory).connect() }
+
+func serving(t *testing.T, directory string) *job {
 	j := &job{t: t, rendezvous: "file://" + filepath.Join(t.TempDir(), "served"), layout: layout{1, 0, "auto"}, timeout: patience}
 	settings, err := config.ResolveServing(j.arguments(config.Worker, 0), j.getenv)
 	check(t, err)
@@ -34,7 +36,30 @@ func served(t *testing.T, directory string) *reader.Reader {
 		stop()
 		check(t, failsWith(<-ended, status.Cancelled))
 	})
-	return j.connect()
+	return j
+}
+
+func TestReadersOfASaveRelayToEachOther(t *testing.T) {
+	stores, of := startJob(t, layout{1, 0, "auto"}).open(), floats(1<<19)
+	want := zeros(of)
+	for i := range of.Elements() {
+		tensor.View[float32](want.Data)[i] = float32(i)
+	}
+	check(t, initKey(stores[0], 0, want).wait())
+	j := serving(t, saveAll(t, stores))
+	fetch := func() reader.Stats {
+		from, got := j.connect(), make([]byte, of.Bytes())
+		_, err := from.Fetch(t.Context(), []versions.Array{{Name: "0", Type: "float32", Shape: of.Shape, Data: got}}, 0, patience)
+		if err != nil || !bytes.Equal(got, want.Data) {
+			t.Fatalf("a fetch gave other values, or %v", err)
+		}
+		return from.Stats()
+	}
+	// On a loaded machine a reader may give up on its leader.
+	eventually(t, "a reader gets the save from another", func() bool {
+		stats := fetch()
+		return stats.BytesFromReaders >= uint64(of.Bytes()) && stats.BytesFromServers < uint64(of.Bytes())/10
+	})
 }
 
 func (m embedding) servedRows(t *testing.T, from *reader.Reader) []float32 {

@@ -113,7 +113,7 @@ class Reader:
         return found
 
     def pull(self, key: Key | Sequence[Key], out: Any = None) -> Any:
-        """Returns the key's current value, in `out` or in a new NumPy array. It waits for no round."""
+        """Returns the key's current value, in `out` or in a new NumPy array. It holds no round up."""
         if out is None:
             return self._with_new_outs(lambda: self.pull(key, Batch(key, self._form).new_outs(self._handle)))
         start = abi.library().gw_reader_pull
