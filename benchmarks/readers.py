@@ -111,7 +111,7 @@ class Rank:
     def answer(self, name: str) -> dict[str, float] | None:
         times = {ONE: self._whole, ALL: self._whole, DELTA: self._delta, PEER: self._broadcast}[name](name)
         dist.barrier()  # or checking would slow those that are still timed
-        return None if times is None else {**times, "checksum": zlib.crc32(self._bits)}
+        return None if times is None else {**times, "checksum": zlib.crc32(self._bits.data)}
 
     def _whole(self, name: str) -> dict[str, float] | None:
         """Every weight has changed. It counts from when the readers ask."""

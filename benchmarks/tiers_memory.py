@@ -74,7 +74,10 @@ def work(kv: gw.Store, height: int, columns: int, max_memory: int, checkpoint: s
         saving.wait()
         outcome["stalls"] = kv.table_info(KEY).get("stalls", 0)
 
-    for stage, call in {"fill": fill, "save": save, "load": lambda: kv.load(checkpoint)}.items():
+    def load() -> None:
+        kv.load(checkpoint)
+
+    for stage, call in {"fill": fill, "save": save, "load": load}.items():
         started = time.perf_counter()
         call()
         kv.barrier()

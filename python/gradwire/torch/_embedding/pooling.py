@@ -186,7 +186,7 @@ class _Pool(torch.autograd.Function):
                 sums = zeros.numpy()
             if context.weights is None:
                 saved_rows, weights = context.saved_tensors
-                rows = _as_array(saved_rows)
+                rows: Any = _as_array(saved_rows)
             else:
                 # The kernel reads only the rows' shape, so their gradient stands in for them.
                 rows, weights = sums, context.weights[i]
