@@ -118,7 +118,7 @@ gw_status gw_wait(gw_request request, double timeout);
 gw_status gw_test(gw_request request);
 
 /* Completes a pending request with GW_ERR_CANCELLED. Cancelling anything but a
- * read or a save also fails its store, since peers may hold a part of it. */
+ * read, a save or a publish also fails its store: peers may hold a part of it. */
 gw_status gw_cancel(gw_request request);
 
 /* Frees the handle. A pending request goes on, and still borrows its tensors
@@ -810,7 +810,8 @@ typedef struct gw_array {
  * calls it, and no other takes part. Versions count from 1. `*version` is set when
  * the request completes, and until then the arrays must not change. If a server
  * has no room, it returns GW_ERR_RESOURCE and readers still get the last version.
- * Cancelling it fails the store. */
+ * Cancelling it makes no version, unless it is too late and the request succeeds.
+ * That fails the store only if a server does not answer within 2 s. */
 gw_status gw_publish(gw_store store, size_t count, const gw_array *arrays,
                      int64_t *version, gw_request *request);
 
@@ -835,7 +836,8 @@ gw_status gw_reader_close(gw_reader reader);
  * `timeout` seconds (if negative, the reader's), and GW_ERR_MISMATCH if the
  * names, dtypes or shapes differ. Arrays may share all of their memory or none.
  * A failure leaves `*version` alone if nothing was written. Otherwise it sets it
- * to -1, and the arrays hold a mix of versions until a fetch succeeds. */
+ * to -1, and the arrays hold a mix of versions until a fetch succeeds. A timeout
+ * or a mismatch that late is GW_ERR_PEER_LOST. */
 gw_status gw_reader_fetch(gw_reader reader, size_t count, const gw_array *arrays,
                           int64_t newer_than, double timeout, int64_t *version,
                           gw_request *request);

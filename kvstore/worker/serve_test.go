@@ -15,6 +15,7 @@ import (
 	"github.com/gradwire/gradwire/core/base/tensor"
 	"github.com/gradwire/gradwire/core/config"
 	"github.com/gradwire/gradwire/kvstore/reader"
+	"github.com/gradwire/gradwire/kvstore/reads"
 	"github.com/gradwire/gradwire/kvstore/serve"
 	"github.com/gradwire/gradwire/kvstore/storage/table"
 	"github.com/gradwire/gradwire/kvstore/versions"
@@ -22,7 +23,9 @@ import (
 )
 
 // served gives a reader of a folder that is served until the test ends.
-func served(t *testing.T, directory string) *reader.Reader {
+func served(t *testing.T, directory string) *reader.Reader { return serving(t, directory).connect() }
+
+func serving(t *testing.T, directory string) *job {
 	j := &job{t: t, rendezvous: "file://" + filepath.Join(t.TempDir(), "served"), layout: layout{1, 0, "auto"}, timeout: patience}
 	settings, err := config.ResolveServing(j.arguments(config.Worker, 0), j.getenv)
 	check(t, err)
@@ -33,7 +36,30 @@ func served(t *testing.T, directory string) *reader.Reader {
 		stop()
 		check(t, failsWith(<-ended, status.Cancelled))
 	})
-	return j.connect()
+	return j
+}
+
+func TestReadersOfASaveRelayToEachOther(t *testing.T) {
+	stores, of := startJob(t, layout{1, 0, "auto"}).open(), floats(1<<19)
+	want := zeros(of)
+	for i := range of.Elements() {
+		tensor.View[float32](want.Data)[i] = float32(i)
+	}
+	check(t, initKey(stores[0], 0, want).wait())
+	j := serving(t, saveAll(t, stores))
+	fetch := func() reader.Stats {
+		from, got := j.connect(), make([]byte, of.Bytes())
+		_, err := from.Fetch(t.Context(), []versions.Array{{Name: "0", Type: "float32", Shape: of.Shape, Data: got}}, 0, patience)
+		if err != nil || !bytes.Equal(got, want.Data) {
+			t.Fatalf("a fetch gave other values, or %v", err)
+		}
+		return from.Stats()
+	}
+	// On a loaded machine a reader may give up on its leader.
+	eventually(t, "a reader gets the save from another", func() bool {
+		stats := fetch()
+		return stats.BytesFromReaders >= uint64(of.Bytes()) && stats.BytesFromServers < uint64(of.Bytes())/10
+	})
 }
 
 func (m embedding) servedRows(t *testing.T, from *reader.Reader) []float32 {
@@ -126,6 +152,62 @@ func TestNoReadFailsOrMixesSavesWhileTheyReplaceEachOther(t *testing.T) {
 		eventually(t, "readers move to the save", func() bool { return t.Failed() || min(seen[0].Load(), seen[1].Load()) == save })
 	}
 	reading.Wait()
+}
+
+func TestALongReadOfRowsKeepsToItsSave(t *testing.T) {
+	stores, out := startJob(t, layout{1, 0, "auto"}).open(), make([]float32, 1)
+	check(t, initKey(stores[0], 0, matrix([]float32{1}, 1)).wait())
+	directory := saveAll(t, stores)
+	from := served(t, directory)
+	var first reads.Route
+	check(t, probing(from, func(p *probe) error {
+		first = p.attempt.Routes.Partitions[0]
+		return nil
+	}))
+	check(t, began(stores[0].Push(keys(0), list(matrix([]float32{2}, 1)), 0)).wait())
+	check(t, finished(stores[0].Save(directory)))
+	eventually(t, "new calls read the newer save", func() bool {
+		check(t, from.PullRows(t.Context(), []string{"0"}, idList([]int64{0}), list(matrix(out, 1))))
+		return out[0] == 2
+	})
+	check(t, probing(from, func(p *probe) error {
+		client, err := p.attempt.Client(first.Address)
+		check(t, err)
+		rest := reads.ReadRows{Parts: []reads.Rows{{Part: reads.Part{At: first.At}, Count: 1}}, Continues: true}
+		if _, err := client.Call(rest, make([]byte, 8), nil, tensor.BytesOf(out)); err != nil || out[0] != 1 {
+			t.Errorf("the rest of an earlier call gave %v: %v", out, err)
+		}
+		return nil
+	}))
+}
+
+func TestServingHoldsTheFilesOfOnlyAFewSaves(t *testing.T) {
+	stores, directory := startJob(t, layout{1, 0, "auto"}).open(), t.TempDir()
+	trainAll(t, stores, savedModel, 0, 2)
+	check(t, finished(stores[0].SaveIncremental(directory)))
+	from, dense := served(t, directory), savedModel[1]
+	held := func() (files int) {
+		open, _ := filepath.Glob("/proc/self/fd/*")
+		for _, descriptor := range open {
+			if path, _ := os.Readlink(descriptor); strings.HasPrefix(path, directory) {
+				files++
+			}
+		}
+		return files
+	}
+	for step := 2; step < 14; step++ {
+		trainAll(t, stores, savedModel, step, step+1)
+		if step%2 == 0 {
+			check(t, finished(stores[0].SaveIncremental(directory)))
+		} else {
+			check(t, finished(stores[0].Save(directory)))
+		}
+		want := dense.look(t, stores[0]).rows
+		eventually(t, "the save is served", func() bool { return slices.Equal(dense.servedRows(t, from), want) })
+	}
+	// The last is a full save, and each retired one has at most one delta too.
+	files, _ := filepath.Glob(filepath.Join(directory, "gradwire-*"))
+	eventually(t, "earlier saves are closed", func() bool { return held() > 0 && held() <= 4*len(files) })
 }
 
 func TestADamagedSaveIsServedOnlyOnceItIsRepaired(t *testing.T) {
