@@ -613,7 +613,13 @@ enum {
    * order, need the same dtype and number of elements, and complete only once
    * matched. Barriers do not wait for them. */
   GW_SEND = 9,           /*   1                   0                            */
-  GW_RECV = 10           /*   0                   1; root may be GW_UNSET: any */
+  GW_RECV = 10,          /*   0                   1; root may be GW_UNSET: any */
+
+  /* Horovod's join: a GW_ALLREDUCE for a member that has run out of work. Until
+   * all have called it, the member gives zeros to the others' uncompressed
+   * all-reduces, and their other collectives are GW_ERR_MISMATCH. Each of those
+   * calls renews its deadline. It has no name. */
+  GW_STAND_IN = 11       /*   1                   1                            */
 };
 
 enum {

@@ -27,6 +27,7 @@ const (
 	AllToAll
 	Send
 	Receive
+	StandIn
 	kindCount
 )
 
@@ -77,6 +78,7 @@ var kinds = [kindCount]struct {
 	AllToAll:      {name: "alltoall", traffic: schedule.AllToAll, inputs: each, outputs: each},
 	Send:          {name: "send", inputs: one, rooted: true},
 	Receive:       {name: "recv", outputs: one, rooted: true},
+	StandIn:       {name: "join", inputs: one, outputs: one, reduces: true},
 }
 
 // Call is one member's part in a collective.
@@ -92,6 +94,9 @@ type Call struct {
 }
 
 func (c *Call) String() string {
+	if c.Name == standInName {
+		return kinds[StandIn].name
+	}
 	if c.Name == "" {
 		return kinds[c.Kind].name
 	}

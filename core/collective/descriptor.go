@@ -77,6 +77,9 @@ func readDescriptor(encoded []byte) descriptor {
 }
 
 func (t descriptor) String() string {
+	if t.codec == refusalCodec {
+		return "join, which takes part in uncompressed all-reduces only"
+	}
 	kind := kinds[t.kind]
 	text := kind.name
 	if kind.reduces {

@@ -40,6 +40,8 @@ const (
 	kindLaneEnded           // from another loop of the same node. Meta: a failure or none.
 	kindProbe               // Is the receiver awake, and who is not? Meta: wave.
 	kindSilence             // the answer. Meta: the sender's wave, silent nodes, and the wave that last found each.
+	kindFollow              // The sender stands in, and asks to hear of calls. Meta: how many waits and calls it has ended.
+	kindAnnounce            // Meta: name, then op and spec if zeros can serve the call.
 )
 
 const (
@@ -79,6 +81,10 @@ type Group struct {
 		late []int
 	}
 	stall *stall // nil until a transfer's wait has been looked into
+
+	standIn  *standIn  // nil unless this member stands in
+	follower *follower // nil unless the previous one does
+	waits    int       // the StandIn calls that have ended
 
 	host   *host // nil unless the members share one
 	placed bool  // host has been decided
@@ -155,6 +161,10 @@ func (g *Group) handle(from *loop.Peer, frame *wire.Frame) error {
 		return g.takeQuestion(member, frame)
 	case frame.Kind == kindAnswer:
 		return g.takeAnswer(member, frame)
+	case frame.Kind == kindFollow:
+		return g.takeFollow(member, frame)
+	case frame.Kind == kindAnnounce:
+		return g.takeAnnouncement(member, frame)
 	case frame.Kind == kindEnvelope:
 		return g.takeEnvelope(member, frame)
 	case frame.Kind == kindAccept:
@@ -175,6 +185,16 @@ func (g *Group) Agree(call *Call, claim *Claim) (*node.Request, error) { return 
 func (g *Group) start(call *Call, claim *Claim) (*node.Request, error) {
 	if err := g.check(call); err != nil {
 		return nil, err
+	}
+	return g.admit(call, claim)
+}
+
+func (g *Group) admit(call *Call, claim *Claim) (*node.Request, error) {
+	switch {
+	case call.Kind == StandIn:
+		return g.startStandIn(call)
+	case g.standIn != nil && g.standIn.closing != nil:
+		return nil, errStandingIn(call)
 	}
 	return g.startChecked(call, claim)
 }

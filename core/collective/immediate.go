@@ -26,7 +26,7 @@ func (g *Group) Run(call *Call) (*node.Request, error) {
 	if g.mayRunImmediately(call) && g.offerAhead(call) && g.foldSlots(call) {
 		return nil, nil
 	}
-	return g.startChecked(call, nil)
+	return g.admit(call, nil)
 }
 
 func (g *Group) mayRunImmediately(call *Call) bool {

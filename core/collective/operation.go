@@ -59,6 +59,7 @@ func (o *operation) end() {
 	g := o.group
 	g.pending--
 	g.customer.Collectives++
+	g.noteEnd(&o.call)
 	if g.departures.postponed {
 		g.departures.postponed = false
 		g.node.Loop.Defer(g.checkCalls)
@@ -116,6 +117,10 @@ func totalBytes(tensors []tensor.Tensor) (bytes int) {
 func (o *operation) offer(queues *matcher) {
 	g := o.group
 	o.Span.Enter(trace.Wait)
+	if g.follower != nil {
+		g.serveFollower()
+		g.announce(&o.call)
+	}
 	g.offered++
 	queues.offered++
 	var made offer

@@ -237,6 +237,9 @@ func (r *Request) Then(next func(error)) {
 	r.watchers = append(r.watchers, take)
 }
 
+// Renew starts the request's deadline anew, since what it waits for has made progress. It needs the lock.
+func (r *Request) Renew() { r.begun = r.customer.Node.Now() }
+
 // Operation is what the request is doing.
 func (r *Request) Operation() Operation { return r.operation }
 

@@ -78,6 +78,7 @@ class Kind(enum.IntEnum):
     ALLTOALL = 8
     SEND = 9
     RECV = 10
+    STAND_IN = 11
 
 
 class Options(NamedTuple):
