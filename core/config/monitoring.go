@@ -30,8 +30,10 @@ func (m Metrics) Address(node int) string {
 	return net.JoinHostPort(m.Host, strconv.Itoa(m.FirstPort+node))
 }
 
-func (c *Config) resolveMonitoring(env environment) error {
-	if !c.Alone() {
+func (c *Config) resolveMonitoring(arguments Arguments, env environment) error {
+	// A private job among an elastic job's workers would keep `launch --join` from finding the only job on the host.
+	elastic, _ := Elastic(env)
+	if isNested := arguments.Private && elastic; !c.Alone() && !isNested {
 		c.JobsFolder = jobsFolder(env)
 	}
 	given := env.first("GRADWIRE_METRICS")

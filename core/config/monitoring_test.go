@@ -23,3 +23,14 @@ func TestAJobOfOneTakesTheMetricsPortOfItsProcess(t *testing.T) {
 		t.Errorf("got %s and %v", got, err)
 	}
 }
+
+func TestAPrivateJobWithinAnElasticOneIsNotRecorded(t *testing.T) {
+	for variables, want := range map[string]bool{"": true, "GRADWIRE_ELASTIC=1": false} {
+		settings, err := resolve(t.TempDir(), variables, func(a *Arguments) {
+			a.Private, a.Rank, a.NumWorkers, a.Rendezvous, a.Token = true, 0, 2, "tcp://127.0.0.1:0", "the tests' own token"
+		})
+		if recorded := settings.JobsFolder != ""; err != nil || recorded != want {
+			t.Errorf("%q: recorded is %v, with %v", variables, recorded, err)
+		}
+	}
+}

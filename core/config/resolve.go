@@ -56,7 +56,7 @@ func Resolve(arguments Arguments, getenv func(string) string) (Config, error) {
 	if err := config.resolveTuning(arguments, env); err != nil {
 		return Config{}, err
 	}
-	if err := config.resolveMonitoring(env); err != nil {
+	if err := config.resolveMonitoring(arguments, env); err != nil {
 		return Config{}, err
 	}
 	// These come last, so that a mistake in any other setting leaves no file behind.

@@ -85,13 +85,12 @@ def check_refusals(rank):
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
     for variables, call, message in [
-        ({"HOROVOD_ELASTIC": "1"}, hvd.init, "HOROVOD_ELASTIC"),
         ({"BYTEPS_ENABLE_ASYNC": "yes"}, lambda: hvd.DistributedOptimizer(optimizer), "whole number"),
         ({"BYTEPS_ENABLE_ASYNC": "1"}, lambda: hvd.DistributedOptimizer(optimizer, op=hvd.Sum), "op=Sum"),
         ({"BYTEPS_ENABLE_ASYNC": "1"}, lambda: hvd.CrossBarrier(model, optimizer), "is synchronous"),
         ({"BYTEPS_ENABLE_ASYNC": "1"}, lambda: DistributedDataParallel(model), "is synchronous"),
     ]:
-        with environment(**variables), pytest.raises((gw.Error, NotImplementedError), match=message):
+        with environment(**variables), pytest.raises(gw.Error, match=message):
             call()
 
 

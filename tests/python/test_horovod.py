@@ -254,9 +254,6 @@ def check_crossing(rank):
 
 def check_refusals(rank):
     weight = nn.Parameter(torch.ones(2))
-    for call in (hvd.join, lambda: hvd.elastic.run(print), lambda: hvd.allreduce(weight, op=hvd.Adasum)):
-        with pytest.raises(NotImplementedError, match="does not support"):
-            call()
     for call, message in (
         (lambda: hvd.allreduce([1.0]), "torch tensor"),
         (lambda: hvd.allreduce(weight, average=True, op=hvd.Sum), "only one"),
@@ -273,15 +270,9 @@ def check_refusals(rank):
             call(torch.ones(1, 1 + rank), name="uneven")
     optimizer = hvd.DistributedOptimizer(sgd([weight]))
     weight.sum().backward()
-    with pytest.raises(gw.ArgumentError, match="being exchanged"):
-        optimizer.zero_grad()
-    nn.utils.clip_grad_norm_([weight], 0.1)
-    with pytest.raises(gw.ArgumentError, match="before clipping"):
-        optimizer.step()
-    assert weight.tolist() == [1, 1]
-    weight.sum().backward()
     with pytest.raises(gw.ArgumentError, match="backward_passes_per_step=1"):
         weight.sum().backward()
+    optimizer.zero_grad()
     hvd.barrier()
 
 

@@ -87,13 +87,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_size_options(parser: argparse.ArgumentParser, workers: str, servers: str) -> None:
-    parser.add_argument("-n", "--num-workers", type=at_least(1), metavar="WORKERS", help=workers)
+    parser.add_argument("-n", "-np", "--num-workers", type=at_least(1), metavar="WORKERS", help=workers)
     parser.add_argument("-s", "--num-servers", type=at_least(0), metavar="SERVERS", help=servers)
 
 
 def _add_host_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("several hosts").add_argument
-    add("-H", "--hostfile", metavar="FILE", help="the workers' hosts, in lines such as: node1 slots=2")
+    hosts = "the workers' hosts: a file of lines such as 'node1 slots=2', or a list such as node1:2,node2:2"
+    add("-H", "--hostfile", "--hosts", metavar="FILE", help=hosts)
     add("--server-hostfile", metavar="FILE", help="the dedicated servers' hosts")
     variable = "NAME, NAME=VALUE or a pattern such as 'NCCL_*' to pass to every host; repeat for more"
     add("-x", "--env", action="append", default=[], metavar="VARIABLE", help=variable)
@@ -134,6 +135,10 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replicas", type=at_least(1), metavar="N", help=copies)
     most = "let an elastic job grow to this many workers (default: its first size)"
     parser.add_argument("--max-workers", type=at_least(1), metavar="N", help=most)
+    fewest = "an elastic Horovod job waits while it has fewer workers (default with --max-np: its first size)"
+    parser.add_argument("--min-np", "--min-num-proc", type=at_least(1), metavar="N", help=fewest)
+    most = "--max-workers, for an elastic Horovod job. It and --min-np imply --elastic, and by default -s 1"
+    parser.add_argument("--max-np", "--max-num-proc", type=at_least(1), metavar="N", help=most)
     storage = "where each server keeps the rows that do not fit a table's max_memory (default: GRADWIRE_STORAGE)"
     parser.add_argument("--storage", type=os.path.abspath, metavar="DIR", help=storage)
     join = "add the workers to a running job: that of GRADWIRE_RENDEZVOUS, or else your only one on this host"
@@ -144,11 +149,28 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="a program and its arguments")
 
 
+def _take_horovodrun_flags(arguments: argparse.Namespace) -> None:
+    if not (arguments.min_np or arguments.max_np):
+        return
+    workers = arguments.num_workers or len(_slots(arguments.hostfile)) or arguments.min_np
+    if not arguments.join:
+        if (arguments.min_np or 0) > (workers or 0):
+            arguments.parser.error(f"--min-np must be at most the {workers} workers that the job starts with")
+        arguments.num_workers = workers
+        arguments.min_np = arguments.min_np or workers
+        if arguments.num_servers is None and arguments.server_hostfile is None:
+            arguments.num_servers = 1
+    arguments.elastic = True
+    arguments.max_workers = arguments.max_workers or arguments.max_np
+
+
 def _requested_job(arguments: argparse.Namespace) -> Job:
+    _take_horovodrun_flags(arguments)
     variables = cluster.chosen_variables(arguments.env, os.environ)
     workers = _slots(arguments.hostfile, arguments.num_workers, "-n")
     servers = _slots(arguments.server_hostfile, arguments.num_servers, "-s")
     flags = {"ELASTIC": arguments.elastic, "REPLICAS": arguments.replicas, "MAX_WORKERS": arguments.max_workers}
+    flags["MIN_WORKERS"] = arguments.min_np
     variables |= {f"GRADWIRE_{name}": str(int(value)) for name, value in flags.items() if value}
     if arguments.storage:
         variables["GRADWIRE_STORAGE"] = arguments.storage

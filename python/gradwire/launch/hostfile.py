@@ -36,12 +36,17 @@ class Host:
 
 
 def read(path: str) -> list[Host]:
-    """One entry for each slot. Hosts are in order of first appearance, so a host's ranks are consecutive."""
+    """One entry for each slot. Hosts are in order of first appearance, so a host's ranks are consecutive.
+
+    In place of a file, `path` may be horovodrun's list, such as node1:2,node2:2.
+    """
     try:
         # A comment may be in any encoding, and a replaced byte is valid nowhere else.
         text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
-        raise ConfigError(f"cannot read the hostfile {path!r}: {error.strerror}") from None
+        if "/" in path or not {":", ","} & set(path):
+            raise ConfigError(f"cannot read the hostfile {path!r}: {error.strerror}") from None
+        text = path.replace(",", "\n")
     slots: dict[Host, int] = {}
     for number, line in enumerate(text.split("\n"), start=1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():

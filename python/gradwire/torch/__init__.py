@@ -7,20 +7,21 @@ _backend, _common.
 """
 
 import sys
-from typing import Any
 
+from gradwire.errors import Error as HorovodInternalError
+from gradwire.torch import elastic
 from gradwire.torch._backend.creation import register as _register_backend
 from gradwire.torch._backend.group import ProcessGroupGradwire
 from gradwire.torch._common.session import (
+    ProcessSet,
     cross_rank,
     cross_size,
     global_process_set,
-    init,
+    is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
     rank,
-    shutdown,
     size,
 )
 from gradwire.torch._ddp.allreduce_hook import HookState, allreduce_hook
@@ -28,13 +29,44 @@ from gradwire.torch._ddp.compression_hook import CompressionState, compression_h
 from gradwire.torch._ddp.measure import Measurement, measure_ddp
 from gradwire.torch._embedding.clipping import clip_grad_norm_
 from gradwire.torch._embedding.optimizer import EmbeddingOptimizer
-from gradwire.torch._horovod import unsupported as _unsupported
 from gradwire.torch._horovod.compressed import load_residuals, save_residuals
 from gradwire.torch._horovod.functions import (
     allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
+)
+from gradwire.torch._horovod.lifecycle import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    init,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    resume,
+    rocm_built,
+    shutdown,
+    suspend,
+)
+from gradwire.torch._horovod.moving import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
 )
 from gradwire.torch._horovod.ops import (
     Adasum,
@@ -43,23 +75,18 @@ from gradwire.torch._horovod.ops import (
     Min,
     Product,
     Sum,
-    allgather,
-    allgather_async,
     allreduce,
     allreduce_,
     allreduce_async,
     allreduce_async_,
     barrier,
-    broadcast,
-    broadcast_,
-    broadcast_async,
-    broadcast_async_,
     byteps_push_pull,
     declare,
     grouped_allreduce,
     grouped_allreduce_,
     grouped_allreduce_async,
     grouped_allreduce_async_,
+    join,
     poll,
     push_pull,
     push_pull_async,
@@ -69,6 +96,9 @@ from gradwire.torch._horovod.ops import (
     synchronize,
 )
 from gradwire.torch._horovod.optimizer import DistributedOptimizer
+from gradwire.torch._horovod.process_sets import add_process_set, remove_process_set
+from gradwire.torch._horovod.sync_batch_norm import SyncBatchNorm
+from gradwire.torch._horovod.timeline import start_timeline, stop_timeline
 from gradwire.torch._servers.elastic_job import ElasticJob
 from gradwire.torch._servers.optimizer import ServerOptimizer
 from gradwire.torch.algorithms import DiLoCo, Downpour, ElasticAveraging
@@ -92,13 +122,17 @@ __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingOptimizer",
     "HookState",
+    "HorovodInternalError",
     "Max",
     "Measurement",
     "Min",
     "ProcessGroupGradwire",
+    "ProcessSet",
     "Product",
     "ServerOptimizer",
     "Sum",
+    "SyncBatchNorm",
+    "add_process_set",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -107,6 +141,8 @@ __all__ = [
     "allreduce_async",
     "allreduce_async_",
     "allreduce_hook",
+    "alltoall",
+    "alltoall_async",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -116,34 +152,58 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
+    "ccl_built",
     "clip_grad_norm_",
     "compression_hook",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "declare",
+    "elastic",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
     "grouped_allreduce_",
     "grouped_allreduce_async",
     "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
+    "is_homogeneous",
     "is_initialized",
+    "join",
     "load_embeddings",
     "load_residuals",
     "local_rank",
     "local_size",
     "measure_ddp",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
+    "resume",
+    "rocm_built",
     "save_embeddings",
     "save_residuals",
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
+    "suspend",
     "synchronize",
 ]
 
@@ -158,9 +218,3 @@ for _module, _class in [
     ("_embedding_optimizer", EmbeddingOptimizer),
 ]:
     sys.modules[f"{__name__}.{_module}"] = sys.modules[_class.__module__]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _unsupported.NAMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _unsupported.NAMES[name]

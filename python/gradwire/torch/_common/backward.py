@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,12 +18,20 @@ from gradwire.torch._common.untraced import untraced
 _hooks = WeakIdKeyDictionary()
 
 
+class TooManyPasses(ArgumentError, AssertionError):
+    """Horovod's scripts expect an AssertionError."""
+
+
 @untraced
 class GradientWatch:
-    """Calls `send`, a bound method, once a gradient has been accumulated `passes` times."""
+    """Calls `send`, a bound method, once a gradient has been accumulated `passes` times.
 
-    def __init__(self, send: Callable[[Tensor], None], passes: int) -> None:
+    It calls `discard`, another, if the program has dropped a gradient that was sent, and a new one has come.
+    """
+
+    def __init__(self, send: Callable[[Tensor], None], passes: int, discard: Callable[[], None] | None = None) -> None:
         self._send = weakref.WeakMethod(send)
+        self._discard = None if discard is None else weakref.WeakMethod(discard)
         self.set_passes(passes)
         self._watched: set[Tensor] = set()
         self._counts: Counter[Tensor] = Counter()
@@ -48,8 +57,12 @@ class GradientWatch:
         _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
     def _count(self, parameter: Tensor) -> None:
+        if parameter in self._sent and parameter.grad is not self._sent[parameter][0]:
+            discard = None if self._discard is None else self._discard()
+            if discard is not None:
+                discard()
         if parameter in self._sent:
-            raise ArgumentError(
+            raise TooManyPasses(
                 f"a gradient was computed more than backward_passes_per_step={self.passes} times before step(); "
                 "raise backward_passes_per_step to accumulate gradients"
             )
@@ -57,7 +70,8 @@ class GradientWatch:
         send, gradient = self._send(), parameter.grad
         if self._counts[parameter] >= self.passes and send is not None and gradient is not None:
             send(parameter)
-            self._sent[parameter] = gradient, gradient._version
+            with torch._C.DisableTorchFunctionSubclass():
+                self._sent[parameter] = gradient, gradient._version
 
     def reset(self) -> bool:
         """Begins a new step. Returns whether the program left alone every gradient that was sent."""

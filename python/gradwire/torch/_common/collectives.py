@@ -20,10 +20,11 @@ from gradwire._binding.overlap import Use
 from gradwire._binding.requests import Request
 from gradwire.errors import ArgumentError, Error
 from gradwire.torch._common import sparse
-from gradwire.torch._common.session import Channel, Session
+from gradwire.torch._common.session import Channel, ProcessSet, Session, current
 from gradwire.torch._common.untraced import untraced
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _gather_numbers = itertools.count()
 
@@ -53,6 +54,20 @@ class Handle(Generic[T]):
             return finish()
 
         return Handle(request.poll, wait)
+
+    @staticmethod
+    def all(handles: list[Handle[T]]) -> Handle[list[T]]:
+        def wait() -> list[T]:
+            # One exception reports them all, and no call may still be writing when it is raised.
+            for handle in handles[1:]:
+                with contextlib.suppress(Error):
+                    handle.wait()
+            return [handle.wait() for handle in handles]
+
+        return Handle(lambda: all(handle.done() for handle in handles), wait)
+
+    def then(self, finish: Callable[[T], U]) -> Handle[U]:
+        return Handle(self.done, lambda: finish(self.wait()))
 
     def wait(self) -> T:
         if not self._results:
@@ -92,11 +107,26 @@ def choose_op(average: bool | None, op: ReduceOp | None) -> ReduceOp:
         return ReduceOp.Average if average is None or average else ReduceOp.Sum
     if average is not None:
         raise ArgumentError("op replaces average; pass only one of them")
-    if op is ReduceOp.Adasum:
-        raise NotImplementedError("gradwire does not support Adasum; use op=Average")
     if not isinstance(op, ReduceOp):
-        raise ArgumentError(f"op must be gradwire.torch's Average, Sum, Min, Max or Product, not {op!r}")
+        raise ArgumentError(f"op must be gradwire.torch's Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     return op
+
+
+def root_in(process_set: object, root_rank: int) -> int:
+    """The position in a process set of one of the job's ranks."""
+    session, job = current(process_set), current()
+    root = abi.c_integer(root_rank, "root_rank", range(job.size))
+    if session is job:
+        return root
+    assert isinstance(process_set, ProcessSet) and process_set.ranks is not None
+    if root not in process_set.ranks:
+        raise ArgumentError(f"root_rank {root} is not a member of {process_set}; name the root by its rank in the job")
+    return process_set.ranks.index(root)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    """Integers are scaled in float64, as in Horovod. torch would choose float32."""
+    return (tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()) * factor
 
 
 def plain(tensor: object) -> Tensor:
@@ -104,7 +134,7 @@ def plain(tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"expected a torch tensor, not {type(tensor).__name__}; convert it with torch.as_tensor")
     if tensor.layout != torch.strided:
-        raise NotImplementedError(f"gradwire does not support {tensor.layout} tensors here; call to_dense() first")
+        raise ArgumentError(f"this call takes a dense tensor, not a {tensor.layout} one; call to_dense() first")
     return tensor.data
 
 
@@ -138,7 +168,7 @@ def reduce(
     overlaps.admit(use._replace(copies=True) if prescale != 1 else use)
     target = source if in_place else source.new_empty(source.shape)
     if prescale != 1:
-        source = target.copy_(source * prescale)
+        source = target.copy_(scaled(source, prescale))
     inputs = [source]
     outputs = inputs if source is target else [target]
     request = session.start(Kind.ALLREDUCE, inputs, outputs, name, op=abi.OPS[op.value], priority=priority)
@@ -147,7 +177,7 @@ def reduce(
 
     def finish() -> Tensor:
         if postscale != 1:
-            target.copy_(target * postscale)
+            target.copy_(scaled(target, postscale))
         return tensor if in_place else target
 
     handle = Handle.of(request, finish)

@@ -19,7 +19,7 @@ class Group(Customer):
     """A customer with a group name. Closing it closes the stores that it opened."""
 
     def __init__(self, options: abi.Options, on_open: Callable[[str], None] | None = None) -> None:
-        self._options = options
+        self.options = options
         self._stores: weakref.WeakSet[Customer] = weakref.WeakSet()
         super().__init__(STORE_TYPE, options, on_open)
 
@@ -28,7 +28,7 @@ class Group(Customer):
 
     def open_store(self, purpose: str, store_type: str = STORE_TYPE) -> Store:
         """A store with the same members. Its ID comes from `purpose`, so ranks may open theirs in any order."""
-        own = self._options
+        own = self.options
         assert own.group_name is not None
         digest = hashlib.sha256(own.group_name + b"\0" + purpose.encode()).digest()
         options = make_options(

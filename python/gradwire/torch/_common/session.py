@@ -3,31 +3,65 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import hashlib
 import itertools
-import os
+import numbers
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 
 from gradwire._binding import abi, host_info
 from gradwire._binding.abi import Kind, View
+from gradwire._binding.completion import completions
 from gradwire._binding.customer import Customer
 from gradwire._binding.memory import READ, UPDATE, WRITE, Loan
-from gradwire._binding.options import make_options
 from gradwire._binding.requests import Request
 from gradwire.errors import ArgumentError
 from gradwire.torch._common.group_customer import Group
 
 
-class _EveryRank:
-    """Horovod's global process set, which is the only one here."""
+class ProcessSet:
+    """Some of the ranks. Calls can take it once it has been passed to init or add_process_set."""
 
-    def rank(self) -> int:
-        return rank()
+    process_set_id: int | None = None
+    ranks: list[int] | None = None
+    mpi_comm = None
+
+    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+        ranks = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else None
+        if ranks is None or not all(isinstance(each, numbers.Integral) for each in ranks):
+            raise ArgumentError(f"a process set takes a list of ranks, not {ranks_or_comm!r}; gradwire uses no MPI")
+        self.ranks = sorted(map(int, ranks))
+
+    def size(self) -> int | None:
+        return None if self.process_set_id is None else len(self.ranks or ())
+
+    def rank(self) -> int | None:
+        """This process's position in the set."""
+        return None if self.process_set_id is None else current(self).rank
+
+    def included(self) -> bool:
+        return rank() in (self.ranks or ())
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm=None)"
+
+
+class _EveryRank(ProcessSet):
+    """Stored pickles name this class, so it has no state, and any instance stands for the global set."""
+
+    process_set_id = 0
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def ranks(self) -> list[int]:  # type: ignore[override]
+        return list(range(size())) if is_initialized() else []
 
     def size(self) -> int:
         return size()
@@ -82,10 +116,22 @@ class Channel:
 
 
 class Session(Channel):
-    def __init__(self, options: abi.Options) -> None:
-        self.group = Group(options)
+    """The job's ranks, or those of a process set."""
+
+    # Told of every session's calls while a timeline runs.
+    observer: ClassVar[Callable[[Kind, str | None, Request], None] | None] = None
+
+    def __init__(self, options: abi.Options, on_open: Callable[[str], None] | None = None) -> None:
+        self.options = options
+        self.group = Group(options, on_open)
         super().__init__(self.group)
-        self.optimizer_numbers = itertools.count()
+        # Each process set by its ID, with its session if this rank is in it.
+        self.sets: dict[int, tuple[ProcessSet, Session | None]] = {}
+        self.set_numbers = itertools.count()
+        # Those that the program has started, in all and by its last join.
+        self.calls = 0
+        self.calls_at_join = 0
+        self.optimizer_numbers: Iterator[int] = itertools.count()
         # Optimizers whose step returned early. Peers need their exchanges, which leaving would cancel.
         self.unfinished: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
@@ -98,6 +144,28 @@ class Session(Channel):
         self.local_rank, self.local_size = local_ranks[self.rank], hosts.count(here)
         self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
         self.cross_size = local_ranks.count(self.local_rank)
+        self.is_homogeneous = len(set(collections.Counter(hosts).values())) == 1
+
+    def start(
+        self,
+        kind: Kind,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        name: str | None,
+        *,
+        op: int = 0,
+        root: int = 0,
+        priority: int = 0,
+    ) -> Request:
+        request = super().start(kind, inputs, outputs, name, op=op, root=root, priority=priority)
+        if not completions.on_own_thread():
+            self.calls += 1
+        if Session.observer is not None:
+            Session.observer(kind, name, request)
+        return request
+
+    def with_subsets(self) -> list[Session]:
+        return [self, *(session for _, session in self.sets.values() if session is not None)]
 
     def finish(self) -> None:
         for optimizer, wait in list(self.unfinished.items()):
@@ -112,37 +180,23 @@ _session: Session | None = None
 
 
 def current(process_set: object = global_process_set) -> Session:
-    if process_set is not global_process_set:
-        raise NotImplementedError("gradwire does not support process sets; use torch.distributed.new_group")
     if _session is None or not is_initialized():
         raise ArgumentError("gradwire.torch has not been initialized; call its init() first")
-    return _session
+    if isinstance(process_set, _EveryRank):
+        return _session
+    if not isinstance(process_set, ProcessSet):
+        raise ArgumentError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
+    known, session = _session.sets.get(process_set.process_set_id or 0, (None, None))
+    if known is None or known.ranks != process_set.ranks:
+        raise ArgumentError(f"{process_set} is not registered; pass it to init or add_process_set on every rank")
+    if session is None:
+        raise ArgumentError(f"rank {_session.rank} is not a member of {process_set}; check included() first")
+    return session
 
 
-def init(comm: object = None, process_sets: object = None, *, lazy: bool = True, **settings: Any) -> None:
-    """Joins the job that the environment describes, or `settings`, which are gradwire.create's keywords.
-
-    Calling it again does nothing. BytePS's `lazy` is accepted and ignored.
-    """
+def set_current(session: Session) -> None:
     global _session
-    if comm is not None or process_sets:
-        raise NotImplementedError("gradwire does not support init's comm or process_sets; for a subset, pass ranks=")
-    if os.environ.get("HOROVOD_ELASTIC", "0") not in ("", "0"):
-        raise NotImplementedError(
-            "gradwire does not support HOROVOD_ELASTIC; start a job of fixed size, or use gradwire.torch.ElasticJob"
-        )
-    if not is_initialized():
-        _session = Session(make_options(group_name="horovod", **settings))
-
-
-def shutdown() -> None:
-    """Leaves the job. A normal exit does this by itself, and init may be called again."""
-    if is_initialized():
-        session = current()
-        try:
-            session.finish()
-        finally:
-            session.customer.close()
+    _session = session
 
 
 def is_initialized() -> bool:
@@ -175,7 +229,13 @@ def cross_size() -> int:
     return current().cross_size
 
 
+def is_homogeneous() -> bool:
+    """Whether every host has equally many ranks."""
+    return current().is_homogeneous
+
+
 @atexit.register
 def _finish_at_exit() -> None:
     if abi.in_use() and is_initialized() and not hasattr(sys, "last_value"):
-        current().finish()
+        for session in current().with_subsets():
+            session.finish()

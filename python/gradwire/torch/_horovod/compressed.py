@@ -54,18 +54,20 @@ class Reducer:
         self.codecs.apply(key or name, choice)
         summed = reduce(self._channel, tensor, key or name, op, **options)
         # A rank without a codec is waiting on the session. This meets its call there, and both fail.
-        marker = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        agreed = reduce(self._session, marker, name, ReduceOp.Max, in_place=True, priority=options.get("priority", 0))
+        # A rank that has joined gives a zero.
+        marker = torch.ones(1, dtype=torch.uint8, device="cpu")
+        agreed = reduce(self._session, marker, name, ReduceOp.Min, in_place=True, priority=options.get("priority", 0))
 
         def refusal() -> MismatchError | None:
             try:
-                agreed.wait()
+                if agreed.wait().item():
+                    return None
+                complaint = f"{name!r} has a codec, which a rank that has called join cannot serve; use fp16 or bf16"
             except MismatchError:
                 complaint = f"{name!r} has a codec on this rank but not on all; pass the same compression"
-                # The compressed call is still pending, and would meet the others' next one.
-                self.codecs.store._customer.abort(complaint)
-                return MismatchError(complaint)
-            return None
+            # The compressed call is still pending, and would meet the others' next one.
+            self.codecs.store._customer.abort(complaint)
+            return MismatchError(complaint)
 
         def wait() -> Tensor:
             if (failure := refusal()) is not None:

@@ -19,10 +19,11 @@ from gradwire.errors import ArgumentError
 from gradwire.torch._common.codecs import Directory
 from gradwire.torch._common.collectives import Handle
 from gradwire.torch._common.residuals import parameters_of
-from gradwire.torch._common.session import current, init, local_rank, local_size, rank, shutdown, size
+from gradwire.torch._common.session import current, local_rank, local_size, rank, size
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._horovod.functions import broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch._horovod.gradients import NamedParameters
+from gradwire.torch._horovod.lifecycle import init, shutdown
 from gradwire.torch._horovod.ops import byteps_push_pull, poll, synchronize
 from gradwire.torch._horovod.optimizer import Closure, Distributed, DistributedOptimizer, mix
 from gradwire.torch._horovod.weight_exchange import refuse_async
@@ -91,6 +92,15 @@ class Crossing(Distributed):
     def synchronize(self) -> None:
         self.wait()
         super().synchronize()
+
+    def rejoin(self, *, after_failure: bool) -> None:
+        # Leaving in good order has applied every update. Those that a failure has left will never arrive.
+        for parameter in self._owed:
+            if _debtors.pop(parameter, None) is not None:
+                parameter.__class__ = nn.Parameter
+        self._owed = {}
+        super().rejoin(after_failure=after_failure)
+        current().unfinished[self] = Crossing.wait
 
     def state_dict(self) -> dict[str, Any]:
         self.wait()
@@ -195,7 +205,7 @@ def CrossBarrier(
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ArgumentError("L-BFGS updates all parameters together, so it cannot cross; use DistributedOptimizer")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise NotImplementedError("gradwire does not support TorchScript in CrossBarrier; use DistributedOptimizer")
+        raise ArgumentError("TorchScript hides its use of parameters, so it cannot cross; use DistributedOptimizer")
     own_class = type(optimizer)
     crossing = DistributedOptimizer(optimizer, named_parameters, compression, backward_passes_per_step)
     crossing.__class__ = mix(Crossing, own_class)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwire.errors import ArgumentError
-from gradwire.torch._common.collectives import gather, plain, spread
+from gradwire.torch._common.collectives import gather, plain, root_in, spread
 from gradwire.torch._common.session import Session, current, global_process_set
 from gradwire.torch._common.untraced import untraced
 
@@ -34,7 +34,7 @@ def broadcast_parameters(
     """
     if not isinstance(prefix, str):
         prefix, process_set = _PREFIX, prefix
-    session = current(process_set)
+    session, root = current(process_set), root_in(process_set, root_rank)
     if not isinstance(params, Iterable) or isinstance(params, Tensor):
         raise ArgumentError(f"params must be a model's state_dict() or parameters, not {type(params).__name__}")
     items = params.items() if isinstance(params, Mapping) else params
@@ -45,7 +45,7 @@ def broadcast_parameters(
         memory = plain(tensor)
         identity = (memory.device, memory.data_ptr(), memory.shape, memory.stride()) if memory.numel() else name
         distinct.setdefault(identity, (f"{prefix}{name}", tensor))
-    for handle in [spread(session, tensor, root_rank, name, in_place=True) for name, tensor in distinct.values()]:
+    for handle in [spread(session, tensor, root, name, in_place=True) for name, tensor in distinct.values()]:
         handle.wait()
 
 
@@ -68,20 +68,21 @@ def broadcast_optimizer_state(
     session, name = current(process_set), f"{prefix}optimizer state"
     tensors: list[Tensor] = []
     outline: dict[str, Any] = {}
-    if session.rank == root_rank:
+    root = root_in(process_set, root_rank)
+    if session.rank == root:
         try:
             outline["state"] = _describe(optimizer.state_dict(), tensors)
         except ArgumentError as refusal:
             # The other ranks are waiting, and get the same error.
             outline["refusal"] = str(refusal)
-    outline = json.loads(_broadcast_bytes(session, json.dumps(outline).encode(), root_rank, name))
+    outline = json.loads(_broadcast_bytes(session, json.dumps(outline).encode(), root, name))
     if "refusal" in outline:
         raise ArgumentError(outline["refusal"])
     copies: list[Tensor] = []
     state = _rebuild(outline["state"], copies)
     for copy, original in zip(copies, tensors, strict=False):
         copy.copy_(original)
-    broadcast_parameters(copies, root_rank, f"{name} ")
+    broadcast_parameters(copies, root_rank, f"{name} ", process_set)
     optimizer.load_state_dict(state)
 
 
@@ -90,9 +91,9 @@ def broadcast_object(
     obj: T, root_rank: int = 0, name: str | None = None, process_set: object = global_process_set
 ) -> T:
     """The root's object. It is unpickled, so the root can run code on every rank."""
-    session = current(process_set)
-    is_root = session.rank == root_rank
-    data = _broadcast_bytes(session, pickle.dumps(obj) if is_root else b"", root_rank, name)
+    session, root = current(process_set), root_in(process_set, root_rank)
+    is_root = session.rank == root
+    data = _broadcast_bytes(session, pickle.dumps(obj) if is_root else b"", root, name)
     return obj if is_root else pickle.loads(data)
 
 

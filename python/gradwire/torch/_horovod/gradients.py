@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +22,9 @@ from gradwire.torch._common.residuals import Carrier
 from gradwire.torch._common.session import Session
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._horovod.compressed import Reducer
-from gradwire.torch.compression import Codec, Compressor
+from gradwire.torch._horovod.early_use import Guard
+from gradwire.torch._horovod.fusion import Fusion
+from gradwire.torch.compression import Codec, Compression, Compressor
 
 NamedParameters = Iterable[tuple[str, Tensor]]
 
@@ -40,6 +43,10 @@ class Recipe:
     groups: Callable[[], Sequence[ParameterGroup]]
     # Whether a gradient that sparse_as_dense made dense stays so, for an optimizer that may not take sparse ones.
     stays_dense: bool = False
+    # Parameters whose gradients travel together.
+    fused: Sequence[list[Tensor]] = ()
+    # Whether the gradients stay on this rank.
+    is_local: bool = False
 
 
 @untraced
@@ -49,28 +56,55 @@ class GradientExchange:
     ) -> None:
         self._session = session
         self._recipe = recipe
-        self.watch = GradientWatch(self._send, passes)
+        self.watch = GradientWatch(self._send_early, passes, self.discard)
+        self.guard: Guard | None = None
         # Each parameter's name, and its position in the model.
         self._places = {} if named is None else places_of(named, parameters)
-        self._prefix = f"optimizer {next(session.optimizer_numbers)}"
+        # Such an exchange may be one of a rank outside a process set, which must not use up a number of the job's.
+        self._prefix = "optimizer" if recipe.is_local else f"optimizer {next(session.optimizer_numbers)}"
         self._groups = GroupIndex(recipe.groups)
         self._reducer = Reducer(session, self._prefix)
         for group in [{}, *recipe.groups()]:
             compression = group.get("compression", recipe.compression)
             as_compressor(compression)
-            self._reducer.check(compression, recipe.op)
+            if not recipe.is_local:
+                self._reducer.check(compression, recipe.op)
         self._census: Handle[Tensor] | None = None
         self.in_flight: dict[Tensor, Handle[Tensor]] = {}
         self._carriers: list[Carrier] = []
         # That of this step's backward passes.
         self._scale: loss_scale.LossScale | None = None
         self._scale_watched: set[Tensor] = set()
+        self._fusion = Fusion(list(recipe.fused), self._fusion_kind)
+        self._parameters = parameters
         loss_scale.watch_scalers()
         self.track(parameters)
+
+    def _fusion_kind(self, parameter: Tensor) -> Hashable | None:
+        """Codecs and the program's own compressors work on whole tensors."""
+        compression = self._groups.find(parameter).get("compression", self._recipe.compression)
+        if any(compression is cast for cast in (None, Compression.none, Compression.fp16, Compression.bf16)):
+            return parameter.dtype, parameter.device, compression
+        return None
+
+    def rejoin(self, session: Session) -> None:
+        """Moves to a new session. Whatever was in flight is lost, and so are the residuals."""
+        if self.guard is not None:
+            self.guard.release()
+        self._session = session
+        self._reducer = Reducer(session, self._prefix)
+        self._census = None
+        self.in_flight = {}
+        self._fusion.begin_step()
+        self.watch.reset()
+        self.track(self._parameters)
 
     def carry_residuals(self, optimizer: Optimizer) -> None:
         own = weakref.proxy(self)  # A cycle would keep a dropped optimizer's hooks alive.
         self._carriers.append(Carrier(optimizer, lambda: own._reducer.codecs, lambda each: own._key_in_use(each)))
+
+    def label(self, parameter: Tensor) -> str:
+        return f"change of {self._places[parameter][0]}"
 
     def _key_in_use(self, parameter: Tensor) -> str | None:
         """None for a parameter that has no codec, or is not this exchange's."""
@@ -95,7 +129,7 @@ class GradientExchange:
 
     def track(self, parameters: list[Tensor]) -> None:
         self.introduce(parameters)
-        if self._session.size > 1:
+        if self._session.size > 1 and not self._recipe.is_local:
             for parameter in parameters:
                 self.watch.add(parameter)
 
@@ -119,8 +153,11 @@ class GradientExchange:
         hook = parameter.register_post_accumulate_grad_hook(note)  # type: ignore[no-untyped-call]
         weakref.finalize(self, hook.remove).atexit = False
 
-    def end_step(self, parameters: list[Tensor]) -> dict[Tensor, Handle[Tensor]]:
+    def end_step(self, parameters: list[Tensor], *, discards: bool = False) -> dict[Tensor, Handle[Tensor]]:
         """Sends what the backward pass has not. Returns a handle for each gradient that any rank has."""
+        if self.guard is not None:
+            self.guard.release()
+        self._parameters = parameters
         self.track(parameters)
         if self._census is not None:
             census, self._census = self._census, None
@@ -128,17 +165,21 @@ class GradientExchange:
         for parameter in parameters:
             if parameter.grad is not None and parameter not in self.in_flight:
                 self._send(parameter)
-        used = torch.tensor(list(map(self._usage, parameters)), dtype=torch.uint8, device="cpu")
+        self._fusion.flush()
+        # The further byte makes it a mismatch if one rank discards what another applies.
+        used = torch.tensor([*map(self._usage, parameters), *[0] * discards], dtype=torch.uint8, device="cpu")
         self._census = reduce(self._session, used, f"{self._prefix}: parameters in use", ReduceOp.Max, in_place=True)
         if not self.in_flight:
             self._scale = loss_scale.latest()
         # Only a rank that lacks a gradient needs the answer now.
         if len(self.in_flight) < len(parameters):
-            for parameter, usage in zip(parameters, self._census.wait().tolist(), strict=True):
+            for parameter, usage in zip(parameters, self._census.wait().tolist(), strict=False):
                 if usage and parameter not in self.in_flight:
                     is_dense = usage == _DENSE
                     parameter.grad = torch.zeros_like(parameter) if is_dense else sparse.zeros_like(parameter, usage)
                     self._send(parameter)
+        self._fusion.flush()
+        self._fusion.begin_step()
         handles, self.in_flight = self.in_flight, {}
         self._scale = None
         if self._recipe.sparse_as_dense and not self._recipe.stays_dense:
@@ -158,6 +199,20 @@ class GradientExchange:
         for parameter, handle in self.end_step(parameters).items():
             parameter.grad = handle.wait()
         self.await_census()
+
+    def discard(self) -> None:
+        """Ends the exchange of gradients that no step will use. Those that were not sent stay as they are."""
+        gradients = {parameter: parameter.grad for parameter in self._parameters}
+        for parameter in gradients.keys() - self.in_flight.keys():
+            parameter.grad = None
+        self.watch.reset()
+        try:
+            for handle in self.end_step(self._parameters, discards=True).values():
+                handle.wait()
+            self.await_census()
+        finally:
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
 
     def await_census(self) -> None:
         """Peers may need it, so it must complete before this rank can leave."""
@@ -184,6 +239,16 @@ class GradientExchange:
             self._reducer.codecs.watch(self._prefix, result)
         return result
 
+    def _send_early(self, parameter: Tensor) -> None:
+        if self.guard is not None and self.guard.was_used and self._recipe.op is ReduceOp.Sum:
+            raise ArgumentError(
+                "a backward pass has added to gradients that were summed already, since the program used them; "
+                "call the optimizer's step() or zero_grad() first"
+            )
+        self._send(parameter)
+        if self.guard is not None and (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            self.guard.mark(gradient)
+
     def _send(self, parameter: Tensor) -> None:
         recipe, (name, position) = self._recipe, self._places[parameter]
         assert parameter.grad is not None
@@ -207,17 +272,24 @@ class GradientExchange:
             if scale != 1 and compressed.dtype is torch.float16:
                 # Without its scale, a small gradient would be lost to float16.
                 compressed = compressed.float()
-        handle = self._reducer.reduce(
-            compressed,
-            label,
-            recipe.op,
-            choice,
+        bucket = self._fusion.bucket_of(parameter)
+        if bucket is not None and is_codec(choice.compression):
+            bucket = None  # Its group has been given a codec since.
+        if bucket is not None:
+            first, position = self._places[bucket.parameters[0]]
+            label = f"{self._prefix}: gradients of the group of {first}"
+        start = functools.partial(
+            self._reducer.reduce,
+            name=label,
+            op=recipe.op,
+            choice=choice,
             key=_key(name),
             in_place=True,
             prescale=1 / divisor,
             postscale=divisor,
             priority=-position,
         )
+        handle = start(compressed) if bucket is None else bucket.add(parameter, compressed, start)
 
         def finish() -> Tensor:
             result = compressor.decompress(handle.wait(), context)

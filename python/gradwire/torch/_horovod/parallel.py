@@ -16,6 +16,7 @@ from gradwire.torch._common.residuals import live_objects, optimizers_of
 from gradwire.torch._common.session import current
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._embedding.placeholder import Placeholder
+from gradwire.torch._horovod import lifecycle
 from gradwire.torch._horovod.functions import broadcast_parameters
 from gradwire.torch._horovod.gradients import GradientExchange, Recipe
 from gradwire.torch._horovod.weight_exchange import refuse_async
@@ -57,6 +58,14 @@ class DistributedDataParallel(nn.Module):
             if parameter.requires_grad:
                 # For outputs whose tensors forward cannot find.
                 parameter.register_post_accumulate_grad_hook(self._queue_finish)  # type: ignore[no-untyped-call]
+
+        lifecycle.follow(self)
+
+    def rejoin(self, *, after_failure: bool) -> None:
+        self._finish_queued = False
+        self._exchange.rejoin(current())
+        if after_failure:
+            self.zero_grad()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
