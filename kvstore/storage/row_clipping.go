@@ -9,18 +9,7 @@ import (
 
 // Merge moves each id's gradients into its first, and leaves zeros for the others. So unlike Sum it may be repeated,
 // and a later Sum gives what it would have.
-func (s *RowSum) Merge(of protocol.Form, pushes []*RowPush) {
-	count := 0
-	for _, push := range pushes {
-		count += push.count
-	}
-	s.begin(of, count)
-	for _, push := range pushes {
-		for i := range push.batches {
-			s.absorb(&push.batches[i].RowBatch)
-		}
-	}
-}
+func (s *RowSum) Merge(of protocol.Form, pushes []*RowPush) { s.take(of, pushes, s.absorb) }
 
 // Squares merges the pushes, and sums the squares of their sum.
 func (s *RowSum) Squares(of protocol.Form, pushes []*RowPush) (squares float64) {

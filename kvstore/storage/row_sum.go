@@ -63,7 +63,9 @@ type RowSum struct {
 }
 
 // Sum adds each id's gradients into its first, in the order of the pushes. They must outlive the sum.
-func (s *RowSum) Sum(of protocol.Form, pushes []*RowPush) {
+func (s *RowSum) Sum(of protocol.Form, pushes []*RowPush) { s.take(of, pushes, s.add) }
+
+func (s *RowSum) take(of protocol.Form, pushes []*RowPush, each func(*protocol.RowBatch)) {
 	count := 0
 	for _, push := range pushes {
 		count += push.count
@@ -71,7 +73,7 @@ func (s *RowSum) Sum(of protocol.Form, pushes []*RowPush) {
 	s.begin(of, count)
 	for _, push := range pushes {
 		for i := range push.batches {
-			s.add(&push.batches[i].RowBatch)
+			each(&push.batches[i].RowBatch)
 		}
 	}
 }
