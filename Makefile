@@ -195,6 +195,9 @@ C_TEST_FLAGS := -Wall -Wextra -Werror -pedantic -pthread -Iinclude
 C_TEST_LIBS := -L$(LIBRARY_DIR) -Wl,--as-needed -lgradwire -lm -Wl,-rpath,'$$ORIGIN/../../../$(LIBRARY_DIR)'
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 
+# Most tests wait for their jobs' processes, so two files run at once. A file's tests may share a job.
+TWO_FILES := --numprocesses=2 --dist=loadfile
+
 test: test-go test-c test-python
 
 test-go: check-go check-rdma
@@ -220,13 +223,13 @@ build/tests/c/%: tests/c/%.cpp $(C_TEST_INPUTS) | lib
 	$(CXX) -std=c++17 $(C_TEST_FLAGS) $(SANITIZE) $(CXXFLAGS) -o $@ $< $(C_TEST_LIBS)
 
 test-python: venv
-	$(VENV_PYTHON) -m pytest --junitxml=build/pytest.xml $(ARGS)
+	$(VENV_PYTHON) -m pytest $(TWO_FILES) --junitxml=build/pytest.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest.xml
 endif
 
 test-frameworks: venv older-torch
-	$(VENV_PYTHON) -m pytest tests/frameworks --junitxml=build/pytest-frameworks.xml $(ARGS)
+	$(VENV_PYTHON) -m pytest $(TWO_FILES) tests/frameworks --junitxml=build/pytest-frameworks.xml $(ARGS)
 ifeq ($(CI),true)
 	$(PYTHON) .ci/check_skips.py pytest < build/pytest-frameworks.xml
 endif
