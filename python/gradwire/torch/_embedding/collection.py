@@ -59,13 +59,18 @@ class EmbeddingBagCollection(nn.Module):
         self._outputs_of: dict[str, list[str]] = {}
         for output, (feature, _) in self._sources.items():
             self._outputs_of.setdefault(feature, []).append(output)
-        self.store = store = checked_store(store)
+        store = checked_store(store)
         self.name = next_name(store) if name is None else name
         shared = {"num_embeddings": None, "mode": "sum", "store": store, "device": device, "dtype": dtype}
         for table, options in tables.items():
             keywords = {**shared, "name": f"{self.name}.{table}", **options}
             keywords.pop("features", None)
             self.embedding_bags.add_module(table, EmbeddingBag(**keywords))
+
+    @property
+    def store(self) -> Store:
+        """That of its first table, which the others share unless they name their own."""
+        return self._module_of(next(iter(self._sources))).store
 
     def forward(self, features: Any) -> dict[str, Tensor]:
         """Returns a row for each bag of each feature that is given.
