@@ -67,6 +67,7 @@ func importsByPackage(t *testing.T) map[string][]string {
 func TestImportsPointOneWay(t *testing.T) {
 	packages, layers := importsByPackage(t), readLayers(t)
 	delete(packages, "core/generate") // a module of its own, which the library does not import
+	delete(packages, "core/generate/neon")
 	layer := func(name string) int {
 		return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, name) })
 	}

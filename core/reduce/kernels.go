@@ -17,7 +17,8 @@ type floatKernels struct {
 	add     binaryKernel // dst = a + b
 	average binaryKernel // dst = (a + b) / 2
 
-	// Only vector sets have these. The second two are for three or more sources, whose partial sums stay in registers.
+	// Only vector sets have these, and only those of x86 have stripes. The second two are for three or more sources,
+	// whose partial sums stay in registers.
 	addStripes, averageStripes stripesKernel
 	sum, mean                  foldKernel
 
@@ -32,7 +33,7 @@ type kernelSet struct {
 	floats [tensor.BFloat16 + 1]floatKernels
 	// others holds the kernels for the remaining pairs of operation and type. Scalar code covers its gaps.
 	others [Xor + 1][tensor.Bool + 1]binaryKernel
-	// Only vector sets have these. They are for float32, and the copy for any rows of whole 4-byte words.
+	// Only the sets of x86 have these. They are for float32, and the copy for any rows of whole 4-byte words.
 	rows [AddRow + 1]rowsAssembly
 }
 

@@ -6,13 +6,14 @@
 package reduce
 
 //go:generate go run -C ../generate . -pkg reduce -out ../reduce/kernels_amd64.s -stubs ../reduce/kernels_amd64.go
+//go:generate go run -C ../generate ./neon -pkg reduce -out ../reduce/kernels_arm64
 
 import (
 	"github.com/gradwire/gradwire/core/base/buffer"
 	"github.com/gradwire/gradwire/core/base/tensor"
 )
 
-// Kernels names the kernel set in use: "avx512", "avx2" or "portable".
+// Kernels names the kernel set in use: "avx512", "avx2", "neon" or "portable".
 func Kernels() string { return best.name }
 
 // Fold sets dst[i] = ((sources[0][i] op sources[1][i]) op sources[2][i])..., in exactly that order. It takes

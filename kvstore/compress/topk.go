@@ -74,8 +74,8 @@ func shortlist(candidates *places, values []float32, k int) {
 // guessFloor returns a magnitude that a little more than k of the values are likely to reach. It samples one value
 // in 64, from varying columns, and allows three standard deviations. A bad guess costs only time.
 func guessFloor(values []float32, k int) float32 {
-	expected := float64(k) / 64
-	samples, rank := len(values)/64, int(expected+3*math.Sqrt(expected))+2
+	expected := float64(float64(k) / 64)
+	samples, rank := len(values)/64, int(expected+float64(3*math.Sqrt(expected)))+2
 	if rank > samples {
 		return 0
 	}

@@ -1,6 +1,7 @@
 package optim
 
 //go:generate go run -C ../../core/generate . -pkg optim -out ../../kvstore/optim/kernels_amd64.s -stubs ../../kvstore/optim/kernels_amd64.go
+//go:generate go run -C ../../core/generate ./neon -pkg optim -out ../../kvstore/optim/kernels_arm64
 
 // A kernelSet holds the fused float32 kernels of one instruction set. Each does as many whole vectors as fit and
 // returns the count of elements done. Portable code does the rest, with the same operations in the same order.
