@@ -13,7 +13,7 @@
 # make lib     build libgradwire.so, which needs no Python; GRADWIRE_WITH_RDMA=1 requires RDMA, and 0 omits it
 # make extension   also build the Python package's C extension, as `make lib` does where PYTHON has its headers
 # make debug   build it with symbols; `make debug test` tests that build
-# make dist    put the sdist and the manylinux wheel in dist/
+# make dist    put the sdist and the manylinux wheels, for x86-64 and arm64, in dist/
 # make install put the library, headers, pkg-config file and CMake package under PREFIX; it needs no Python either
 #
 # Each target sets up what it needs. Python packages go into VENV, which is made from PYTHON.
@@ -81,7 +81,7 @@ RUNTIME_FLAGS := -X runtime.godebugDefault=asyncpreemptoff=1
 
 # The library is rebuilt when these differ from the ones recorded beside it.
 export LIBRARY_SETTINGS := $(strip tags=$(GO_TAGS) $(BUILD_FLAGS) \
-	$(foreach name,CC GOARCH GOAMD64 CGO_CPPFLAGS CGO_CFLAGS CGO_LDFLAGS,$(name)=$($(name))))
+	$(foreach name,CC GOARCH GOAMD64 GOARM64 CGO_CPPFLAGS CGO_CFLAGS CGO_LDFLAGS,$(name)=$($(name))))
 ifneq ($(LIBRARY_SETTINGS),$(shell cat $(LIBRARY).settings 2>/dev/null))
 $(LIBRARY): new-settings
 endif
@@ -133,7 +133,8 @@ $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)
 
 # Programs ask the loader for the soname, and a wheel can hold no symlink of that name. A second copy would
 # start a second Go runtime. So wheels get this empty library, which only depends on the libgradwire.so beside it.
-build/forwarder/$(SONAME): Makefile
+# It follows the library, which may since have been built for another machine.
+build/forwarder/$(SONAME): $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(CC) -shared -xc /dev/null -Wl,-soname,$(notdir $(LIBRARY)) -o $(@D)/placeholder.so
 	@$(CC) -shared -Wl,--no-as-needed $(@D)/placeholder.so -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' -o $@

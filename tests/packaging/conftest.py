@@ -1,5 +1,6 @@
 """`make test-dist` runs these after `make dist`. They download NumPy and setuptools, as a user's pip would."""
 
+import platform
 import shutil
 
 import pytest
@@ -14,7 +15,14 @@ def only_in_dist(pattern):
 
 @pytest.fixture(scope="session")
 def wheel():
-    return only_in_dist("*.whl")
+    return only_in_dist(f"*_{platform.machine()}.whl")
+
+
+@pytest.fixture(scope="session")
+def arm64_wheel():
+    if platform.machine() != "x86_64" or not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("it needs x86-64, gcc-aarch64-linux-gnu and qemu-user")
+    return only_in_dist("*_aarch64.whl")
 
 
 @pytest.fixture(scope="session")
