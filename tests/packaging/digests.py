@@ -39,6 +39,8 @@ digests = {}
 
 
 def record(name, *arrays):
+    # A NaN's bits do depend on the CPU, and would hide every other difference.
+    assert all(isinstance(array, bytes) or np.isfinite(array).all() for array in arrays), name
     digests[name] = hashlib.sha256(b"".join(map(bytes, arrays))).hexdigest()[:16]
 
 
