@@ -335,7 +335,7 @@ class ProcessGroupGradwire(dist.ProcessGroup):
 
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing  # What C++ looks for.
 
-    def split_group(  # type: ignore[override]
+    def split_group(
         self,
         ranks: list[int],
         timeout: timedelta | None = None,

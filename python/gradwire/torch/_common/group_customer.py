@@ -24,7 +24,7 @@ class Group(Customer):
         super().__init__(STORE_TYPE, options, on_open)
 
     def rank_in_job(self, member: int) -> int:
-        return self._options.ranks[member] if self._options.ranks else member
+        return self.options.ranks[member] if self.options.ranks else member
 
     def open_store(self, purpose: str, store_type: str = STORE_TYPE) -> Store:
         """A store with the same members. Its ID comes from `purpose`, so ranks may open theirs in any order."""
