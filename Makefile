@@ -2,6 +2,7 @@
 # make test    run the tests, or one kind: test-go, test-c, test-python
 # make test-frameworks   train with whole frameworks, which is slower; OLDER_TORCH=DIR installs and adds an older PyTorch
 # make test-torch-suite   run torch's own distributed cases on gradwire and on Gloo; ARGS=--help lists the options
+# make test-trainers   train under Hugging Face, Lightning, Ray and DeepSpeed, installed in TRAINERS; OLDER_TORCH adds TorchRec
 # make test-sim   run the simulator's seeds, and check that it catches planted bugs
 # make test-rdma   test the RDMA transport, on a device or else in an emulated guest
 # make test-dist   install the packages in clean environments and use them; it takes OLDER_TORCH too
@@ -21,6 +22,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TOOLS ?= build/bin
+TRAINERS ?= build/trainers
 GO ?= go
 WORKERS ?= 2
 PREFIX ?= /usr/local
@@ -37,11 +39,11 @@ SHELL := bash
 .DELETE_ON_ERROR:
 .PHONY: lib extension debug install dist venv older-torch clean demo bench lint lint-go lint-python
 .PHONY: test test-go test-c test-python test-frameworks test-hosts test-rdma test-dist test-sim
-.PHONY: test-torch-suite soak fuzz
+.PHONY: test-torch-suite test-trainers soak fuzz
 .PHONY: check-go check-cc check-rdma check-python-headers new-settings
 
 # Paths reach recipes through the environment, so that any character may be in them.
-export VENV TOOLS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
+export VENV TOOLS TRAINERS OLDER_TORCH DATA PREFIX LIBDIR DESTDIR
 VENV_PYTHON := "$$VENV/bin/python"
 
 # ---- Build. setup.py runs `make extension`, so this is the only recipe. ----
@@ -238,6 +240,13 @@ endif
 
 test-torch-suite: venv
 	$(VENV_PYTHON) tests/torch_suite $(ARGS)
+
+test-trainers: venv older-torch
+	@.ci/prepare_trainers.sh "$$TRAINERS"
+	$(VENV_PYTHON) -m pytest tests/trainers --junitxml=build/pytest-trainers.xml $(ARGS)
+ifeq ($(CI),true)
+	$(PYTHON) .ci/check_skips.py pytest < build/pytest-trainers.xml
+endif
 
 test-sim: check-go
 	$(GO) test -v ./tests/sim $(ARGS)

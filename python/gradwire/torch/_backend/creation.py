@@ -33,6 +33,9 @@ def register() -> None:
 
 @untraced
 def create_group(description: Any, backend_options: object) -> ProcessGroupGradwire | BackendGradwire:
+    if not torch.cuda.device_count():
+        # ShardedTensor.gather allocates on a GPU if the backend lists one. `import torch` is too early to look for any.
+        dist.Backend.backend_capability[BACKEND] = ["cpu"]
     devices = _requested_backends()
     is_mixed = any(name != BACKEND for name in devices.values())
     if is_mixed:

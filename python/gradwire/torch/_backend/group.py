@@ -399,6 +399,10 @@ class ProcessGroupGradwire(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
+    def _get_backend_name(self) -> str:
+        """Only Python calls this. ShardedTensor puts a rank that has no shard on a GPU, unless the answer is Gloo."""
+        return BACKEND if torch.cuda.device_count() else "gloo"
+
     def getGroupName(self) -> str:
         return self._name
 
