@@ -72,7 +72,10 @@ def test_no_result_depends_on_a_fused_multiply_add(arm64_wheel, tmp_path):
 
 @pytest.mark.parametrize(("name", "page_bytes"), [("training", 4096), ("rows", 65536), ("compression", 65536)])
 def test_c_programs_pass(name, page_bytes, unpacked, tmp_path):
-    folder = unpacked / "gradwire"
+    folder = shutil.copytree(unpacked / "gradwire", tmp_path / "gradwire")
+    # qemu refuses system calls on the part of a large page that lies past the end of its file.
+    with (folder / "lib/libgradwire.so").open("ab") as library:
+        library.write(bytes(page_bytes))
     flags = [f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", "-lgradwire", "-lm", "-pthread"]
     run(COMPILER, "-std=c99", ROOT / f"tests/c/{name}.c", "-o", name, *flags, cwd=tmp_path)
     run(*QEMU, "-p", str(page_bytes), name, cwd=tmp_path)

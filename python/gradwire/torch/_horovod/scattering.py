@@ -99,7 +99,8 @@ def _weights(products: Tensor) -> Tensor:
     level = list(torch.eye(len(products), dtype=products.dtype, device="cpu"))
     while len(level) > 1:
         level = [pair(*level[at : at + 2]) if at + 1 < len(level) else level[at] for at in range(0, len(level), 2)]
-    return level[0]
+    weights: Tensor = level[0]
+    return weights
 
 
 def _exchange(
