@@ -136,7 +136,7 @@ $(LIBRARY_DIR)/$(SONAME): | $(LIBRARY)
 # Programs ask the loader for the soname, and a wheel can hold no symlink of that name. A second copy would
 # start a second Go runtime. So wheels get this empty library, which only depends on the libgradwire.so beside it.
 # It follows the library, which may since have been built for another machine.
-build/forwarder/$(SONAME): $(LIBRARY)
+build/forwarder/$(SONAME): Makefile $(wildcard $(LIBRARY).settings)
 	@mkdir -p $(@D)
 	@$(CC) -shared -xc /dev/null -Wl,-soname,$(notdir $(LIBRARY)) -o $(@D)/placeholder.so
 	@$(CC) -shared -Wl,--no-as-needed $(@D)/placeholder.so -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' -o $@
