@@ -214,6 +214,17 @@ def check_a_gan_that_clips(rank):
             optimizer.step()
 
 
+def check_clipping_just_after_unfreezing(rank):
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    model.requires_grad_(True)
+    loss_of(model, [rank], 0).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+    with pytest.raises(gw.ArgumentError, match="did not send"):
+        optimizer.step()
+
+
 def check_names_and_the_timeline(rank):
     hvd.start_timeline("timeline.json", mark_cycles=True)
     if rank:
@@ -256,6 +267,7 @@ def whole_api():
     rank = hvd.rank()
     for check in (check_process_sets, check_scattering, check_adasum, check_sync_batch_norm, check_join, check_groups):
         check(rank)
+    check_clipping_just_after_unfreezing(rank)
     for check in (check_a_gan_that_clips, check_names_and_the_timeline, check_resuming_with_fewer):
         check(rank)
 

@@ -76,6 +76,7 @@ class Guard:
     def synchronize(self) -> None:
         if (synchronize := self._synchronize()) is None:
             return
+        marked = set(map(id, self._marked))
         self.release()
         parameters = self._parameters()
         before = [parameter.grad for parameter in parameters]
@@ -84,13 +85,16 @@ class Guard:
             synchronize()
         self.was_used = True
         is_whole = all(parameter.grad is old for parameter, old in zip(parameters, before, strict=True))
+        # One that the backward pass did not send may have been read already, as this rank's own.
+        is_whole &= all(old is None or id(old) in marked for old in before)
         self._partial = [] if is_whole else [(old, old._version) for old in before if old is not None]
 
     def check_edits(self) -> None:
         """Clipping lists the gradients before it uses one, so its norm misses those that only other ranks had."""
         if any(gradient._version != was for gradient, was in self._partial):
             raise ArgumentError(
-                "gradients were changed without those that are sparse, or that only other ranks computed; "
+                "gradients were changed without those that are sparse, that the backward pass did not send, "
+                "or that only other ranks computed; "
                 "call optimizer.synchronize() before clipping, and step inside `with optimizer.skip_synchronize():`"
             )
 
