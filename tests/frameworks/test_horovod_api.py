@@ -225,6 +225,21 @@ def check_clipping_just_after_unfreezing(rank):
         optimizer.step()
 
 
+def check_a_short_step_after_a_dropped_one(rank):
+    def fit(ranks, wrap):
+        model = network()
+        optimizer = wrap(sgd(model))
+        for step in range(3):
+            (loss_of(model, ranks, step) / len(ranks)).backward()
+            if step == 1 and model[0].weight.grad.norm() > 0:
+                model.zero_grad()
+        optimizer.step()
+        return model.state_dict()
+
+    own = fit([rank], lambda optimizer: hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2))
+    assert_close(own, fit(RANKS, lambda optimizer: optimizer))
+
+
 def check_names_and_the_timeline(rank):
     hvd.start_timeline("timeline.json", mark_cycles=True)
     if rank:
@@ -268,6 +283,7 @@ def whole_api():
     for check in (check_process_sets, check_scattering, check_adasum, check_sync_batch_norm, check_join, check_groups):
         check(rank)
     check_clipping_just_after_unfreezing(rank)
+    check_a_short_step_after_a_dropped_one(rank)
     for check in (check_a_gan_that_clips, check_names_and_the_timeline, check_resuming_with_fewer):
         check(rank)
 

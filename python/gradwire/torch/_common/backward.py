@@ -40,6 +40,11 @@ class GradientWatch:
     def set_passes(self, passes: int) -> None:
         self.passes = abi.c_integer(passes, "backward_passes_per_step", range(1, 2**31))
 
+    @property
+    def has_counted(self) -> bool:
+        """Whether a backward pass has come since the last reset, even one too few to send."""
+        return bool(self._counts)
+
     def add(self, parameter: Tensor) -> None:
         """Does nothing for a frozen parameter, so call it again on each step."""
         if parameter in self._watched or not parameter.requires_grad:

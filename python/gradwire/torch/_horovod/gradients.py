@@ -196,6 +196,8 @@ class GradientExchange:
         return handles
 
     def synchronize(self, parameters: list[Tensor]) -> None:
+        if self.watch.has_counted:
+            self._refuse_second_sum()
         for parameter, handle in self.end_step(parameters).items():
             parameter.grad = handle.wait()
         self.await_census()
@@ -239,12 +241,15 @@ class GradientExchange:
             self._reducer.codecs.watch(self._prefix, result)
         return result
 
-    def _send_early(self, parameter: Tensor) -> None:
+    def _refuse_second_sum(self) -> None:
         if self.guard is not None and self.guard.was_used and self._recipe.op is ReduceOp.Sum:
             raise ArgumentError(
                 "a backward pass has added to gradients that were summed already, since the program used them; "
                 "call the optimizer's step() or zero_grad() first"
             )
+
+    def _send_early(self, parameter: Tensor) -> None:
+        self._refuse_second_sum()
         self._send(parameter)
         if self.guard is not None and (gradient := parameter.grad) is not None and not gradient.is_sparse:
             self.guard.mark(gradient)

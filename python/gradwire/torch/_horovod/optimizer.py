@@ -62,7 +62,7 @@ class Distributed(Optimizer, ExchangesGradients):
 
     def synchronize(self) -> None:
         """Leaves the combined gradient in each parameter. One that no rank has used keeps none."""
-        if self._is_member() and (self._exchange.in_flight or not self._guard.was_used):
+        if self._is_member() and (self._exchange.watch.has_counted or not self._guard.was_used):
             self._exchange.synchronize(parameters_of(self))
         self._synchronized = True
 
@@ -78,7 +78,7 @@ class Distributed(Optimizer, ExchangesGradients):
                 parameter.grad = None
 
     def _before_unscaling(self) -> None:
-        if self._exchange.in_flight or not (self._synchronized or self._skipping):
+        if self._exchange.watch.has_counted or not (self._synchronized or self._skipping):
             self.synchronize()
         self._unscaled = True
 
@@ -112,12 +112,13 @@ class Distributed(Optimizer, ExchangesGradients):
     def _step(self, closure: Closure | None) -> Any:
         if closure is not None:
             return super().step(closure if self._skipping else functools.partial(self._evaluate, closure))
-        if not self._exchange.in_flight:
+        has_new_gradients = self._exchange.watch.has_counted
+        if not has_new_gradients:
             self._guard.check_edits()
         if self._skipping:
             self._refuse_in_flight("step() was called inside skip_synchronize()")
-        elif self._exchange.in_flight or not (self._unscaled or self._guard.was_used):
-            if self._synchronized and not self._exchange.in_flight:
+        elif has_new_gradients or not (self._unscaled or self._guard.was_used):
+            if self._synchronized and not has_new_gradients:
                 warnings.warn(_STEP_AFTER_SYNCHRONIZE, stacklevel=3)
             self.synchronize()
         return super().step()
