@@ -240,6 +240,20 @@ def check_a_short_step_after_a_dropped_one(rank):
     assert_close(own, fit(RANKS, lambda optimizer: optimizer))
 
 
+def check_a_gradient_that_one_rank_logs(rank):
+    model, reference = network(), network()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    loss_of(model, [rank], 0).backward()
+    (loss_of(reference, RANKS, 0) / len(RANKS)).backward()
+    if rank == 0:
+        assert_close(model[0].weight.grad.norm(), reference[0].weight.grad.norm())
+    optimizer.synchronize()
+    with pytest.warns(UserWarning, match="exchanged again"):
+        optimizer.step()
+    sgd(reference).step()
+    assert_close(model.state_dict(), reference.state_dict())
+
+
 def check_names_and_the_timeline(rank):
     hvd.start_timeline("timeline.json", mark_cycles=True)
     if rank:
@@ -284,6 +298,7 @@ def whole_api():
         check(rank)
     check_clipping_just_after_unfreezing(rank)
     check_a_short_step_after_a_dropped_one(rank)
+    check_a_gradient_that_one_rank_logs(rank)
     for check in (check_a_gan_that_clips, check_names_and_the_timeline, check_resuming_with_fewer):
         check(rank)
 

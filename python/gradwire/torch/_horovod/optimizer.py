@@ -62,6 +62,13 @@ class Distributed(Optimizer, ExchangesGradients):
 
     def synchronize(self) -> None:
         """Leaves the combined gradient in each parameter. One that no rank has used keeps none."""
+        if not self._exchange.watch.has_counted:
+            self._guard.check_edits()
+        self._combine()
+        # From here on, a rank that has read a gradient acts as one that has not.
+        self._guard.begin_step()
+
+    def _combine(self) -> None:
         if self._is_member() and (self._exchange.watch.has_counted or not self._guard.was_used):
             self._exchange.synchronize(parameters_of(self))
         self._synchronized = True
@@ -126,7 +133,6 @@ class Distributed(Optimizer, ExchangesGradients):
     def _evaluate(self, closure: Closure) -> Any:
         self._guard.begin_step()
         loss = closure()
-        self._guard.check_edits()
         self.synchronize()
         # L-BFGS decides by the loss how often to evaluate, and the ranks must decide alike.
         if isinstance(self, torch.optim.LBFGS) and self._is_member():
@@ -269,7 +275,7 @@ def DistributedOptimizer(
     assert isinstance(process_set, ProcessSet)
     optimizer._exchange = exchange
     optimizer.process_set = process_set
-    optimizer._guard = exchange.guard = Guard(optimizer.synchronize, lambda: parameters_of(owner))
+    optimizer._guard = exchange.guard = Guard(optimizer._combine, lambda: parameters_of(owner))
     lifecycle.follow(optimizer)
     return optimizer
 
