@@ -247,6 +247,7 @@ def check_a_gradient_that_one_rank_logs(rank):
     (loss_of(reference, RANKS, 0) / len(RANKS)).backward()
     if rank == 0:
         assert_close(model[0].weight.grad.norm(), reference[0].weight.grad.norm())
+    hvd.barrier()
     optimizer.synchronize()
     with pytest.warns(UserWarning, match="exchanged again"):
         optimizer.step()

@@ -196,11 +196,15 @@ class GradientExchange:
         return handles
 
     def synchronize(self, parameters: list[Tensor]) -> None:
+        self.combine(parameters)
+        self.await_census()
+
+    def combine(self, parameters: list[Tensor]) -> None:
+        """A rank that has every gradient waits only for the others' backward passes, and not for their steps."""
         if self.watch.has_counted:
             self._refuse_second_sum()
         for parameter, handle in self.end_step(parameters).items():
             parameter.grad = handle.wait()
-        self.await_census()
 
     def discard(self) -> None:
         """Ends the exchange of gradients that no step will use. Those that were not sent stay as they are."""

@@ -65,12 +65,13 @@ class Distributed(Optimizer, ExchangesGradients):
         if not self._exchange.watch.has_counted:
             self._guard.check_edits()
         self._combine()
+        self._exchange.await_census()
         # From here on, a rank that has read a gradient acts as one that has not.
         self._guard.begin_step()
 
     def _combine(self) -> None:
         if self._is_member() and (self._exchange.watch.has_counted or not self._guard.was_used):
-            self._exchange.synchronize(parameters_of(self))
+            self._exchange.combine(parameters_of(self))
         self._synchronized = True
 
     def _is_member(self) -> bool:
@@ -128,6 +129,7 @@ class Distributed(Optimizer, ExchangesGradients):
             if self._synchronized and not has_new_gradients:
                 warnings.warn(_STEP_AFTER_SYNCHRONIZE, stacklevel=3)
             self.synchronize()
+        self._exchange.await_census()
         return super().step()
 
     def _evaluate(self, closure: Closure) -> Any:
