@@ -34,6 +34,7 @@ var goConstants = map[string]int{
 	"ALLREDUCE": int(collective.AllReduce), "BROADCAST": int(collective.Broadcast), "ALLGATHER": int(collective.AllGather),
 	"REDUCE": int(collective.Reduce), "REDUCE_SCATTER": int(collective.ReduceScatter), "GATHER": int(collective.Gather),
 	"SCATTER": int(collective.Scatter), "ALLTOALL": int(collective.AllToAll), "SEND": int(collective.Send), "RECV": int(collective.Receive),
+	"STAND_IN": int(collective.StandIn),
 
 	"MAX_COMMAND_BYTES": wire.MaxPayloadBytes, "ALL_SERVERS": worker.AllServers,
 	"EVENT_UPDATE": int(server.UpdateEvent), "EVENT_COMMAND": int(server.CommandEvent),

@@ -28,7 +28,6 @@ ELSEWHERE = [
     ("docs/launch.md", "gradwire: worker 0", "a sample of output"),
     ("docs/launchers.md", "torchrun", LAUNCHERS),
     ("docs/launchers.md", "mpirun --hostfile hosts -n 8 python", LAUNCHERS),
-    ("docs/launchers.md", "mpirun --hostfile hosts -n 8 -x", LAUNCHERS),
     ("docs/launchers.md", "srun", LAUNCHERS),
     ("docs/launchers.md", "export MASTER_ADDR", LAUNCHERS),
     ("docs/launchers.md", "GRADWIRE_SERVER_RANKS", LAUNCHERS),
