@@ -29,7 +29,6 @@ ELSEWHERE = [
     ("docs/launchers.md", "torchrun", LAUNCHERS),
     ("docs/launchers.md", "mpirun --hostfile hosts -n 8 python", LAUNCHERS),
     ("docs/launchers.md", "srun", LAUNCHERS),
-    ("docs/launchers.md", "export MASTER_ADDR", LAUNCHERS),
     ("docs/launchers.md", "GRADWIRE_SERVER_RANKS", LAUNCHERS),
     ("docs/launchers.md", "import gradwire as gw", "needs GPUs; tests/hosts/test_outer_ray.py makes the call without"),
     ("docs/monitoring.md", "$ gradwire top", "a sample of output; tests/cluster/test_top.py runs the command"),
