@@ -80,7 +80,8 @@ func (s *Spec) firstValue(id int64, row []float32) {
 	}
 }
 
-// ReadAbsent gives what an id that has no row reads as. narrowed has room for a row as it is stored.
+// ReadAbsent gives what an id that has no row reads as. A first value is rounded as it would be stored, so that a row
+// reads alike before and after that. narrowed has room for a 16-bit row.
 func (s *Spec) ReadAbsent(id int64, row []float32, narrowed []byte) {
 	if s.admits() {
 		clear(row)

@@ -78,10 +78,14 @@ func (t *Table) Narrow(row []float32) []byte {
 	if t.spec.DType == Float32 {
 		return tensor.BytesOf(row)
 	}
-	if t.narrowed == nil {
+	reduce.Narrow(t.spec.DType.DType(), t.narrowedRow(), tensor.BytesOf(row))
+	return t.narrowed
+}
+
+func (t *Table) narrowedRow() []byte {
+	if t.narrowed == nil && t.spec.DType != Float32 {
 		t.narrowed = make([]byte, t.spec.storedBytes())
 	}
-	reduce.Narrow(t.spec.DType.DType(), t.narrowed, tensor.BytesOf(row))
 	return t.narrowed
 }
 
@@ -95,14 +99,6 @@ func (t *Table) Convert(from Precision, row []byte) []byte {
 	}
 	reduce.Widen(from.DType(), tensor.BytesOf(t.widened), slices.Clone(row))
 	return t.Narrow(t.widened)
-}
-
-// readFirst gives an id's first value as it would be stored, so that a row reads alike before and after that.
-func (t *Table) readFirst(id int64, row []float32) {
-	t.spec.firstValue(id, row)
-	if t.spec.DType != Float32 {
-		reduce.Widen(t.spec.DType.DType(), tensor.BytesOf(row), t.Narrow(row))
-	}
 }
 
 func (t *Table) storeFirst(id int64, slot int32) {

@@ -104,10 +104,8 @@ func (t *Table) readBatch(ids []int64, into []float32) {
 		case starts[i] != &block[4*dim*i]:
 		case slots[i] != none:
 			t.ReadWeights(slots[i], row)
-		case t.spec.admits():
-			clear(row)
 		default:
-			t.readFirst(id, row)
+			t.spec.ReadAbsent(id, row, t.narrowedRow())
 		}
 	}
 }
