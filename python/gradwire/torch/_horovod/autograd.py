@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwire.torch._common.untraced import untraced
+from gradwire.torch.compression import Compressor
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -28,6 +29,15 @@ class _Collective(torch.autograd.Function):
 def differentiable(tensors: Sequence[Tensor], forward: Step, backward: Step) -> list[Tensor]:
     """One node for all, so that a rank which leaves an output unused still sends its zeros."""
     return list(_Collective.apply(forward, backward, *tensors)) if tensors else []
+
+
+def differentiable_compressed(
+    tensors: Sequence[Tensor], compressor: Compressor, forward: Step, backward: Step
+) -> list[Tensor]:
+    """`differentiable` of the compressed tensors, whose outputs are then decompressed."""
+    pairs = [compressor.compress(tensor) for tensor in tensors]
+    outputs = differentiable([compressed for compressed, _ in pairs], forward, backward)
+    return [compressor.decompress(output, context) for output, (_, context) in zip(outputs, pairs, strict=True)]
 
 
 def gradient_name(name: str | None) -> str | None:

@@ -17,7 +17,7 @@ from gradwire.torch._common.collectives import Handle, ReduceOp, choose_op, gath
 from gradwire.torch._common.session import Session, current, global_process_set
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._horovod import names
-from gradwire.torch._horovod.autograd import differentiable, gradient_name
+from gradwire.torch._horovod.autograd import differentiable, differentiable_compressed, gradient_name
 from gradwire.torch._horovod.ops import allreduce, grouped_allreduce
 from gradwire.torch._horovod.scattering import all_to_all, reduce_scatter
 from gradwire.torch.compression import Compression, Compressor
@@ -191,10 +191,7 @@ def grouped_reducescatter(
 
     for tensor in tensors:
         plain(tensor)
-    compressor = as_compressor(compression)
-    pairs = [compressor.compress(tensor) for tensor in tensors]
-    outputs = differentiable([compressed for compressed, _ in pairs], forward, backward)
-    return [compressor.decompress(output, context) for output, (_, context) in zip(outputs, pairs, strict=True)]
+    return differentiable_compressed(tensors, as_compressor(compression), forward, backward)
 
 
 @untraced

@@ -22,7 +22,7 @@ from gradwire.torch._common.collectives import Handle, ReduceOp, check_reducible
 from gradwire.torch._common.session import current, global_process_set
 from gradwire.torch._common.untraced import untraced
 from gradwire.torch._horovod import names
-from gradwire.torch._horovod.autograd import differentiable, gradient_name
+from gradwire.torch._horovod.autograd import differentiable_compressed, gradient_name
 from gradwire.torch._horovod.compressed import reducer_of_calls
 from gradwire.torch._horovod.scattering import adasum
 from gradwire.torch.compression import Codec, Compression, Compressor
@@ -115,10 +115,7 @@ def _reduce_with_gradient(
 
     for tensor in tensors:
         check_reducible(tensor)
-    compressor = as_compressor(compression)
-    pairs = [compressor.compress(tensor) for tensor in tensors]
-    outputs = differentiable([compressed for compressed, _ in pairs], forward, backward)
-    return [compressor.decompress(output, context) for output, (_, context) in zip(outputs, pairs, strict=True)]
+    return differentiable_compressed(tensors, as_compressor(compression), forward, backward)
 
 
 @untraced
